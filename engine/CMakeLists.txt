@@ -1,0 +1,21 @@
+find_path(REGRAFT_BOOST_INCLUDE_DIR boost/unordered/unordered_flat_map.hpp REQUIRED
+  DOC "The headers of Boost 1.81 or later")
+add_library(regraft_boost INTERFACE)
+target_include_directories(regraft_boost SYSTEM INTERFACE ${REGRAFT_BOOST_INCLUDE_DIR})
+
+regraft_library(ir ir regraft_boost)
+regraft_library(syntax syntax regraft_ir)
+regraft_library(analysis analysis regraft_ir)
+regraft_library(rewrite rewrite regraft_analysis regraft_syntax)
+
+find_package(CLI11 REQUIRED)
+find_package(nlohmann_json REQUIRED)
+regraft_library(cli cli regraft_rewrite CLI11::CLI11 nlohmann_json::nlohmann_json)
+add_executable(regraft cli/main.cpp)
+target_link_libraries(regraft PRIVATE regraft_cli)
+target_compile_definitions(regraft PRIVATE REGRAFT_VERSION="${PROJECT_VERSION}")
+add_dependencies(product regraft)
+
+# The command finds the standard sets relative to itself. A link keeps edits to them live.
+file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/share/regraft)
+file(CREATE_LINK ${PROJECT_SOURCE_DIR}/rules ${PROJECT_BINARY_DIR}/share/regraft/rules SYMBOLIC)

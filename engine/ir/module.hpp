@@ -1,0 +1,30 @@
+// The content of one graph file.
+#pragma once
+
+#include <algorithm>
+#include <memory>
+#include <string_view>
+#include <vector>
+
+#include "ir/dialects.hpp"
+#include "ir/graph.hpp"
+
+namespace regraft {
+
+struct Module {
+  /// Owns the operators that the graphs point to.
+  std::shared_ptr<const Dialects> dialects;
+  /// What the file itself declares, in its order, so that printing keeps even the unused ones.
+  std::vector<const WordDeclaration*> words;
+  std::vector<const Operator*> operators;
+  /// A graph that another names as `@name` comes before it.
+  std::vector<Graph> graphs;
+
+  const Graph* find_graph(std::string_view name) const {
+    const auto found = std::ranges::find_if(
+        graphs, [name](const Graph& graph) { return graph.header().name == name; });
+    return found == graphs.end() ? nullptr : &*found;
+  }
+};
+
+}  // namespace regraft

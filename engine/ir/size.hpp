@@ -1,0 +1,60 @@
+// Symbolic integers, kept as polynomials in a normal form so that equal sizes compare equal.
+//
+// Symbols stand for non-negative integers. What is not a polynomial, such as floordiv(s0, 2),
+// becomes an opaque factor named by its own text.
+#pragma once
+
+#include <compare>
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <stdexcept>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace regraft {
+
+/// Overflow, division by zero, or an expression past the size limit.
+struct ArithmeticError : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+class Size {
+ public:
+  explicit Size(std::int64_t constant = 0);
+  static Size symbol(std::string name);
+  /// Applies floordiv, mod, min or max. Gives nothing for any other name.
+  static std::optional<Size> call(std::string_view function, const Size& a, const Size& b);
+
+  std::optional<std::int64_t> constant() const;
+  bool provably_nonnegative() const;
+  std::string text() const;
+
+  friend Size operator+(const Size& a, const Size& b);
+  friend Size operator-(const Size& a, const Size& b);
+  friend Size operator*(const Size& a, const Size& b);
+  /// Rounds towards negative infinity, as Python does.
+  friend Size floordiv(const Size& a, const Size& b);
+  friend Size mod(const Size& a, const Size& b);
+  friend Size min(const Size& a, const Size& b);
+  friend Size max(const Size& a, const Size& b);
+  friend bool operator==(const Size&, const Size&) = default;
+
+ private:
+  struct Factor {
+    std::string text;
+    bool nonnegative;
+    friend auto operator<=>(const Factor&, const Factor&) = default;
+  };
+  /// Sorted. The empty product is the constant term.
+  using Product = std::vector<Factor>;
+
+  static Size opaque(std::string_view function, const Size& a, const Size& b, bool nonnegative);
+  std::optional<Size> divided_exactly(const Size& divisor) const;
+  void add(const Product& product, std::int64_t coefficient);
+
+  std::map<Product, std::int64_t> coefficients_;  // never holds a zero
+};
+
+}  // namespace regraft

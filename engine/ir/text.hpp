@@ -1,0 +1,41 @@
+// Helpers for composing messages.
+#pragma once
+
+#include <concepts>
+#include <cstddef>
+#include <functional>
+#include <span>
+#include <string>
+#include <string_view>
+
+namespace regraft {
+
+inline void append(std::string& out, std::string_view text) { out += text; }
+void append(std::string& out, std::integral auto number) { out += std::to_string(number); }
+
+template <class... Parts>
+std::string concat(const Parts&... parts) {
+  std::string out;
+  (append(out, parts), ...);
+  return out;
+}
+
+template <class Range, class Show = std::identity>
+std::string join(const Range& items, std::string_view separator = ", ", Show show = {}) {
+  std::string out;
+  std::string_view pending;
+  for (const auto& item : items) {
+    out += pending;
+    append(out, std::invoke(show, item));
+    pending = separator;
+  }
+  return out;
+}
+
+/// "1 result", "2 results".
+std::string counted(std::size_t count, std::string_view noun);
+
+/// "did you mean 'x'?" for the candidate nearest to `name`, or nothing if none is near.
+std::string suggest(std::string_view name, std::span<const std::string> candidates);
+
+}  // namespace regraft

@@ -1,0 +1,139 @@
+// The syntax trees of rule files and dialect files. They point into the file's text.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string_view>
+#include <variant>
+#include <vector>
+
+#include "ir/term.hpp"
+#include "syntax/declaration.hpp"
+
+namespace regraft::ast {
+
+/// An expression or a pattern. They share one syntax, and the checker tells them apart.
+struct Expr {
+  enum class Form : std::uint8_t {
+    literal,        // `value`
+    name,           // `where` is the name
+    call,           // `where` is a function, an operator or a sign such as `+`
+    list,           // [children…]
+    index,          // children[0][children[1]]
+    slice,          // children[0][children[1] : children[2]], with none for an omitted bound
+    conditional,    // children[0] if children[1] else children[2]
+    comprehension,  // [children[0] for children[1] in children[2] if children[3]]
+    test,           // children[0] is children[1]
+    typed,          // children[0] : children[1]
+    named,          // `where` @ children[0]
+    rest,           // `..`, or `..children[0]`
+  };
+
+  Form form = Form::literal;
+  Where where = {};
+  std::vector<Expr> children = {};
+  Term value = {};
+  /// The name under which it is passed as an argument.
+  Where label = {};
+  int height = 0;
+};
+
+struct Clause {
+  enum class Form : std::uint8_t { where, let, each };
+  Form form = Form::where;
+  Expr pattern;
+  Expr value;
+};
+
+enum class Verb : std::uint8_t {
+  let,
+  insert,
+  clone,
+  move,
+  replace,
+  redirect,
+  retype,
+  erase,
+  tag,
+  error
+};
+
+struct Action {
+  Verb verb = Verb::replace;
+  Where where;
+  /// The variable or the tag that it sets.
+  Where name;
+  /// What it acts on. A `replace` without a subject replaces the match.
+  std::optional<Expr> subject;
+  /// The new value, type or position.
+  std::optional<Expr> object;
+  bool after = false;
+};
+
+struct Rule {
+  Where name;
+  bool once = false;
+  bool required = false;
+  std::vector<Where> changes;
+  Expr pattern;
+  std::vector<Clause> clauses;
+  std::vector<Action> actions;
+};
+
+/// How the results of an operator follow from its arguments.
+struct TypeRule {
+  std::optional<Expr> condition, type, strides;
+};
+
+struct OperatorDeclaration {
+  OperatorSyntax signature;
+  TypeRule rule;
+};
+
+struct Description {
+  std::vector<Where> operators;
+  Traits traits;
+  TypeRule rule;
+};
+
+struct Function {
+  Where name;
+  std::vector<Where> parameters;
+  Expr body;
+};
+
+struct Option {
+  Where name;
+  Where type;
+  Expr fallback;
+  std::optional<Expr> condition;
+};
+
+struct Use {
+  /// A standard set's name, or a path in quotes.
+  Where target;
+};
+
+struct StageChange {
+  Where stage;
+  Where phase;
+};
+
+struct Phases {
+  std::vector<Where> names;
+};
+
+struct Ordering {
+  bool after = false;
+  std::vector<Where> sets;
+};
+
+using Statement = std::variant<Rule, OperatorDeclaration, WordsSyntax, Description, Function,
+                               Option, Use, StageChange, Phases, Ordering>;
+using File = std::vector<Statement>;
+
+/// These throw a `Fault`. A dialect file is a rule file without rules, stages and orderings.
+File parse_rules(Where text);
+File parse_dialect(Where text);
+
+}  // namespace regraft::ast

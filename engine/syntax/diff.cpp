@@ -1,0 +1,121 @@
+// A patience diff. Nearly every line of a graph is unique, as it holds a value's name, so matching
+// the unique lines gives a minimal diff in O(n log n), where Myers's would be quadratic in the
+// number of changes.
+#include "syntax/diff.hpp"
+
+#include <algorithm>
+#include <boost/unordered/unordered_flat_map.hpp>
+#include <span>
+#include <vector>
+
+#include "ir/text.hpp"
+
+namespace regraft {
+namespace {
+
+using Lines = std::vector<std::string_view>;
+constexpr std::size_t kContext = 3;
+
+/// A line number in each text.
+struct Point {
+  std::size_t before = 0, after = 0;
+};
+
+/// Lines from `begin` up to `end` differ.
+struct Change {
+  Point begin, end;
+};
+
+Lines split(std::string_view text) {
+  Lines lines;
+  while (!text.empty()) {
+    lines.push_back(text.substr(0, std::min(text.find('\n'), text.size() - 1) + 1));
+    text.remove_prefix(lines.back().size());
+  }
+  return lines;
+}
+
+/// Pairs the n-th occurrence of a line in one text with its n-th occurrence in the other.
+std::vector<Point> equal_lines(const Lines& before, const Lines& after) {
+  boost::unordered_flat_map<std::string_view, std::vector<std::size_t>> places;
+  for (std::size_t i = after.size(); i-- > 0;) places[after[i]].push_back(i);
+  std::vector<Point> pairs;
+  for (std::size_t i = 0; i < before.size(); ++i) {
+    const auto found = places.find(before[i]);
+    if (found == places.end() || found->second.empty()) continue;
+    pairs.push_back({i, found->second.back()});
+    found->second.pop_back();
+  }
+  return pairs;
+}
+
+std::vector<Point> longest_increasing(const std::vector<Point>& pairs) {
+  std::vector<std::size_t> tops;  // of each pile
+  std::vector<std::size_t> previous(pairs.size());
+  for (std::size_t i = 0; i < pairs.size(); ++i) {
+    const auto pile = std::ranges::lower_bound(tops, pairs[i].after, {},
+                                               [&](std::size_t top) { return pairs[top].after; });
+    if (pile != tops.begin()) previous[i] = *(pile - 1);
+    (pile == tops.end() ? tops.emplace_back() : *pile) = i;
+  }
+  std::vector<Point> run(tops.size());
+  for (std::size_t k = run.size(), i = tops.empty() ? 0 : tops.back(); k-- > 0; i = previous[i]) {
+    run[k] = pairs[i];
+  }
+  return run;
+}
+
+std::vector<Change> changes(const Lines& before, const Lines& after) {
+  std::vector<Point> kept = longest_increasing(equal_lines(before, after));
+  kept.push_back({before.size(), after.size()});
+  std::vector<Change> all;
+  Point next;
+  for (const Point& point : kept) {
+    if (point.before > next.before || point.after > next.after) all.push_back({next, point});
+    next = {point.before + 1, point.after + 1};
+  }
+  return all;
+}
+
+void print_hunk(std::string& out, const Lines& before, const Lines& after,
+                std::span<const Change> hunk) {
+  const auto print = [&out](char mark, const Lines& lines, std::size_t from, std::size_t to) {
+    for (; from < to; ++from) (out += mark) += lines[from];
+  };
+  const Point begin = hunk.front().begin;
+  const Point end = hunk.back().end;
+  const std::size_t lead = std::min(kContext, begin.before);
+  const std::size_t trail = std::min(kContext, before.size() - end.before);
+  out += concat("@@ -", begin.before - lead + 1, ",", end.before - begin.before + lead + trail,
+                " +", begin.after - lead + 1, ",", end.after - begin.after + lead + trail, " @@\n");
+  std::size_t line = begin.before - lead;
+  for (const Change& change : hunk) {
+    print(' ', before, line, change.begin.before);
+    print('-', before, change.begin.before, change.end.before);
+    print('+', after, change.begin.after, change.end.after);
+    line = change.end.before;
+  }
+  print(' ', before, line, line + trail);
+}
+
+}  // namespace
+
+std::string unified_diff(std::string_view before, std::string_view after,
+                         std::string_view before_name, std::string_view after_name) {
+  const Lines old_lines = split(before);
+  const Lines new_lines = split(after);
+  const std::vector<Change> all = changes(old_lines, new_lines);
+  if (all.empty()) return {};
+  std::string out = concat("--- ", before_name, "\n+++ ", after_name, "\n");
+  for (auto first = all.begin(); first != all.end();) {
+    auto last = std::adjacent_find(first, all.end(), [](const Change& a, const Change& b) {
+      return b.begin.before - a.end.before > 2 * kContext;
+    });
+    if (last != all.end()) ++last;
+    print_hunk(out, old_lines, new_lines, {first, last});
+    first = last;
+  }
+  return out;
+}
+
+}  // namespace regraft

@@ -1,0 +1,16 @@
+// Prints graphs canonically: equal graphs give equal text, and the text reads back to the graph.
+#pragma once
+
+#include <string>
+
+#include "ir/module.hpp"
+
+namespace regraft {
+
+/// The text stands alone: it declares all that it uses beyond the standard dialects.
+std::string print(const Module& module);
+
+/// The node's line, without indentation and tags.
+std::string print(const Graph& graph, NodeId node);
+
+}  // namespace regraft

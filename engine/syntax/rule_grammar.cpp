@@ -1,0 +1,142 @@
+// The grammars of rule files and of dialect files. docs/rules.md describes each construct.
+#include "syntax/ast.hpp"
+#include "syntax/declaration_grammar.hpp"
+#include "syntax/expression_grammar.hpp"
+
+namespace regraft {
+namespace grammar {
+namespace {
+
+using namespace ast;
+
+constexpr x3::rule<struct TypeRuleRule, ast::TypeRule> type_rule{"type_rule"};
+constexpr x3::rule<struct OperatorRule, OperatorDeclaration> operator_declaration{
+    "operator_declaration"};
+constexpr x3::rule<struct DescriptionRule, Description> description{"description"};
+constexpr x3::rule<struct FunctionRule, Function> function{"function"};
+constexpr x3::rule<struct OptionRule, Option> option{"option"};
+constexpr x3::rule<struct UseRule, Use> use{"use"};
+constexpr x3::rule<struct PhasesRule, Phases> phases{"phases"};
+constexpr x3::rule<struct DialectStatementRule, Statement> dialect_statement{"dialect_statement"};
+constexpr x3::rule<struct DialectFileRule, File> dialect_file{"dialect_file"};
+
+const auto type_rule_def = -(keyword("where") >> an_expression[set(&ast::TypeRule::condition)]) >>
+                           -(keyword("gives") >> an_expression[set(&ast::TypeRule::type)]) >>
+                           -(keyword("strides") >> an_expression[set(&ast::TypeRule::strides)]);
+
+const auto operator_declaration_def =
+    signature[set(&OperatorDeclaration::signature)] >> type_rule[set(&OperatorDeclaration::rule)];
+
+const auto description_def =
+    keyword("describe") >> need("an operator", dotted_name)[push(&Description::operators)] % ',' >>
+    -traits[set(&Description::traits)] >> type_rule[set(&Description::rule)];
+
+const auto function_def = keyword("def") >>
+                          need("the function's name", variable)[set(&Function::name)] >>
+                          need("'('", '(') >>
+                          items_until(')', "a parameter", variable[push(&Function::parameters)]) >>
+                          need("'='", '=') >> an_expression[set(&Function::body)];
+
+const auto option_def = keyword("option") >>
+                        need("the option's name", variable)[set(&Option::name)] >>
+                        need("':' and a type", ':') >> need("a type", name)[set(&Option::type)] >>
+                        need("'=' and a default", '=') >>
+                        need("a default", signed_operand)[set(&Option::fallback)] >>
+                        -(keyword("where") >> an_expression[set(&Option::condition)]);
+
+const auto use_def = keyword("use") >> need("a standard set's name or a path in quotes",
+                                            quoted[set(&Use::target)] | name[set(&Use::target)]);
+
+const auto phases_def = keyword("phases") >> need("a phase", name)[push(&Phases::names)] % ',';
+
+const auto dialect_statement_def = operator_declaration[assign] | word_declarations[assign] |
+                                   description[assign] | function[assign] | option[assign] |
+                                   use[assign] | phases[assign];
+
+const auto dialect_file_def = *(!x3::eoi >> need("a declaration", dialect_statement)[collect]);
+
+BOOST_SPIRIT_DEFINE(type_rule, operator_declaration, description, function, option, use, phases,
+                    dialect_statement, dialect_file)
+
+constexpr x3::rule<struct ConditionRule, Clause> condition{"condition"};
+constexpr x3::rule<struct ClauseRule, Clause> clause{"clause"};
+constexpr x3::rule<struct ActionRule, Action> action{"action"};
+constexpr x3::rule<struct ReplacementRule, Action> replacement{"replacement"};
+constexpr x3::rule<struct RuleRule, Rule> rule{"rule"};
+constexpr x3::rule<struct StageRule, StageChange> stage_change{"stage_change"};
+constexpr x3::rule<struct OrderingRule, Ordering> ordering{"ordering"};
+constexpr x3::rule<struct RuleFileRule, File> rule_file{"rule_file"};
+
+const auto condition_def = keyword("where") >> need("a condition", expression)[set(&Clause::value)];
+
+const auto clause_def =
+    condition[assign] |
+    (keyword("let")[set(&Clause::form, Clause::Form::let)] >> a_pattern[set(&Clause::pattern)] >>
+     need("'='", '=') >> an_expression[set(&Clause::value)]) |
+    (keyword("for")[set(&Clause::form, Clause::Form::each)] >> a_pattern[set(&Clause::pattern)] >>
+     need("'in'", keyword("in")) >> an_expression[set(&Clause::value)]);
+
+constexpr auto verb(const char* text, Verb which) {
+  return keyword(text)[act([which](Action& parsed, Where where) {
+    parsed.verb = which;
+    parsed.where = where;
+  })];
+}
+
+constexpr auto subject = an_expression[set(&Action::subject)];
+constexpr auto object = an_expression[set(&Action::object)];
+constexpr auto binding = need("a name", variable)[set(&Action::name)] >>
+                         need("'='", '=') >> subject;
+constexpr auto position =
+    need("'before' or 'after'", keyword("before") | keyword("after")[set(&Action::after, true)]) >>
+    object;
+
+const auto action_def =
+    (verb("let", Verb::let) >> binding) |
+    (verb("insert", Verb::insert) >> ((&(variable >> '=') >> binding) | subject) >> position) |
+    (verb("clone", Verb::clone) >> binding >> position) |
+    (verb("move", Verb::move) >> subject >> position) |
+    (verb("replace", Verb::replace) >> subject >> need("'with'", keyword("with")) >> object) |
+    (verb("redirect", Verb::redirect) >> subject >> need("'to'", keyword("to")) >> object) |
+    (verb("retype", Verb::retype) >> subject >> need("'to'", keyword("to")) >> object) |
+    (verb("erase", Verb::erase) >> subject) | (verb("error", Verb::error) >> subject) |
+    (verb("tag", Verb::tag) >> subject >> need("the tag's name", name)[set(&Action::name)] >>
+     -('=' >> object));
+
+const auto replacement_def = here[set(&Action::where)] >> expression[set(&Action::object)];
+
+const auto rule_def =
+    keyword("rule") >> need("the rule's name", name)[set(&Rule::name)] >>
+    *(keyword("once")[set(&Rule::once, true)] | keyword("required")[set(&Rule::required, true)] |
+      (keyword("changes") >> need("a class of effects", name)[push(&Rule::changes)] % ',')) >>
+    need("':'", ':') >> a_pattern[set(&Rule::pattern)] >> *clause[push(&Rule::clauses)] >>
+    need("'=>'", "=>") >> need("a replacement or an edit",
+                               +action[push(&Rule::actions)] | replacement[push(&Rule::actions)]) >>
+    *condition[push(&Rule::clauses)];
+
+const auto stage_change_def = keyword("stage") >> need("a stage", name)[set(&StageChange::stage)] >>
+                              -(',' >> need("a phase", name)[set(&StageChange::phase)]);
+
+const auto ordering_def = (keyword("before") | keyword("after")[set(&Ordering::after, true)]) >>
+                          need("a rule set's name", name)[push(&Ordering::sets)] % ',';
+
+const auto rule_file_def = *(!x3::eoi >> need("'rule' or a declaration",
+                                              rule[collect] | stage_change[collect] |
+                                                  ordering[collect] | dialect_statement[collect]));
+
+BOOST_SPIRIT_DEFINE(condition, clause, action, replacement, rule, stage_change, ordering, rule_file)
+
+}  // namespace
+}  // namespace grammar
+
+ast::File ast::parse_rules(Where text) {
+  grammar::State state{text};
+  return grammar::parse_all(state, grammar::rule_file, "rules");
+}
+
+ast::File ast::parse_dialect(Where text) {
+  grammar::State state{text};
+  return grammar::parse_all(state, grammar::dialect_file, "declarations");
+}
+
+}  // namespace regraft

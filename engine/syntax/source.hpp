@@ -1,0 +1,32 @@
+// The texts that have been read. Everything parsed from them points into them.
+#pragma once
+
+#include <deque>
+#include <filesystem>
+#include <istream>
+#include <string>
+#include <string_view>
+
+#include "syntax/diagnostic.hpp"
+
+namespace regraft {
+
+class Sources {
+ public:
+  /// Keeps `bytes` as UTF-8 with "\n" line ends and no byte order mark, and returns that text.
+  /// UTF-16 with a mark is converted, and bytes that are not UTF-8 are read as Latin-1.
+  std::string_view add(std::string name, std::string bytes);
+  std::string_view read(const std::filesystem::path& path);
+  std::string_view read(std::string name, std::istream& stream);
+
+  Diagnostic diagnose(const Fault& fault, Severity severity = Severity::error) const;
+
+ private:
+  struct File {
+    std::string name;
+    std::string text;
+  };
+  std::deque<File> files_;
+};
+
+}  // namespace regraft
