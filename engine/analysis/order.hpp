@@ -1,0 +1,34 @@
+// Which nodes must keep their order.
+#pragma once
+
+#include <span>
+#include <string>
+
+#include "ir/graph.hpp"
+
+namespace regraft {
+
+/// The class of effects that opaque operators belong to, besides every other class.
+inline constexpr std::string_view kOpaqueEffect = "opaque";
+
+/// Whether the operator has an effect outside the classes in `ignored`.
+bool has_effects(const Operator& op, std::span<const std::string> ignored);
+
+/// Whether one operator changes hidden state that the other changes or reads.
+bool effects_conflict(const Operator& a, const Operator& b, std::span<const std::string> ignored);
+
+/// Whether one node writes or frees storage that the other touches.
+bool storage_conflicts(const Graph& graph, NodeId a, NodeId b);
+
+/// Whether a chain of uses leads from `source` to `node`.
+bool depends_on(const Graph& graph, NodeId node, NodeId source);
+
+/// The nodes strictly between two nodes, which may be given in either order.
+inline auto between(const Graph& graph, NodeId a, NodeId b) {
+  using Nodes = decltype(graph.nodes());
+  if (graph.precedes(b, a)) std::swap(a, b);
+  return std::ranges::subrange(Nodes(graph, a == b ? b : graph.next(a)).begin(),
+                               Nodes(graph, b).begin());
+}
+
+}  // namespace regraft

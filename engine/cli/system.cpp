@@ -1,0 +1,134 @@
+#include "cli/system.hpp"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <cstdlib>
+#include <system_error>
+#include <utility>
+#include <vector>
+
+#include "ir/text.hpp"
+#include "syntax/diagnostic.hpp"
+
+namespace regraft::cli {
+namespace {
+
+namespace fs = std::filesystem;
+
+class Descriptor {
+ public:
+  explicit Descriptor(int number) : number_(number) {}
+  Descriptor(const Descriptor&) = delete;
+  Descriptor& operator=(const Descriptor&) = delete;
+  ~Descriptor() {
+    if (number_ >= 0) close(number_);
+  }
+  int number() const { return number_; }
+
+ private:
+  int number_;
+};
+
+std::string cause(int error) { return std::generic_category().message(error); }
+
+}  // namespace
+
+fs::path standard_folder() {
+  if (const char* folder = std::getenv("REGRAFT_RULES")) return folder;
+  std::error_code unresolved;
+  const fs::path prefix =
+      fs::read_symlink("/proc/self/exe", unresolved).parent_path().parent_path();
+  return fs::weakly_canonical(prefix / "share/regraft/rules", unresolved);
+}
+
+void hand_over_to_python(std::span<char*> arguments) {
+  const char* chosen = std::getenv("REGRAFT_PYTHON");
+  const std::string python = chosen != nullptr ? chosen : "python3";
+  // Without the check, a missing package would surface as Python's own traceback.
+  std::vector<std::string> words{
+      python, "-c",
+      "import importlib.util, runpy, sys\n"
+      "del sys.path[0]\n"
+      "for name in ('torch', 'regraft'):\n"
+      "    if not importlib.util.find_spec(name):\n"
+      "        sys.exit(f'regraft: error: this command needs the Python package {name}, '\n"
+      "                 f'which {sys.executable} lacks; set REGRAFT_PYTHON to a Python that has "
+      "it')\n"
+      "runpy.run_module('regraft', run_name='__main__', alter_sys=True)"};
+  words.insert(words.end(), arguments.begin(), arguments.end());
+  std::vector<char*> pointers;
+  pointers.reserve(words.size() + 1);
+  for (std::string& word : words) pointers.push_back(word.data());
+  pointers.push_back(nullptr);
+  execvp(python.c_str(), pointers.data());
+  throw Error({.message = concat("this command needs Python, and ", python,
+                                 " did not start: ", cause(errno)),
+               .hint = "set REGRAFT_PYTHON to a Python that has PyTorch and regraft"});
+}
+
+Output::Output(std::string path, std::string_view text) : path_(std::move(path)) {
+  struct stat existing{};
+  const bool exists = path_ != "-" && stat(path_.c_str(), &existing) == 0;
+  if (exists && S_ISDIR(existing.st_mode)) fail(EISDIR);
+  if (path_ == "-" || (exists && !S_ISREG(existing.st_mode))) {
+    pending_ = text;
+    return;
+  }
+  if (exists && access(path_.c_str(), W_OK) != 0) fail(errno);
+  std::error_code unresolved;
+  target_ = exists ? fs::canonical(path_, unresolved) : fs::path(path_);  // keeps a link a link
+  const fs::path name =
+      target_.parent_path() / concat(".regraft-", getpid(), "-", hash_value(target_));
+  const Descriptor file(open(name.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666));
+  if (file.number() < 0) fail(errno);
+  try {
+    write_all(file.number(), text);
+    if (exists) fchmod(file.number(), existing.st_mode);
+    if (fsync(file.number()) != 0) fail(errno);
+  } catch (...) {
+    unlink(name.c_str());
+    throw;
+  }
+  temporary_ = name;
+}
+
+Output::Output(Output&& other) noexcept
+    : path_(std::move(other.path_)),
+      target_(std::move(other.target_)),
+      temporary_(std::exchange(other.temporary_, {})),
+      pending_(std::move(other.pending_)) {}
+
+Output::~Output() {
+  if (!temporary_.empty()) unlink(temporary_.c_str());
+}
+
+void Output::publish() {
+  if (path_ == "-") {
+    write_all(STDOUT_FILENO, pending_);
+  } else if (temporary_.empty()) {
+    const Descriptor device(open(path_.c_str(), O_WRONLY | O_CLOEXEC));
+    if (device.number() < 0) fail(errno);
+    write_all(device.number(), pending_);
+  } else {
+    if (rename(temporary_.c_str(), target_.c_str()) != 0) fail(errno);
+    temporary_.clear();
+  }
+}
+
+void Output::fail(int error) const {
+  throw Error({.message = "cannot write the file: " + cause(error),
+               .file = path_ == "-" ? "<stdout>" : path_});
+}
+
+void Output::write_all(int descriptor, std::string_view text) const {
+  while (!text.empty()) {
+    const ssize_t written = write(descriptor, text.data(), text.size());
+    if (written < 0 && errno != EINTR) fail(errno);
+    if (written > 0) text.remove_prefix(static_cast<std::size_t>(written));
+  }
+}
+
+}  // namespace regraft::cli

@@ -1,0 +1,85 @@
+#include "rewrite/builtins.hpp"
+
+#include <array>
+
+#include "ir/text.hpp"
+
+namespace regraft {
+namespace {
+
+auto families() {
+  return std::array{arithmetic_builtins(), list_builtins(), type_builtins(), graph_builtins()};
+}
+
+}  // namespace
+
+Misuse::Misuse(std::string_view wanted, const Term& given, const Graph& graph)
+    : std::runtime_error(
+          concat("expected ", wanted, ", but got ", to_string(given, graph.namer()))) {}
+
+const List& Call::list(std::size_t index) const {
+  if (!arguments_[index].is<List>()) throw Misuse("a list", arguments_[index], graph());
+  return arguments_[index].as<List>();
+}
+
+const std::string& Call::text(std::size_t index) const {
+  if (!arguments_[index].is<std::string>()) throw Misuse("a string", arguments_[index], graph());
+  return arguments_[index].as<std::string>();
+}
+
+ValueId Call::value(std::size_t index) const {
+  if (!arguments_[index].is<ValueId>()) throw Misuse("a value", arguments_[index], graph());
+  return arguments_[index].as<ValueId>();
+}
+
+NodeId Call::node(std::size_t index) const {
+  const NodeId found = node_of(graph(), arguments_[index]);
+  if (!found) throw Misuse("a node, a value or a use", arguments_[index], graph());
+  return found;
+}
+
+const Builtin* find_builtin(std::string_view name, std::size_t arity) {
+  const Builtin* found = nullptr;
+  for (const auto family : families()) {
+    for (const Builtin& builtin : family) {
+      if (builtin.name == name && (found == nullptr || builtin.arity == arity)) found = &builtin;
+    }
+  }
+  return found;
+}
+
+std::vector<std::string> builtin_names() {
+  std::vector<std::string> names;
+  for (const auto family : families()) {
+    for (const Builtin& builtin : family) names.emplace_back(builtin.name);
+  }
+  return names;
+}
+
+NodeId node_of(const Graph& graph, const Term& term) {
+  if (const auto* value = term.get<ValueId>()) return graph.definition(*value);
+  if (const auto* use = term.get<UseId>()) return graph.user(*use);
+  return term.is<NodeId>() ? term.as<NodeId>() : NodeId();
+}
+
+Term handle(const Graph& graph, NodeId node) {
+  return graph.result_count(node) == 1 ? Term(graph.result(node)) : Term(node);
+}
+
+Term known_size(const Graph& graph, const Term& term) {
+  const auto* value = term.get<ValueId>();
+  const auto* type = value != nullptr ? graph.type(*value).get<Word>() : nullptr;
+  const bool sized = type != nullptr && type->name == "int" && type->parameters.size() == 1;
+  return sized ? type->parameters[0] : term;
+}
+
+Term both(const Term& a, const Term& b) { return a == Term(true) || b == Term(false) ? b : a; }
+
+Term either(const Term& a, const Term& b) { return a == Term(false) || b == Term(true) ? b : a; }
+
+const Term& truth(const Graph& graph, const Term& term) {
+  if (!term.is<bool>() && !term.is<Unknown>()) throw Misuse("true or false", term, graph);
+  return term;
+}
+
+}  // namespace regraft

@@ -1,0 +1,84 @@
+// The functions that the rule language provides. docs/rules.md lists them for users.
+#pragma once
+
+#include <functional>
+#include <span>
+#include <stdexcept>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "ir/dialects.hpp"
+#include "ir/graph.hpp"
+
+namespace regraft {
+
+/// What a function may look at.
+struct Scene {
+  const Graph& graph;
+  const Dialects& dialects;
+  /// A list of sizes, or unknown.
+  std::function<Term(ValueId)> strides = {};
+};
+
+/// An argument of the wrong sort, which is a mistake in the rule. A question that merely has no
+/// answer for this graph, such as the first size of a scalar, gives unknown instead.
+struct Misuse : std::runtime_error {
+  Misuse(std::string_view wanted, const Term& given, const Graph& graph);
+};
+
+/// The arguments of one call, with checked accessors that throw `Misuse`.
+class Call {
+ public:
+  Call(const Scene& scene, std::span<const Term> arguments)
+      : scene_(scene), arguments_(arguments) {}
+
+  const Scene& scene() const { return scene_; }
+  const Graph& graph() const { return scene_.graph; }
+  const Term& operator[](std::size_t index) const { return arguments_[index]; }
+  const List& list(std::size_t index) const;
+  const std::string& text(std::size_t index) const;
+  ValueId value(std::size_t index) const;
+  NodeId node(std::size_t index) const;
+
+ private:
+  const Scene& scene_;
+  std::span<const Term> arguments_;
+};
+
+struct Builtin {
+  std::string_view name;
+  std::size_t arity;
+  Term (*apply)(const Call&);
+  /// It is called even with an unknown argument. Otherwise that makes the result unknown.
+  bool takes_unknown = false;
+};
+
+std::span<const Builtin> arithmetic_builtins();
+std::span<const Builtin> list_builtins();
+std::span<const Builtin> type_builtins();
+std::span<const Builtin> graph_builtins();
+
+/// The function of that name and arity, else one of that name, else null.
+const Builtin* find_builtin(std::string_view name, std::size_t arity);
+std::vector<std::string> builtin_names();
+
+/// The node that a term stands for: a node itself, a value's definition or a use's user. Absent
+/// for any other term.
+NodeId node_of(const Graph& graph, const Term& term);
+
+/// How rules see a node: as its result if it has exactly one, else as the node.
+Term handle(const Graph& graph, NodeId node);
+
+/// The size that a value of the type `int<size>` holds. Any other term is returned as it is.
+Term known_size(const Graph& graph, const Term& term);
+
+// Truth has three values: true, false, and unknown for what cannot be proved either way.
+
+Term equal(const Graph& graph, const Term& a, const Term& b);
+Term both(const Term& a, const Term& b);
+Term either(const Term& a, const Term& b);
+/// Returns the term, or throws `Misuse` if it is not a truth value.
+const Term& truth(const Graph& graph, const Term& term);
+
+}  // namespace regraft

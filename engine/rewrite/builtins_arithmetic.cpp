@@ -1,0 +1,156 @@
+// Arithmetic and comparisons, on numbers and on symbolic sizes.
+#include <algorithm>
+#include <array>
+#include <functional>
+
+#include "rewrite/builtins.hpp"
+
+namespace regraft {
+namespace {
+
+/// A number that only the running program knows, or a tensor in a slot that may hold a number.
+bool undetermined(const Term& term) { return term.is<Unknown>() || term.is<ValueId>(); }
+
+std::optional<double> to_real(const Term& term) {
+  if (const auto* whole = term.get<std::int64_t>()) return static_cast<double>(*whole);
+  if (const auto* flag = term.get<bool>()) return *flag ? 1 : 0;
+  if (const auto* real = term.get<double>()) return *real;
+  return std::nullopt;
+}
+
+/// Applies `exact` to two sizes, else `real` to two numbers.
+Term numeric(const Graph& graph, const Term& left, const Term& right, auto exact, auto real) {
+  const Term a = known_size(graph, left);
+  const Term b = known_size(graph, right);
+  for (const Term& side : {a, b}) {
+    if (!to_real(side) && !side.is<Size>() && !undetermined(side))
+      throw Misuse("a number", side, graph);
+  }
+  if (const auto x = to_size(a), y = to_size(b); x && y) return exact(*x, *y);
+  if (const auto x = to_real(a), y = to_real(b); x && y) return real(*x, *y);
+  return Unknown();
+}
+
+Term no_answer(double /*a*/, double /*b*/) { return Unknown(); }
+
+template <class Operation>
+Term arithmetic(const Call& call) {
+  return numeric(call.graph(), call[0], call[1], Operation(), Operation());
+}
+
+Term add(const Call& call) {
+  if (call[0].is<std::string>()) return call.text(0) + call.text(1);
+  if (!call[0].is<List>()) return arithmetic<std::plus<>>(call);
+  List joined = call.list(0);
+  joined.insert(joined.end(), call.list(1).begin(), call.list(1).end());
+  return joined;
+}
+
+Term negate(const Call& call) {
+  return numeric(call.graph(), call[0], -1, std::multiplies(), std::multiplies());
+}
+
+Term divide(const Call& call) {
+  const auto real = [](double a, double b) { return Term(a / b); };
+  const auto exact = [&real](const Size& a, const Size& b) {
+    const auto x = a.constant();
+    const auto y = b.constant();
+    return x && y ? real(static_cast<double>(*x), static_cast<double>(*y)) : Unknown();
+  };
+  return numeric(call.graph(), call[0], call[1], exact, real);
+}
+
+Term whole_division(const Call& call, auto operation) {
+  const auto exact = [&operation](const Size& a, const Size& b) {
+    return b == Size(0) ? Term(Unknown()) : Term(operation(a, b));
+  };
+  return numeric(call.graph(), call[0], call[1], exact, no_answer);
+}
+
+Term size_less(const Size& a, const Size& b) {
+  if (const auto x = a.constant(), y = b.constant(); x && y) return *x < *y;
+  if ((b - a - Size(1)).provably_nonnegative()) return true;
+  return (a - b).provably_nonnegative() ? Term(false) : Unknown();
+}
+
+Term opposite(const Term& truth) { return truth.is<bool>() ? Term(!truth.as<bool>()) : truth; }
+
+Term less(const Graph& graph, const Term& a, const Term& b) {
+  return numeric(graph, a, b, size_less, std::less());
+}
+
+Term at_most(const Graph& graph, const Term& a, const Term& b) {
+  const auto exact = [](const Size& x, const Size& y) { return opposite(size_less(y, x)); };
+  return numeric(graph, a, b, exact, std::less_equal());
+}
+
+Term size_equal(const Size& a, const Size& b) {
+  return a == b ? Term(true) : opposite(either(size_less(a, b), size_less(b, a)));
+}
+
+Term all_equal(const Graph& graph, const List& a, const List& b) {
+  Term result = a.size() == b.size();
+  for (std::size_t i = 0; i < a.size() && result != Term(false); ++i) {
+    result = both(result, equal(graph, a[i], b[i]));
+  }
+  return result;
+}
+
+/// A value that holds a number, whose content is therefore not known from its identity.
+bool scalar_value(const Graph& graph, const Term& term) {
+  const auto* word = term.is<ValueId>() ? graph.type(term.as<ValueId>()).get<Word>() : nullptr;
+  return word != nullptr && (word->name == "int" || word->name == "float" || word->name == "bool");
+}
+
+constexpr std::array kBuiltins = std::to_array<Builtin>({
+    {"+", 2, add},
+    {"-", 2, arithmetic<std::minus<>>},
+    {"-", 1, negate},
+    {"*", 2, arithmetic<std::multiplies<>>},
+    {"/", 2, divide},
+    {"//", 2,
+     [](const Call& c) {
+       return whole_division(c, [](auto a, auto b) { return floordiv(a, b); });
+     }},
+    {"%", 2,
+     [](const Call& c) { return whole_division(c, [](auto a, auto b) { return mod(a, b); }); }},
+    {"min", 2,
+     [](const Call& c) {
+       return numeric(
+           c.graph(), c[0], c[1], [](auto a, auto b) { return min(a, b); }, std::ranges::min);
+     }},
+    {"max", 2,
+     [](const Call& c) {
+       return numeric(
+           c.graph(), c[0], c[1], [](auto a, auto b) { return max(a, b); }, std::ranges::max);
+     }},
+    {"==", 2, [](const Call& c) { return equal(c.graph(), c[0], c[1]); }},
+    {"!=", 2, [](const Call& c) { return opposite(equal(c.graph(), c[0], c[1])); }},
+    {"<", 2, [](const Call& c) { return less(c.graph(), c[0], c[1]); }},
+    {">", 2, [](const Call& c) { return less(c.graph(), c[1], c[0]); }},
+    {"<=", 2, [](const Call& c) { return at_most(c.graph(), c[0], c[1]); }},
+    {">=", 2, [](const Call& c) { return at_most(c.graph(), c[1], c[0]); }},
+    {"not", 1, [](const Call& c) { return opposite(truth(c.graph(), c[0])); }},
+    {"provable", 1, [](const Call& c) { return Term(truth(c.graph(), c[0]) == Term(true)); }, true},
+});
+
+}  // namespace
+
+Term equal(const Graph& graph, const Term& a, const Term& b) {
+  if (a.is<Unknown>() || b.is<Unknown>()) return Unknown();
+  if (a.is<List>() && b.is<List>()) return all_equal(graph, a.as<List>(), b.as<List>());
+  if (a.is<TensorType>() && b.is<TensorType>()) {
+    const auto& x = a.as<TensorType>();
+    const auto& y = b.as<TensorType>();
+    return both(x.dtype == y.dtype && x.device == y.device, all_equal(graph, x.shape, y.shape));
+  }
+  if (a == b && !a.is<double>()) return true;
+  const auto number = [&graph](const Term& term) {
+    return to_real(term) || term.is<Size>() || scalar_value(graph, term);
+  };
+  return number(a) && number(b) ? numeric(graph, a, b, size_equal, std::equal_to()) : false;
+}
+
+std::span<const Builtin> arithmetic_builtins() { return kBuiltins; }
+
+}  // namespace regraft

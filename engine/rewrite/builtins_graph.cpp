@@ -1,0 +1,128 @@
+// Functions that look around the graph. Every list that they give is in execution order.
+#include <algorithm>
+#include <array>
+
+#include "analysis/order.hpp"
+#include "analysis/storage.hpp"
+#include "rewrite/builtins.hpp"
+
+namespace regraft {
+namespace {
+
+/// The uses of a value, of a node's results, or of a list of these. A literal has none.
+void collect_uses(const Graph& graph, const Term& of, std::vector<UseId>& all) {
+  if (const auto* value = of.get<ValueId>()) {
+    std::ranges::copy(graph.uses(*value), std::back_inserter(all));
+  } else if (const auto* node = of.get<NodeId>()) {
+    for (const ValueId result : graph.results(*node)) collect_uses(graph, result, all);
+  } else if (const auto* items = of.get<List>()) {
+    for (const Term& item : *items) collect_uses(graph, item, all);
+  } else if (of.is<UseId>()) {
+    throw Misuse("a value or a list of values", of, graph);
+  }
+}
+
+std::vector<UseId> ordered_uses(const Call& call) {
+  const Graph& graph = call.graph();
+  std::vector<UseId> all;
+  collect_uses(graph, call[0], all);
+  std::ranges::sort(all, [&graph](UseId a, UseId b) {
+    return graph.user(a) == graph.user(b) ? a < b : graph.precedes(graph.user(a), graph.user(b));
+  });
+  return all;
+}
+
+template <class Range>
+Term list_of(Range&& items) {
+  return List(items.begin(), items.end());
+}
+
+Term users(const Call& call) {
+  List all;
+  for (const UseId use : ordered_uses(call)) {
+    Term user = handle(call.graph(), call.graph().user(use));
+    if (all.empty() || all.back() != user) all.push_back(std::move(user));
+  }
+  return all;
+}
+
+Term single_use(const Call& call) {
+  if (const auto* value = call[0].get<ValueId>()) return call.graph().single_use(*value);
+  return ordered_uses(call).size() == 1;
+}
+
+Term gradient(const Call& call) {
+  const NodeId node = call.graph().gradient(call.value(0));
+  return node ? Term(call.graph().slot(node, 1)) : Term();
+}
+
+Term used_value(const Call& call) {
+  if (!call[0].is<UseId>()) throw Misuse("a use", call[0], call.graph());
+  return call.graph().value(call[0].as<UseId>());
+}
+
+Term nodes_between(const Call& call) {
+  List all;
+  if (call.graph().precedes(call.node(1), call.node(0))) return all;
+  for (const NodeId node : between(call.graph(), call.node(0), call.node(1))) {
+    all.push_back(handle(call.graph(), node));
+  }
+  return all;
+}
+
+Term neighbour(const Call& call, NodeId node) {
+  return node ? handle(call.graph(), node) : Unknown();
+}
+
+Term name(const Call& call) {
+  const Graph& graph = call.graph();
+  const NodeId node = call.node(0);
+  return graph.op(node).role == Role::param ? graph.argument(node, 0) : describe(graph, node);
+}
+
+const Operator& op(const Call& call) { return call.graph().op(call.node(0)); }
+
+/// Asks about a value's storage. A number in a tensor's slot has none, which gives `otherwise`.
+Term of_storage(const Call& call, Term otherwise, auto question) {
+  if (call[0].is<std::int64_t>() || call[0].is<double>() || call[0].is<bool>()) return otherwise;
+  return question(call.graph(), call.value(0));
+}
+
+constexpr std::array kBuiltins = std::to_array<Builtin>({
+    {"uses", 1, [](const Call& c) { return list_of(ordered_uses(c)); }},
+    {"users", 1, users},
+    {"single_use", 1, single_use},
+    {"value", 1, used_value},
+    {"grad", 1, gradient},
+    {"aliases", 1,
+     [](const Call& c) {
+       return of_storage(c, List(),
+                         [](const Graph& g, ValueId v) { return list_of(aliases(g, v)); });
+     }},
+    {"base", 1, [](const Call& c) { return of_storage(c, c[0], base); }},
+    {"escapes", 1, [](const Call& c) { return of_storage(c, false, escapes); }},
+    {"written", 1,
+     [](const Call& c) {
+       return of_storage(c, false,
+                         [](const Graph& g, ValueId v) { return !writers(g, v).empty(); });
+     }},
+    {"in_backward", 1, [](const Call& c) { return Term(c.graph().in_backward(c.node(0))); }},
+    {"precedes", 2, [](const Call& c) { return Term(c.graph().precedes(c.node(0), c.node(1))); }},
+    {"next", 1, [](const Call& c) { return neighbour(c, c.graph().next(c.node(0))); }},
+    {"previous", 1, [](const Call& c) { return neighbour(c, c.graph().previous(c.node(0))); }},
+    {"between", 2, nodes_between},
+    {"depends_on", 2,
+     [](const Call& c) { return Term(depends_on(c.graph(), c.node(0), c.node(1))); }},
+    {"name", 1, name},
+    {"op", 1, [](const Call& c) { return Term(op(c).name); }},
+    {"arguments", 1, [](const Call& c) { return Term(c.graph().arguments(c.node(0))); }},
+    {"reads", 2, [](const Call& c) { return Term(op(c).reads(c.text(1))); }},
+    {"affects", 2, [](const Call& c) { return Term(op(c).affects(c.text(1))); }},
+    {"tag_of", 2, [](const Call& c) { return c.graph().tags(c.node(0)).get(c.text(1)); }},
+});
+
+}  // namespace
+
+std::span<const Builtin> graph_builtins() { return kBuiltins; }
+
+}  // namespace regraft

@@ -1,0 +1,205 @@
+#include "rewrite/editor.hpp"
+
+#include <algorithm>
+#include <ranges>
+#include <utility>
+
+#include "ir/kinds.hpp"
+#include "ir/verifier.hpp"
+#include "rewrite/refusal.hpp"
+
+namespace regraft {
+
+void Editor::begin(std::span<const std::string> changes) {
+  const auto clear = [](auto&... lists) { (lists.clear(), ...); };  // keeps their capacity
+  clear(journal_.matched, journal_.created, journal_.copies, journal_.doomed, journal_.redirected,
+        journal_.moved, journal_.retyped, journal_.tagged, hints_, heirs_);
+  journal_.changes = changes;
+  journal_.first_new = graph_.node_capacity();
+}
+
+NodeId Editor::build(const Operator& op, List arguments, const std::optional<Term>& annotation,
+                     NodeId position, const Tags& tags) {
+  for (std::size_t i = 0; i < arguments.size(); ++i) {
+    const Parameter& parameter = op.parameters[i];
+    arguments[i] = normalized(parameter.kind, std::move(arguments[i]));
+    if (!fits(parameter.kind, arguments[i], graph_, dialects_)) {
+      refuse("argument '", parameter.name, "' of ", op.name, " takes ", to_string(parameter.kind),
+             ", not ", to_string(arguments[i], graph_.namer()));
+    }
+  }
+  const auto types = typing_.infer(op, arguments, annotation);
+  if (!types) return {};
+  const NodeId node = graph_.insert(op, arguments, *types, position);
+  journal_.created.push_back(node);
+  graph_.set_tags(node, tags);
+  if (const auto fault = verify_results(graph_, node, dialects_)) refuse(fault->message);
+  return node;
+}
+
+NodeId Editor::clone(NodeId original, NodeId position) {
+  require_call(original, "cloned");
+  List types;
+  for (const ValueId result : graph_.results(original)) types.push_back(graph_.type(result));
+  const NodeId copy =
+      graph_.insert(graph_.op(original), graph_.arguments(original), types, position);
+  journal_.created.push_back(copy);
+  graph_.set_tags(copy, graph_.tags(original));
+  for (std::size_t i = 0; i < types.size(); ++i) {
+    journal_.copies.emplace_back(graph_.result(original, i), graph_.result(copy, i));
+  }
+  safety_.check_copy(original, copy);
+  return copy;
+}
+
+void Editor::suggest_name(ValueId value, std::string_view word, ValueId source) {
+  hints_.push_back({value, word, source});
+}
+
+void Editor::replace(ValueId old, ValueId replacement) {
+  if (old == replacement) return;
+  // A replacement may wrap the value that it replaces, so the uses in new nodes stay.
+  std::vector<UseId> uses;
+  std::ranges::copy_if(graph_.uses(old), std::back_inserter(uses),
+                       [this](UseId use) { return !journal_.is_new(graph_.user(use)); });
+  substitute(old, uses, replacement, true);
+  if (!graph_.unused(old)) return;
+  const NodeId node = graph_.definition(old);
+  if (graph_.op(node).role != Role::call && graph_.op(node).role != Role::constant) return;
+  if (journal_.is_new(graph_.definition(replacement))) heirs_.emplace_back(old, replacement);
+  const auto unused = [this](ValueId result) { return graph_.unused(result); };
+  if (std::ranges::all_of(graph_.results(node), unused)) erase(node);
+}
+
+void Editor::redirect(std::span<const UseId> uses, ValueId replacement) {
+  while (!uses.empty()) {
+    const ValueId old = graph_.value(uses.front());
+    const auto end =
+        std::ranges::find_if(uses, [&](UseId use) { return graph_.value(use) != old; });
+    if (old != replacement) substitute(old, {uses.begin(), end}, replacement, false);
+    uses = {end, uses.end()};
+  }
+}
+
+void Editor::retype(ValueId value, const Term& type) {
+  if (const auto fault = type_fault(type, dialects_)) refuse(*fault);
+  const NodeId node = graph_.definition(value);
+  if (graph_.op(node).role != Role::param && graph_.op(node).role != Role::input) {
+    refuse("the type of ", describe(graph_, node), " follows from its operator");
+  }
+  if (type == graph_.type(value)) return;
+  journal_.retyped.push_back({{value, graph_.type(value)}, graph_.node_capacity()});
+  graph_.set_type(value, type);
+}
+
+void Editor::move(NodeId node, NodeId position) {
+  require_call(node, "moved");
+  if (position == node || position == graph_.next(node)) return;
+  safety_.check_move(node, position);
+  journal_.moved.push_back({node, graph_.next(node)});
+  graph_.move(node, position);
+}
+
+void Editor::erase(NodeId node) {
+  if (graph_.op(node).role != Role::constant) require_call(node, "erased");
+  if (!journal_.is_doomed(node)) journal_.doomed.push_back(node);
+}
+
+void Editor::tag(NodeId node, const std::string& name, const Term& value) {
+  if (!Tags::can_hold(value)) refuse("a tag cannot hold ", to_string(value, graph_.namer()));
+  const Tags before = graph_.tags(node);
+  const Tags after = before.with(name, value);
+  if (after == before) return;
+  journal_.tagged.push_back({node, before});
+  graph_.set_tags(node, after);
+}
+
+bool Editor::commit() {
+  if (journal_.empty()) return false;
+  safety_.check_outcome();
+  sweep();
+  name_new_values();
+  const auto survives = [this](NodeId node) { return !graph_.erased(node); };
+  std::erase_if(journal_.created, std::not_fn(survives));
+  return !journal_.empty();
+}
+
+void Editor::roll_back() {
+  for (const auto& [node, tags] : journal_.tagged | std::views::reverse)
+    graph_.set_tags(node, tags);
+  for (const auto& [use, value] : journal_.redirected | std::views::reverse)
+    graph_.set_operand(use, value);
+  for (const auto& [node, next] : journal_.moved | std::views::reverse) graph_.move(node, next);
+  for (const auto& change : journal_.retyped | std::views::reverse) {
+    graph_.set_type(change.subject, change.before);
+  }
+  for (const NodeId node : journal_.created | std::views::reverse) graph_.erase(node);
+}
+
+void Editor::require_call(NodeId node, std::string_view edit) const {
+  if (graph_.op(node).role != Role::call) refuse("'", graph_.op(node).name, "' cannot be ", edit);
+}
+
+void Editor::substitute(ValueId old, std::span<const UseId> uses, ValueId replacement, bool whole) {
+  // Checked first, because a cycle would trap the analyses that the other checks rely on.
+  const NodeId definition = graph_.definition(replacement);
+  for (const UseId use : uses) {
+    if (graph_.precedes(definition, graph_.user(use))) continue;
+    refuse(describe(graph_, graph_.user(use)), " would use ", describe(graph_, definition),
+           " before its definition");
+  }
+  for (const NodeId node : journal_.created) {
+    for (const UseId use : graph_.operands(node)) {
+      const NodeId source = graph_.definition(graph_.value(use));
+      if (!graph_.precedes(source, node))
+        refuse(describe(graph_, source), " is used before its definition");
+    }
+  }
+  safety_.check_substitution(old, uses, replacement, whole);
+  for (const UseId use : uses) {
+    journal_.redirected.push_back({use, old});
+    graph_.set_operand(use, replacement);
+  }
+}
+
+/// Erases the doomed nodes, and then whatever the firing has left unused and free of effects.
+void Editor::sweep() {
+  std::vector<NodeId> suspects = journal_.created;
+  for (const auto& change : journal_.redirected) {
+    const NodeId source = graph_.definition(change.before);
+    if (suspects.empty() || suspects.back() != source) suspects.push_back(source);
+  }
+  const auto remove = [&](NodeId node) {
+    for (const UseId use : graph_.operands(node))
+      suspects.push_back(graph_.definition(graph_.value(use)));
+    graph_.erase(node);
+  };
+  for (const NodeId node : journal_.doomed) remove(node);
+  const auto unused = [this](ValueId result) { return graph_.unused(result); };
+  while (!suspects.empty()) {
+    const NodeId node = suspects.back();
+    suspects.pop_back();
+    if (graph_.erased(node) || !graph_.op(node).removable()) continue;
+    if (std::ranges::all_of(graph_.results(node), unused)) remove(node);
+  }
+}
+
+void Editor::name_new_values() {
+  for (const auto& [old, heir] : heirs_) {
+    if (!graph_.name(heir).empty() || graph_.name(old).empty()) continue;
+    graph_.transfer_name(old, heir);
+    // Its node may live on for the sake of another result.
+    if (!graph_.erased(graph_.definition(old))) naming_.name(old, "unused", heir);
+  }
+  for (const NodeId node : journal_.created) {
+    if (graph_.erased(node)) continue;
+    for (const ValueId value : graph_.results(node)) {
+      if (!graph_.name(value).empty()) continue;
+      const auto hint = std::ranges::find(hints_, value, &NameHint::value);
+      const bool hinted = hint != hints_.end();
+      naming_.name(value, hinted ? hint->word : "", hinted ? hint->source : ValueId());
+    }
+  }
+}
+
+}  // namespace regraft

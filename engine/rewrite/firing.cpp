@@ -1,0 +1,169 @@
+#include "rewrite/firing.hpp"
+
+#include <algorithm>
+#include <utility>
+
+#include "rewrite/refusal.hpp"
+
+namespace regraft {
+
+Firing::Firing(Graph& graph, const Dialects& dialects, Typing& typing, RefusalHandler on_refusal)
+    : graph_(graph),
+      editor_(graph, dialects, typing),
+      evaluator_(
+          {graph, dialects, [&typing](ValueId value) { return typing.strides(value); }},
+          [this](const Code& code, List operands) { return build(code, std::move(operands)); }),
+      on_refusal_(std::move(on_refusal)) {}
+
+bool Firing::attempt(const Rule& rule, NodeId node) {
+  if (rule.root_result && *rule.root_result >= graph_.result_count(node)) return false;
+  if (frame_.size() < rule.frame_size) frame_.resize(rule.frame_size);
+  rule_ = &rule;
+  root_ = node;
+  frame_[Rule::kRoot] =
+      rule.root_result ? graph_.result(node, *rule.root_result) : handle(graph_, node);
+  return evaluator_.search(rule.steps, frame_, [this] { return carry_out(); }) == Term(true);
+}
+
+bool Firing::carry_out() {
+  editor_.begin(rule_->changes);
+  for (const Step& step : rule_->steps) {
+    if (step.form == Step::Form::call) editor_.note_matched(node_of(graph_, frame_[step.slot]));
+  }
+  try {
+    for (const Action& action : rule_->actions) perform(action);
+    return editor_.commit();
+  } catch (const Refusal& refusal) {
+    editor_.roll_back();
+    ++refusals_;
+    on_refusal_(*rule_, root_, refusal.what());
+    return false;
+  } catch (...) {
+    editor_.roll_back();
+    throw;
+  }
+}
+
+void Firing::perform(const Action& action) {
+  using enum ast::Verb;
+  site_ = root_;
+  tags_ = {};
+  switch (action.verb) {
+    case insert: site_ = position(action); [[fallthrough]];
+    case let:
+      frame_[action.slot] = known(action.subject);
+      if (const auto* made = frame_[action.slot].get<ValueId>())
+        editor_.suggest_name(*made, action.name);
+      break;
+    case clone: this->clone(action); break;
+    case move: editor_.move(node(action.subject), position(action)); break;
+    case replace: this->replace(action); break;
+    case redirect: this->redirect(action); break;
+    case retype:
+      editor_.retype(value(action.subject, known(action.subject)), known(action.object));
+      break;
+    case erase: editor_.erase(node(action.subject)); break;
+    case tag: editor_.tag(node(action.subject), action.name, known(action.object)); break;
+    case error: {
+      const Term message = known(action.subject);
+      throw Fault(action.where, message.is<std::string>() ? message.as<std::string>()
+                                                          : to_string(message, graph_.namer()));
+    }
+  }
+}
+
+void Firing::replace(const Action& action) {
+  const Term old = known(action.subject);
+  site_ = node_of(graph_, old);
+  if (!site_ || old.is<UseId>())
+    throw Fault(action.where, Misuse("a value or a node", old, graph_).what());
+  const NodeId replaced = site_;
+  tags_ = graph_.op(replaced).role == Role::call ? graph_.tags(replaced) : Tags();
+  const Term replacement = known(action.object);
+  if (old.is<ValueId>() && !replacement.is<List>()) {
+    editor_.replace(old.as<ValueId>(), value(action.object, replacement));
+    return;
+  }
+  List values = replacement.is<List>() ? replacement.as<List>() : List{replacement};
+  if (const auto* made = replacement.get<NodeId>()) {
+    if (*made == replaced) return;
+    values = result_list(graph_, *made);
+  }
+  if (values.size() != graph_.result_count(replaced)) {
+    refuse(describe(graph_, replaced), " has ", counted(graph_.result_count(replaced), "result"),
+           ", but its replacement has ", values.size());
+  }
+  for (std::size_t i = 0; i < values.size(); ++i) {
+    editor_.replace(graph_.result(replaced, i), value(action.object, values[i]));
+  }
+  if (values.empty()) editor_.erase(replaced);
+}
+
+void Firing::clone(const Action& action) {
+  const Term original = known(action.subject);
+  const NodeId source = node(action.subject);
+  const NodeId copy = editor_.clone(source, position(action));
+  for (std::size_t i = 0; i < graph_.result_count(copy); ++i) {
+    editor_.suggest_name(graph_.result(copy, i), action.name, graph_.result(source, i));
+  }
+  const auto* result = original.get<ValueId>();
+  frame_[action.slot] =
+      result ? graph_.result(copy, graph_.result_index(*result)) : handle(graph_, copy);
+}
+
+void Firing::redirect(const Action& action) {
+  const Term given = known(action.subject);
+  std::vector<UseId> uses;
+  for (const Term& use : given.is<List>() ? given.as<List>() : List{given}) {
+    if (!use.is<UseId>()) {
+      throw Fault(action.subject.where, Misuse("a use or a list of uses", use, graph_).what(),
+                  "uses(v) gives the uses of a value, and grad(p) the use that is p's gradient");
+    }
+    uses.push_back(use.as<UseId>());
+  }
+  editor_.redirect(uses, value(action.object, known(action.object)));
+}
+
+Term Firing::build(const Code& code, List operands) {
+  std::optional<Term> annotation;
+  if (operands.size() > code.op->parameters.size()) {
+    annotation = std::move(operands.back());
+    operands.pop_back();
+  }
+  const NodeId made = editor_.build(*code.op, std::move(operands), annotation, site_, tags_);
+  if (!made) {
+    throw Fault(code.where, concat("nothing tells the type that ", code.op->name, " gives"),
+                concat("annotate the call, as in ", code.op->name,
+                       "(…) : type(x), or add 'gives TYPE' to its declaration"));
+  }
+  return code.op->variadic() ? Term(made) : handle(graph_, made);
+}
+
+Term Firing::known(const Code& code) {
+  Term term = evaluator_.evaluate(code, frame_);
+  if (term.is<Unknown>()) refuse("'", code.where, "' has no known value here");
+  return term;
+}
+
+NodeId Firing::node(const Code& code) {
+  const Term term = known(code);
+  const NodeId found = node_of(graph_, term);
+  if (!found) throw Fault(code.where, Misuse("a node, a value or a use", term, graph_).what());
+  return found;
+}
+
+ValueId Firing::value(const Code& code, const Term& term) const {
+  if (const auto* found = term.get<ValueId>()) return *found;
+  // A variable in a tensor's slot can bind a number, which is no fault of the rule.
+  if (code.form == Code::Form::variable && !term.is<NodeId>() && !term.is<UseId>()) {
+    refuse("'", code.where, "' is ", to_string(term, graph_.namer()), ", not a value");
+  }
+  throw Fault(code.where, Misuse("a value", term, graph_).what());
+}
+
+NodeId Firing::position(const Action& action) {
+  const NodeId anchor = node(action.object);
+  return action.after ? graph_.next(anchor) : anchor;
+}
+
+}  // namespace regraft

@@ -1,0 +1,56 @@
+// Tries one rule at one node: matches it, and carries out its actions in one transaction.
+#pragma once
+
+#include <functional>
+#include <string>
+
+#include "rewrite/editor.hpp"
+#include "rewrite/evaluator.hpp"
+
+namespace regraft {
+
+class Firing {
+ public:
+  /// Told of each match that could not be carried out, with the reason.
+  using RefusalHandler = std::function<void(const Rule&, NodeId, std::string_view)>;
+
+  Firing(Graph& graph, const Dialects& dialects, Typing& typing, RefusalHandler on_refusal);
+  Firing(const Firing&) = delete;
+  Firing& operator=(const Firing&) = delete;
+
+  /// Whether the rule changed the graph. Throws a `Fault` if the rule itself is at fault.
+  bool attempt(const Rule& rule, NodeId node);
+
+  /// What the last successful attempt did.
+  const Journal& journal() const { return editor_.journal(); }
+  std::size_t refusals() const { return refusals_; }
+
+ private:
+  bool carry_out();
+  void perform(const Action& action);
+  void replace(const Action& action);
+  void clone(const Action& action);
+  void redirect(const Action& action);
+  Term build(const Code& code, List operands);
+
+  /// These evaluate an action's part. They refuse if it is unknown.
+  Term known(const Code& code);
+  NodeId node(const Code& code);
+  ValueId value(const Code& code, const Term& term) const;
+  NodeId position(const Action& action);
+
+  Graph& graph_;
+  Editor editor_;
+  Evaluator evaluator_;
+  RefusalHandler on_refusal_;
+  std::size_t refusals_ = 0;
+
+  const Rule* rule_ = nullptr;
+  NodeId root_;
+  List frame_;
+  /// New nodes go before this one, with these tags.
+  NodeId site_;
+  Tags tags_;
+};
+
+}  // namespace regraft

@@ -1,0 +1,131 @@
+// A sweep visits the nodes in order. A firing queues the visited nodes whose patterns it may have
+// completed: the new nodes, and the users of what changed, as deep as the deepest pattern. That
+// reaches the fixpoint of local rules. Conditions and refusals can depend on distant nodes, so
+// where there are any, sweeps repeat until one fires nothing.
+#include "rewrite/pass.hpp"
+
+#include <algorithm>
+#include <utility>
+
+#include "ir/text.hpp"
+
+namespace regraft {
+namespace {
+
+/// A pass may fire this often, plus so many times for each node that the graph starts with.
+constexpr std::size_t kBaseFirings = 10'000;
+constexpr std::size_t kFiringsPerNode = 20;
+
+class Worklist {
+ public:
+  explicit Worklist(const Graph& graph) : graph_(graph), states_(graph.node_capacity()) {
+    stack_.reserve(graph.size());
+    for (NodeId node = graph.last(); node; node = graph.previous(node)) {
+      stack_.push_back(node);
+      states_[node.index] = State::unvisited;
+    }
+  }
+
+  NodeId pop() {
+    while (!stack_.empty()) {
+      const NodeId node = stack_.back();
+      stack_.pop_back();
+      states_[node.index] = State::done;
+      if (!graph_.erased(node)) return node;
+    }
+    return {};
+  }
+
+  /// Queues the node and its users, `depth` operators deep in all.
+  void push(NodeId node, std::size_t depth) {
+    states_.resize(graph_.node_capacity());
+    // The users of a node that the sweep has not reached are still ahead of it too.
+    if (graph_.erased(node) || states_[node.index] == State::unvisited) return;
+    for (const ValueId result : graph_.results(node)) {
+      if (depth <= 1) break;
+      for (const UseId use : graph_.uses(result)) push(graph_.user(use), depth - 1);
+    }
+    if (std::exchange(states_[node.index], State::queued) == State::done) stack_.push_back(node);
+  }
+
+  void push(const Journal& journal, std::size_t depth) {
+    for (const auto& change : journal.redirected) push(graph_.user(change.subject), depth);
+    for (const NodeId node : journal.created | std::views::reverse) push(node, 1);
+  }
+
+ private:
+  enum class State : std::uint8_t { done, unvisited, queued };
+  const Graph& graph_;
+  std::vector<NodeId> stack_;
+  std::vector<State> states_;
+};
+
+/// Ends a pass that would never end, and names the rules that were still firing.
+class Fuel {
+ public:
+  explicit Fuel(const Graph& graph) : limit_(kBaseFirings + (kFiringsPerNode * graph.size())) {}
+
+  void burn(const Rule& rule) {
+    if (++used_ + kWatched <= limit_) return;
+    if (std::ranges::find(recent_, &rule) == recent_.end()) recent_.push_back(&rule);
+    if (used_ <= limit_) return;
+    std::ranges::sort(recent_, {}, &Rule::name);
+    throw Fault(
+        recent_.front()->where,
+        concat("rewriting does not end: after ", limit_,
+               " firings, these rules still fire: ", join(recent_, ", ", &Rule::name)),
+        "rules that undo each other, or whose result matches again, need a condition or 'once'");
+  }
+
+ private:
+  static constexpr std::size_t kWatched = 1000;
+  std::size_t limit_;
+  std::size_t used_ = 0;
+  std::vector<const Rule*> recent_;
+};
+
+}  // namespace
+
+Pass::Pass(std::string set, Stage stage, std::vector<const Rule*> rules)
+    : set_(std::move(set)), stage_(stage), rules_(std::move(rules)) {
+  for (const Rule* rule : rules_) {
+    depth_ = std::max(depth_, rule->depth);
+    local_ = local_ && rule->local;
+    if (rule->root == nullptr) {
+      rootless_.push_back(rule);
+      for (auto& indexed : by_root_) indexed.push_back(rule);
+      continue;
+    }
+    if (rule->root->id >= by_root_.size()) by_root_.resize(rule->root->id + 1, rootless_);
+    by_root_[rule->root->id].push_back(rule);
+  }
+}
+
+void Pass::run(const Graph& graph, Firing& firing,
+               const std::function<void(const Rule&)>& fired) const {
+  Fuel fuel(graph);
+  for (bool again = true; again;) {
+    const std::size_t refusals = firing.refusals();
+    bool changed = false;
+    Worklist worklist(graph);
+    while (const NodeId node = worklist.pop()) {
+      const auto& rules = candidates(graph.op(node));
+      const auto rule =
+          std::ranges::find_if(rules, [&](const Rule* r) { return firing.attempt(*r, node); });
+      if (rule == rules.end()) continue;
+      fired(**rule);
+      if (once()) continue;
+      changed = true;
+      fuel.burn(**rule);
+      worklist.push(node, 1);
+      worklist.push(firing.journal(), depth_);
+    }
+    again = changed && (!local_ || firing.refusals() != refusals);
+  }
+}
+
+const std::vector<const Rule*>& Pass::candidates(const Operator& op) const {
+  return op.id < by_root_.size() ? by_root_[op.id] : rootless_;
+}
+
+}  // namespace regraft

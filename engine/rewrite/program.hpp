@@ -1,0 +1,126 @@
+// Rules after checking: names are resolved, variables are slots of a frame, and patterns are flat
+// lists of steps. Nothing here changes after loading.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "ir/operator.hpp"
+#include "ir/stage.hpp"
+#include "syntax/ast.hpp"
+
+namespace regraft {
+
+struct Builtin;
+struct Function;
+struct Step;
+using Slot = std::uint32_t;
+
+/// A checked expression.
+struct Code {
+  enum class Form : std::uint8_t {
+    constant,       // `value`
+    variable,       // `slot`
+    builtin,        // `builtin` of the operands
+    function,       // `function` of the operands
+    word,           // the type `value`, with the operands as its parameters
+    build,          // a new node of `op`: an operand for each parameter, then maybe an annotation
+    list,           // of the operands
+    both,           // operands[0] and operands[1]
+    either,         // operands[0] or operands[1]
+    conditional,    // operands[0] if operands[1] else operands[2]
+    comprehension,  // operands[0] for each way that `steps` succeed
+    test,           // whether `steps` can succeed
+  };
+
+  Form form = Form::constant;
+  Where where = {};
+  Term value = {};
+  Slot slot = 0;
+  const Builtin* builtin = nullptr;
+  const Function* function = nullptr;
+  const Operator* op = nullptr;
+  std::vector<Code> operands = {};
+  std::vector<Step> steps = {};
+};
+
+/// One test or binding of a match. A match is a way for all steps of a list to succeed in turn.
+struct Step {
+  enum class Form : std::uint8_t {
+    call,    // `slot` is a node of `op`; its arguments go to the slots from `first`
+    equals,  // `slot` equals `code`
+    unpack,  // `slot` is a list of `count` items, which go to the slots from `first`
+    where,   // `code` holds
+    let,     // `slot` takes `code`
+    each,    // `slot` takes each item of `code` in turn
+  };
+  /// The argument that a slot was loaded from, where that is a dimension.
+  struct Dimension {
+    Slot node;
+    std::size_t parameter;
+  };
+
+  Form form;
+  Slot slot = 0;
+  Code code = {};
+  const Operator* op = nullptr;
+  /// For `call`: which result of the node the slot must be.
+  std::optional<std::size_t> result = {};
+  Slot first = 0;
+  std::size_t count = 0;
+  /// For `unpack`: more items may follow, and they go to one more slot as a list.
+  bool open = false;
+  std::optional<Dimension> dimension = {};
+};
+
+struct Function {
+  std::size_t arity = 0;
+  std::size_t frame_size = 0;
+  Code body = {};
+  /// It creates nodes, so it cannot be called from a condition.
+  bool builds = false;
+  /// The length of the longest chain of calls that starts here.
+  std::size_t call_depth = 1;
+};
+
+/// Expressions over an operator's arguments. `strides` also has the result's type, in the next
+/// slot.
+struct TypeRule {
+  std::size_t frame_size = 0;
+  std::optional<Code> condition, type, strides;
+};
+
+struct Action {
+  ast::Verb verb;
+  Where where;
+  std::string name;
+  Slot slot = 0;
+  Code subject = {};
+  Code object = {};
+  bool after = false;
+};
+
+struct Rule {
+  static constexpr Slot kRoot = 0;
+
+  std::string name;
+  Where where;
+  bool once = false;
+  bool required = false;
+  bool standard = false;
+  std::vector<std::string> changes = {};
+  /// The operator at the root of the pattern, or null if any will do.
+  const Operator* root = nullptr;
+  std::optional<std::size_t> root_result = {};
+  /// How many operators deep the pattern is.
+  std::size_t depth = 0;
+  /// Whether the pattern alone decides a match, so that only a nearby edit can create one.
+  bool local = true;
+  std::size_t frame_size = 0;
+  std::vector<Step> steps = {};
+  std::vector<Action> actions = {};
+};
+
+}  // namespace regraft

@@ -1,0 +1,300 @@
+// Loads rule and dialect files, following `use`. A file's declarations are processed in order and
+// its rules afterwards, so a rule may come before the operators that it names.
+#include "rewrite/rule_set.hpp"
+
+#include <algorithm>
+#include <set>
+#include <utility>
+
+#include "ir/text.hpp"
+#include "rewrite/definitions.hpp"
+#include "rewrite/ordering.hpp"
+#include "syntax/tokens.hpp"
+
+namespace regraft {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr std::size_t kDeepestUse = 100;
+constexpr std::size_t kMostDiagnostics = 50;
+
+std::vector<fs::path> files_in(const fs::path& folder, std::string_view extension) {
+  std::vector<fs::path> files;
+  std::error_code missing;
+  for (const auto& entry : fs::directory_iterator(folder, missing)) {
+    if (entry.path().extension() == extension) files.push_back(entry.path());
+  }
+  std::ranges::sort(files);
+  return files;
+}
+
+fs::path identity(const fs::path& path) {
+  std::error_code unresolved;
+  const fs::path resolved = fs::weakly_canonical(path, unresolved);
+  return unresolved ? path : resolved;
+}
+
+void add_traits(Traits& traits, const Traits& more) {
+  for (const TraitFlag& flag : trait_flags()) traits.*flag.member |= more.*flag.member;
+  traits.effects.insert(traits.effects.end(), more.effects.begin(), more.effects.end());
+  traits.reads.insert(traits.reads.end(), more.reads.begin(), more.reads.end());
+}
+
+/// A file that has been loaded.
+struct Unit {
+  bool standard = false;
+  /// What it defines and what it uses, without what every file sees.
+  Scope exports;
+  Scope scope;
+  /// Its rules, with those of the files that it uses spliced in.
+  SetPlan plan;
+};
+
+class Loader {
+ public:
+  explicit Loader(const LoadRequest& request) : request_(request) {}
+
+  std::shared_ptr<const RuleSet> load() && {
+    load_standard_dialects();
+    std::vector<SetPlan> plans;
+    std::set<const Unit*> given;
+    for (const std::string& set : request_.sets) {
+      const Unit& unit = load_file(find_set(set), {});
+      if (given.insert(&unit).second) plans.push_back(unit.plan);
+    }
+    if (diagnostics_.empty()) check_given_options();
+    attempt([&] { result_->passes = order_passes(plans, phases_); });
+    if (!diagnostics_.empty()) throw Error(std::move(diagnostics_));
+    return std::move(result_);
+  }
+
+ private:
+  void load_standard_dialects() {
+    const auto files = files_in(request_.standard_folder / "dialects", ".ops");
+    if (files.empty()) {
+      throw Error({.message = concat("the standard dialects are not in ",
+                                     request_.standard_folder.string()),
+                   .hint = "set REGRAFT_RULES to the folder that holds the standard rule sets"});
+    }
+    loading_dialects_ = true;
+    Scope all;
+    for (const fs::path& file : files) all.import(load_file(file, {}).exports);
+    prelude_ = std::move(all);
+    loading_dialects_ = false;
+  }
+
+  /// A bare name is a standard set, and anything else a path.
+  fs::path find_set(const std::string& set, Where where = {}) const {
+    if (set.find_first_of("./") != std::string::npos) return set;
+    fs::path path = request_.standard_folder / (set + ".rules");
+    if (std::error_code missing; fs::exists(path, missing)) return path;
+    std::vector<std::string> names;
+    for (const fs::path& file : files_in(request_.standard_folder, ".rules"))
+      names.push_back(file.stem());
+    std::string hint = suggest(set, names);
+    if (hint.empty())
+      hint = concat("the standard sets are ", join(names), "; a path needs a dot or a slash");
+    fail({where, concat("there is no standard rule set '", set, "'"), hint});
+  }
+
+  const Unit& load_file(const fs::path& path, Where from) {
+    const fs::path key = identity(path);
+    if (const auto open = std::ranges::find(open_, key); open != open_.end()) {
+      const auto show = [](const fs::path& file) { return file.filename().string(); };
+      fail({from, concat("these files use each other in a cycle: ",
+                         join(std::span(open, open_.end()), " -> ", show), " -> ", show(key))});
+    }
+    if (const auto loaded = units_.find(key); loaded != units_.end()) return loaded->second;
+    if (open_.size() >= kDeepestUse)
+      fail({from, concat("'use' nests more than ", kDeepestUse, " deep")});
+    if (std::error_code missing; !from.empty() && !fs::is_regular_file(path, missing)) {
+      fail({from, concat("there is no file ", path.string())});
+    }
+
+    open_.push_back(key);
+    Unit unit{
+        .standard = loading_dialects_ || key.parent_path() == identity(request_.standard_folder),
+        .exports = {},
+        .scope = prelude_,
+        .plan = {.name = path.stem()}};
+    const Where text = result_->sources.read(path);
+    ast::File file = parse(text, path.extension() == ".ops");
+    std::map<const ast::Use*, const Unit*> used;
+    for (ast::Statement& statement : file) {
+      if (const auto* use = std::get_if<ast::Use>(&statement)) {
+        used[use] = &load_used(*use, path, unit);
+      } else {
+        attempt([&] { std::visit([&](auto& syntax) { declare_in(unit, syntax); }, statement); });
+      }
+    }
+    add_rules(file, used, unit);
+    open_.pop_back();
+    return units_.emplace(key, std::move(unit)).first->second;
+  }
+
+  ast::File parse(Where text, bool dialect) const try {
+    return dialect ? ast::parse_dialect(text) : ast::parse_rules(text);
+  } catch (const Fault& fault) {
+    fail(fault);
+  }
+
+  const Unit& load_used(const ast::Use& use, const fs::path& user, Unit& unit) {
+    fs::path path;
+    try {
+      path = use.target.starts_with('"') ? user.parent_path() / read_string(use.target)
+                                         : find_set(std::string(use.target), use.target);
+    } catch (const Fault& fault) {
+      fail(fault);
+    }
+    const Unit& used = load_file(path, use.target);
+    unit.exports.import(used.exports);
+    unit.scope.import(used.exports);
+    return used;
+  }
+
+  void add_rules(const ast::File& file, const std::map<const ast::Use*, const Unit*>& used,
+                 Unit& unit) {
+    Placement placement;
+    std::set<Where> names;
+    for (const ast::Statement& statement : file) {
+      if (const auto* use = std::get_if<ast::Use>(&statement)) {
+        unit.plan.splice(used.at(use)->plan);
+      } else if (const auto* change = std::get_if<ast::StageChange>(&statement)) {
+        attempt([&] { placement = check_placement(*change, phases_); });
+      } else if (const auto* syntax = std::get_if<ast::Rule>(&statement)) {
+        attempt([&] {
+          if (!names.insert(syntax->name).second) {
+            throw Fault(syntax->name, concat("this file already has a rule '", syntax->name, "'"));
+          }
+          Rule rule = check_rule(*syntax, placement.stage, environment(unit));
+          rule.standard = unit.standard;
+          unit.plan.rules.push_back({&result_->rules.emplace_back(std::move(rule)), placement});
+        });
+      }
+    }
+  }
+
+  void declare_in(Unit& unit, ast::OperatorDeclaration& syntax) {
+    syntax.signature.op.standard = loading_dialects_;
+    describe(unit, declare(*result_->dialects, std::move(syntax.signature)), syntax.rule);
+  }
+
+  void declare_in(Unit& /*unit*/, WordsSyntax& syntax) {
+    for (WordDeclaration& word : syntax.words) word.standard = loading_dialects_;
+    declare(*result_->dialects, syntax);
+  }
+
+  void declare_in(Unit& unit, const ast::Description& syntax) {
+    for (const Where name : syntax.operators) {
+      Operator& op = *result_->dialects->find_own_operator(find_operator(name).name);
+      add_traits(op.traits, syntax.traits);
+      check_traits(op, name);
+      describe(unit, op, syntax.rule);
+    }
+  }
+
+  void declare_in(Unit& unit, const ast::Function& syntax) {
+    const Function& function =
+        result_->functions.emplace_back(check_function(syntax, environment(unit)));
+    const std::string name(syntax.name);
+    unit.scope.functions[name] = &function;
+    if (!name.starts_with('_')) unit.exports.functions[name] = &function;
+  }
+
+  void declare_in(Unit& unit, const ast::Option& syntax) {
+    const std::string name(syntax.name);
+    const auto given = request_.options.find(name);
+    const auto text = given == request_.options.end() ? std::nullopt : std::optional(given->second);
+    // Bound even if its value is refused, so that one mistake gives one message.
+    unit.scope.options[name] = unit.exports.options[name] = Unknown();
+    result_->options[name] = unit.scope.options[name] = unit.exports.options[name] =
+        check_option(syntax, text, environment(unit));
+  }
+
+  void declare_in(Unit& /*unit*/, const ast::Phases& syntax) {
+    if (!phases_.empty()) throw Fault(syntax.names[0], "the phases are already declared");
+    phases_ = syntax.names;
+  }
+
+  static void declare_in(Unit& unit, const ast::Ordering& syntax) {
+    unit.plan.orderings.push_back(syntax);
+  }
+
+  // These are handled in a file's second round, or by `load_used`.
+  static void declare_in(Unit& /*unit*/, const ast::Rule& /*syntax*/) {}
+  static void declare_in(Unit& /*unit*/, const ast::StageChange& /*syntax*/) {}
+  static void declare_in(Unit& /*unit*/, const ast::Use& /*syntax*/) {}
+
+  void describe(const Unit& unit, const Operator& op, const ast::TypeRule& syntax) {
+    if (!syntax.condition && !syntax.type && !syntax.strides) return;
+    result_->type_rules.resize(result_->dialects->operator_count());
+    check_type_rule(syntax, op, environment(unit), result_->type_rules[op.id]);
+  }
+
+  const Operator& find_operator(Where name) {
+    Dialects& dialects = *result_->dialects;
+    if (dialects.find_operator(name) == nullptr && request_.declare_operator) {
+      const Where text = result_->sources.add(concat("<declaration of ", name, ">"),
+                                              request_.declare_operator(name));
+      for (ast::Statement& statement : ast::parse_dialect(text)) {
+        if (auto* op = std::get_if<ast::OperatorDeclaration>(&statement))
+          declare(dialects, op->signature);
+        if (const auto* words = std::get_if<WordsSyntax>(&statement)) declare(dialects, *words);
+      }
+    }
+    const Operator* op = dialects.find_operator(name);
+    if (op == nullptr) throw unknown_operator(dialects, name);
+    return *op;
+  }
+
+  Environment environment(const Unit& unit) {
+    return {unit.scope, *result_->dialects,
+            [this](Where name) -> const Operator& { return find_operator(name); }};
+  }
+
+  void check_given_options() {
+    const auto declared = result_->options | std::views::keys;
+    const std::vector<std::string> names(declared.begin(), declared.end());
+    for (const std::string& name : request_.options | std::views::keys) {
+      if (result_->options.contains(name)) continue;
+      const std::string hint = suggest(name, names);
+      diagnostics_.push_back({.message = concat("no given rule set has an option '", name, "'"),
+                              .hint = hint.empty() ? "the options are " + join(names) : hint});
+    }
+  }
+
+  /// Notes a mistake in one statement and goes on to the next.
+  void attempt(const std::function<void()>& step) {
+    try {
+      step();
+    } catch (const Fault& fault) {
+      if (diagnostics_.size() + 1 >= kMostDiagnostics) fail(fault);
+      diagnostics_.push_back(result_->sources.diagnose(fault));
+    }
+  }
+
+  /// Gives up, as what follows would only repeat this mistake.
+  [[noreturn]] void fail(const Fault& fault) const {
+    std::vector<Diagnostic> all = diagnostics_;
+    all.push_back(result_->sources.diagnose(fault));
+    throw Error(std::move(all));
+  }
+
+  const LoadRequest& request_;
+  std::shared_ptr<RuleSet> result_ = std::make_shared<RuleSet>();
+  std::vector<Diagnostic> diagnostics_;
+  std::map<fs::path, Unit> units_;
+  std::vector<fs::path> open_;
+  bool loading_dialects_ = false;
+  Scope prelude_;
+  std::vector<Where> phases_;
+};
+
+}  // namespace
+
+std::shared_ptr<const RuleSet> load_rules(const LoadRequest& request) {
+  return Loader(request).load();
+}
+
+}  // namespace regraft

@@ -1,0 +1,311 @@
+#include "rewrite/safety.hpp"
+
+#include <algorithm>
+#include <boost/unordered/unordered_flat_set.hpp>
+#include <vector>
+
+#include "analysis/order.hpp"
+#include "analysis/shapes.hpp"
+#include "analysis/storage.hpp"
+#include "ir/verifier.hpp"
+#include "rewrite/refusal.hpp"
+
+namespace regraft {
+namespace {
+
+/// A node that depends on strides and that the uses lead to, if there is one.
+NodeId strided_consumer(const Graph& graph, std::span<const UseId> uses) {
+  std::vector<UseId> pending(uses.begin(), uses.end());
+  boost::unordered_flat_set<NodeId> seen;
+  while (!pending.empty()) {
+    const NodeId node = graph.user(pending.back());
+    pending.pop_back();
+    if (graph.op(node).traits.strided) return node;
+    if (!seen.insert(node).second) continue;
+    for (const ValueId result : graph.results(node)) {
+      std::ranges::copy(graph.uses(result), std::back_inserter(pending));
+    }
+  }
+  return {};
+}
+
+bool is_gradient(const Graph& graph, UseId use) {
+  return graph.op(graph.user(use)).role == Role::grad;
+}
+
+}  // namespace
+
+void Safety::check_substitution(ValueId old, std::span<const UseId> uses, ValueId replacement,
+                                bool whole) const {
+  check_types(old, uses, replacement);
+  check_sharing(old, replacement, whole);
+  check_strides(old, uses, replacement);
+  // The new nodes compute from the match's operands what the matched nodes computed earlier.
+  for (const NodeId reader : journal_.matched) {
+    check_inputs_unchanged(reader, graph_.definition(old));
+    for (const NodeId site : journal_.created) check_inputs_unchanged(reader, site);
+  }
+}
+
+void Safety::check_types(ValueId old, std::span<const UseId> uses, ValueId replacement) const {
+  const auto retyping = std::ranges::find(journal_.retyped, old, &Journal::Retyping::subject);
+  const auto require = [&](const Term& wanted) {
+    if (same_type(graph_.type(replacement), wanted)) return;
+    refuse("the replacement of ", name(old), " has the type ", to_string(graph_.type(replacement)),
+           ", not ", to_string(wanted));
+  };
+  if (uses.empty()) require(graph_.type(old));
+  for (const UseId use : uses) {
+    const NodeId user = graph_.user(use);
+    if (is_gradient(graph_, use)) {
+      // A gradient may follow its target to a new type.
+      const Term& target = graph_.type(graph_.argument(user, 0).as<ValueId>());
+      if (same_type(graph_.type(replacement), target)) continue;
+    }
+    const bool unaware = retyping != journal_.retyped.end() && user.index < retyping->first_aware;
+    require(unaware ? retyping->before : graph_.type(old));
+  }
+}
+
+void Safety::check_strides(ValueId old, std::span<const UseId> uses, ValueId replacement) const {
+  const bool recorded = graph_.header().exact_strides;
+  if (!recorded && graph_.strided_nodes() == 0 && !typing_.remembers_strides()) return;
+  const auto* tensor = graph_.type(replacement).get<TensorType>();
+  if (tensor == nullptr ||
+      std::ranges::all_of(uses, [this](UseId u) { return is_gradient(graph_, u); })) {
+    return;
+  }
+  Term before = typing_.strides(old);
+  const auto retyping = std::ranges::find(journal_.retyped, old, &Journal::Retyping::subject);
+  if (retyping != journal_.retyped.end() && retyping->before.is<TensorType>()) {
+    const auto& type = retyping->before.as<TensorType>();
+    before = type.strides.is<None>() ? contiguous_strides(type.shape) : type.strides;
+  }
+  const Term after = typing_.strides(replacement);
+  if (before.is<List>() && after.is<List>() && before.as<List>().size() == tensor->shape.size() &&
+      same_strides(tensor->shape, before.as<List>(), after.as<List>())) {
+    return;
+  }
+  // A copy of a node repeats its layout, even one that cannot be inferred.
+  if (std::ranges::find(journal_.copies, std::pair(old, replacement)) != journal_.copies.end())
+    return;
+  if (recorded) {
+    refuse("the strides of ", name(old), " would change from ", to_string(before), " to ",
+           to_string(after), ", and the graph records strides");
+  }
+  if (const NodeId consumer = strided_consumer(graph_, uses)) {
+    refuse("the strides of ", name(old), " may change, and ", name(consumer), " depends on them");
+  }
+  typing_.forget_strides();
+}
+
+void Safety::check_sharing(ValueId old, ValueId replacement, bool whole) const {
+  if (!graph_.type(replacement).is<TensorType>() && graph_.mutating_nodes() == 0) return;
+  if (same_storage(graph_, old, replacement)) return;
+  const ValueId old_base = base(graph_, old);
+  const ValueId new_base = base(graph_, replacement);
+
+  // One buffer simply takes over from another, unless a second result has already claimed it.
+  const bool takes_over = whole && old_base == old &&
+                          journal_.is_new(graph_.definition(new_base)) &&
+                          std::ranges::none_of(journal_.redirected, [&](const auto& change) {
+                            return base(graph_, graph_.value(change.subject)) == new_base;
+                          });
+  if (takes_over) return;
+  // New nodes that stand after a write have seen it. A clone has not: it repeats the original.
+  const NodeId source = graph_.definition(old);
+  const bool derived = graph_.mutating_nodes() > 0 &&
+                       journal_.is_new(graph_.definition(new_base)) &&
+                       depends_on(graph_, graph_.definition(new_base), source);
+  check_unwritten(old, derived ? journal_.created.front() : source, {});
+  check_unwritten(replacement, source, {});
+  if (!graph_.type(replacement).is<TensorType>() || !escapes(graph_, old)) return;
+  if (external(graph_, replacement) || escapes(graph_, replacement)) {
+    refuse("the output ", name(old), " would share storage with an input or another output");
+  }
+  if (whole && old_base != old && external(graph_, old)) {
+    refuse("the output ", name(old), " would stop sharing storage with ", name(old_base));
+  }
+}
+
+void Safety::check_inputs_unchanged(NodeId reader, NodeId site) const {
+  const Operator& op = graph_.op(reader);
+  if (reader == site || op.traits.view) return;
+  if (graph_.mutating_nodes() > 0) {
+    for (const UseId use : graph_.operands(reader))
+      check_unwritten(graph_.value(use), reader, site);
+    for (const ValueId result : graph_.results(reader)) check_unwritten(result, reader, site);
+  }
+  if (op.traits.reads.empty()) return;
+  for (const NodeId other : between(graph_, reader, site)) {
+    if (effects_conflict(op, graph_.op(other), journal_.changes)) {
+      refuse(name(reader), " would move across the effect of ", name(other));
+    }
+  }
+}
+
+/// No node from before the firing writes the storage between `from` and `to`, or the end.
+void Safety::check_unwritten(ValueId value, NodeId from, NodeId to) const {
+  if (to && graph_.precedes(to, from)) std::swap(from, to);
+  for (const NodeId writer : writers(graph_, value)) {
+    if (journal_.is_new(writer) || !graph_.precedes(from, writer)) continue;
+    if (!to || graph_.precedes(writer, to)) {
+      refuse(name(writer), " writes the storage of ", name(value), to ? " in between" : " later");
+    }
+  }
+}
+
+void Safety::check_move(NodeId node, NodeId position) const {
+  const auto check = [&](NodeId other) {
+    if (effects_conflict(graph_.op(node), graph_.op(other), journal_.changes) ||
+        storage_conflicts(graph_, node, other)) {
+      refuse(name(node), " cannot move across ", name(other));
+    }
+  };
+  if (!position) position = graph_.last();
+  for (const NodeId other : between(graph_, node, position)) check(other);
+  if (position != node && (position == graph_.last() || graph_.precedes(position, node)))
+    check(position);
+}
+
+void Safety::check_copy(NodeId original, NodeId copy) const {
+  check_inputs_unchanged(original, copy);
+}
+
+void Safety::check_outcome() const {
+  for (const NodeId node : journal_.doomed) {
+    for (const ValueId result : graph_.results(node)) {
+      for (const UseId use : graph_.uses(result)) {
+        if (stays(graph_.user(use)))
+          refuse(name(node), " is still used by ", name(graph_.user(use)));
+      }
+    }
+  }
+  for (const NodeId node : journal_.created) check_placement(node);
+  for (const auto& change : journal_.redirected) check_placement(graph_.user(change.subject));
+  for (const auto& change : journal_.moved) {
+    check_placement(change.subject);
+    for (const ValueId result : graph_.results(change.subject)) {
+      for (const UseId use : graph_.uses(result)) check_placement(graph_.user(use));
+    }
+  }
+  check_retyped_uses();
+  check_effects();
+  if (graph_.mutating_nodes() == 0) return;
+  check_writes(journal_.created, journal_.doomed);
+  check_writes(journal_.doomed, journal_.created);
+}
+
+void Safety::check_placement(NodeId node) const {
+  if (const auto fault = verify_operands(graph_, node)) refuse(fault->message);
+  const NodeId previous = graph_.previous(node);
+  if (previous && graph_.op(previous).role == Role::output)
+    refuse(name(node), " would follow 'return'");
+  for (const UseId use : graph_.operands(node)) {
+    const ValueId operand = graph_.value(use);
+    const NodeId definition = graph_.definition(operand);
+    if (graph_.op(definition).traits.async) {
+      if (const auto fault = verify_operands(graph_, definition)) refuse(fault->message);
+    }
+    if (graph_.mutating_nodes() > 0) check_lifetime(operand);
+  }
+  if (graph_.mutating_nodes() == 0 || !graph_.op(node).traits.waits) return;
+  for (const UseId pending : graph_.operands(node)) {
+    const NodeId start = graph_.definition(graph_.value(pending));
+    for (const NodeId other : between(graph_, start, node)) {
+      if (storage_conflicts(graph_, start, other)) {
+        refuse(name(other), " would change what ", name(start), " is still reading");
+      }
+    }
+  }
+}
+
+void Safety::check_lifetime(ValueId value) const {
+  const std::vector<UseId> uses = storage_uses(graph_, value);
+  for (const UseId candidate : uses) {
+    const NodeId release = graph_.user(candidate);
+    if (!graph_.op(release).traits.releases || !stays(release)) continue;
+    if (external(graph_, value) || escapes(graph_, value)) {
+      refuse(name(value), " cannot be released: its storage is the caller's");
+    }
+    for (const UseId use : uses) {
+      const NodeId user = graph_.user(use);
+      if (stays(user) && graph_.precedes(release, user)) {
+        refuse(name(user), " would use ", name(value), " after its release");
+      }
+    }
+  }
+}
+
+/// A write that the firing adds or removes must be invisible, unless the other side has it too.
+void Safety::check_writes(std::span<const NodeId> nodes, std::span<const NodeId> others) const {
+  for (const NodeId node : nodes) {
+    for (const UseId written : graph_.operands(node)) {
+      if (!graph_.parameter(written).kind.written) continue;
+      const ValueId target = graph_.value(written);
+      const auto balanced = [&](NodeId writer) { return std::ranges::count(others, writer) > 0; };
+      if (journal_.is_new(graph_.definition(base(graph_, target))) ||
+          std::ranges::any_of(writers(graph_, target), balanced)) {
+        continue;
+      }
+      const auto sees_it = [&](UseId use) {
+        const NodeId user = graph_.user(use);
+        const NodeId source = graph_.definition(graph_.value(use));
+        const bool through_result = journal_.is_new(node) && !graph_.precedes(source, node) &&
+                                    (source == node || depends_on(graph_, source, node));
+        return stays(user) && graph_.precedes(node, user) && !through_result;
+      };
+      if (external(graph_, target) || std::ranges::any_of(storage_uses(graph_, target), sees_it)) {
+        refuse("the write of ", graph_.op(node).name, " to ", name(target), " is visible later");
+      }
+    }
+  }
+}
+
+/// Each effect that goes is paired with one of the same classes that comes, in the same order.
+void Safety::check_effects() const {
+  const auto with_effects = [this](std::span<const NodeId> nodes) {
+    std::vector<NodeId> kept;
+    std::ranges::copy_if(nodes, std::back_inserter(kept), [this](NodeId node) {
+      return has_effects(graph_.op(node), journal_.changes);
+    });
+    std::ranges::sort(kept, [this](NodeId a, NodeId b) { return graph_.precedes(a, b); });
+    return kept;
+  };
+  const auto classes = [this](NodeId node) {
+    return graph_.op(node).opaque() ? std::string(kOpaqueEffect)
+                                    : join(graph_.op(node).traits.effects);
+  };
+  const std::vector<NodeId> gone = with_effects(journal_.doomed);
+  const std::vector<NodeId> come = with_effects(journal_.created);
+  if (gone.size() != come.size()) {
+    const NodeId node = gone.size() > come.size() ? gone.back() : come.back();
+    refuse("it would ", gone.size() > come.size() ? "drop" : "add", " the effect of ",
+           graph_.op(node).name, ", and the rule does not say 'changes ", classes(node), "'");
+  }
+  for (std::size_t i = 0; i < gone.size(); ++i) {
+    if (classes(gone[i]) != classes(come[i])) {
+      refuse(graph_.op(come[i]).name, " has other effects than ", graph_.op(gone[i]).name);
+    }
+    for (const NodeId other : between(graph_, gone[i], come[i])) {
+      if (stays(other) && !journal_.is_new(other) &&
+          effects_conflict(graph_.op(come[i]), graph_.op(other), journal_.changes)) {
+        refuse("the effect of ", name(gone[i]), " would move across that of ", name(other));
+      }
+    }
+  }
+}
+
+void Safety::check_retyped_uses() const {
+  for (const Journal::Retyping& retyping : journal_.retyped) {
+    for (const UseId use : graph_.uses(retyping.subject)) {
+      const NodeId user = graph_.user(use);
+      if (user.index < retyping.first_aware && stays(user)) {
+        refuse(name(user), " still needs ", name(retyping.subject), " as ",
+               to_string(retyping.before));
+      }
+    }
+  }
+}
+
+}  // namespace regraft

@@ -1,0 +1,49 @@
+// What no rule can break. Each check throws a `Refusal`.
+//
+// An edit is checked against the graph just before it is made. What can only be judged from the
+// finished firing is checked by `check_outcome`.
+#pragma once
+
+#include <span>
+
+#include "rewrite/journal.hpp"
+#include "rewrite/typing.hpp"
+
+namespace regraft {
+
+class Safety {
+ public:
+  Safety(const Graph& graph, const Journal& journal, Typing& typing)
+      : graph_(graph), journal_(journal), typing_(typing) {}
+
+  /// Before `uses`, which are all of the uses of `old` if `whole`, turn to `replacement`.
+  void check_substitution(ValueId old, std::span<const UseId> uses, ValueId replacement,
+                          bool whole) const;
+  /// Before `node` moves to just before `position`.
+  void check_move(NodeId node, NodeId position) const;
+  /// After `copy` was made from `original`.
+  void check_copy(NodeId original, NodeId copy) const;
+  void check_outcome() const;
+
+ private:
+  void check_types(ValueId old, std::span<const UseId> uses, ValueId replacement) const;
+  void check_strides(ValueId old, std::span<const UseId> uses, ValueId replacement) const;
+  void check_sharing(ValueId old, ValueId replacement, bool whole) const;
+  void check_inputs_unchanged(NodeId reader, NodeId site) const;
+  void check_unwritten(ValueId value, NodeId from, NodeId to) const;
+  void check_placement(NodeId node) const;
+  void check_lifetime(ValueId value) const;
+  void check_writes(std::span<const NodeId> nodes, std::span<const NodeId> others) const;
+  void check_effects() const;
+  void check_retyped_uses() const;
+
+  bool stays(NodeId node) const { return !journal_.is_doomed(node); }
+  std::string name(NodeId node) const { return describe(graph_, node); }
+  std::string name(ValueId value) const { return name(graph_.definition(value)); }
+
+  const Graph& graph_;
+  const Journal& journal_;
+  Typing& typing_;
+};
+
+}  // namespace regraft
