@@ -1,0 +1,42 @@
+find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(pybind11 CONFIG REQUIRED)
+
+# The runtime must be built against the very PyTorch that Python will import.
+execute_process(
+  COMMAND ${Python_EXECUTABLE} -c
+    "import importlib.util as u; print(u.find_spec('torch').submodule_search_locations[0])"
+  OUTPUT_VARIABLE torch_folder OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+if(NOT torch_folder)
+  message(FATAL_ERROR "The runtime needs PyTorch, which ${Python_EXECUTABLE} does not have.")
+endif()
+find_path(REGRAFT_TORCH_INCLUDE_DIR ATen/ATen.h HINTS ${torch_folder}/include REQUIRED)
+foreach(name c10 torch torch_cpu torch_python)
+  find_library(REGRAFT_${name}_LIBRARY ${name} HINTS ${torch_folder}/lib REQUIRED)
+endforeach()
+
+add_library(regraft_libtorch INTERFACE)
+target_include_directories(regraft_libtorch SYSTEM INTERFACE ${REGRAFT_TORCH_INCLUDE_DIR})
+target_compile_definitions(regraft_libtorch INTERFACE USE_DISTRIBUTED)
+target_link_libraries(regraft_libtorch INTERFACE
+  ${REGRAFT_torch_LIBRARY} ${REGRAFT_torch_cpu_LIBRARY} ${REGRAFT_c10_LIBRARY})
+
+regraft_library(runtime . regraft_syntax regraft_libtorch)
+
+# The package in the build folder: the two extension modules, and links to the sources and rules.
+set(package ${PROJECT_BINARY_DIR}/python/regraft)
+file(MAKE_DIRECTORY ${package})
+file(GLOB stale ${package}/*.py ${package}/*.pyi)
+file(REMOVE ${package}/rules ${stale})
+file(GLOB sources CONFIGURE_DEPENDS python/regraft/*.py python/regraft/*.pyi)
+foreach(source ${sources} ${PROJECT_SOURCE_DIR}/rules)
+  cmake_path(GET source FILENAME name)
+  file(CREATE_LINK ${source} ${package}/${name} SYMBOLIC)
+endforeach()
+
+foreach(name engine runtime)
+  pybind11_add_module(_${name} NO_EXTRAS python/${name}_module.cpp)
+  set_target_properties(_${name} PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${package})
+  add_dependencies(product _${name})
+endforeach()
+target_link_libraries(_engine PRIVATE regraft_rewrite)
+target_link_libraries(_runtime PRIVATE regraft_runtime ${REGRAFT_torch_python_LIBRARY})

@@ -1,0 +1,35 @@
+// What the executor calls for one node.
+#pragma once
+
+#include <ATen/core/ivalue.h>
+#include <c10/core/DeviceGuard.h>
+
+#include <functional>
+#include <string_view>
+#include <vector>
+
+#include "ir/operator.hpp"
+#include "runtime/collectives.hpp"
+
+namespace regraft::runtime {
+
+using Stack = std::vector<c10::IValue>;
+
+/// The state of one run of one phase.
+struct Context {
+  Collectives collectives;
+  /// Set by the first device guard. It returns the caller to its device, after an exception too.
+  c10::OptionalDeviceGuard device{};
+};
+
+/// Takes one argument for each parameter from the stack, and leaves the results there.
+using Kernel = std::function<void(Context&, Stack&)>;
+
+/// These give an empty kernel for an operator that they do not have.
+Kernel comm_kernel(std::string_view op);
+Kernel device_kernel(std::string_view op);
+Kernel sym_kernel(std::string_view op);
+/// Looks the operator up in PyTorch's dispatcher. Throws if its schema does not fit `op`.
+Kernel dispatcher_kernel(const Operator& op);
+
+}  // namespace regraft::runtime

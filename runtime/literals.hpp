@@ -1,0 +1,22 @@
+// The literals and types of graph files, as LibTorch's values.
+#pragma once
+
+#include <ATen/core/ivalue.h>
+
+#include <optional>
+#include <string>
+
+#include "ir/term.hpp"
+
+namespace regraft::runtime {
+
+/// Throws an `Error` for a literal that means nothing to LibTorch.
+c10::IValue to_ivalue(const Term& literal);
+
+/// The value of a `constant` node.
+c10::IValue make_constant(const Term& elements, const Term& type);
+
+/// What the value is, if it is not of the type. Symbolic sizes match any size.
+std::optional<std::string> mismatch(const c10::IValue& value, const Term& type);
+
+}  // namespace regraft::runtime

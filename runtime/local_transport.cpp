@@ -1,0 +1,35 @@
+#include <ATen/core/Tensor.h>
+
+#include "runtime/transport.hpp"
+
+namespace regraft::runtime {
+namespace {
+
+class LocalTransport final : public Transport {
+ public:
+  int size() const override { return 1; }
+  Completion all_gather(const at::Tensor& out, const at::Tensor& in) override {
+    return copy(out, in);
+  }
+  Completion reduce_scatter(const at::Tensor& out, const at::Tensor& in) override {
+    return copy(out, in);
+  }
+  Completion all_to_all(const at::Tensor& out, const at::Tensor& in) override {
+    return copy(out, in);
+  }
+  Completion all_reduce(const at::Tensor& /*in_place*/) override {
+    return [] {};
+  }
+
+ private:
+  static Completion copy(const at::Tensor& out, const at::Tensor& in) {
+    out.copy_(in);
+    return [] {};
+  }
+};
+
+}  // namespace
+
+std::shared_ptr<Transport> local_transport() { return std::make_shared<LocalTransport>(); }
+
+}  // namespace regraft::runtime

@@ -1,0 +1,48 @@
+// The executor: a graph, prepared once, that runs on LibTorch without the graph or Python.
+#pragma once
+
+#include <ATen/core/ivalue.h>
+
+#include <cstddef>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "ir/module.hpp"
+#include "runtime/streams.hpp"
+#include "runtime/transport.hpp"
+
+namespace regraft::runtime {
+
+struct Routine;
+
+struct ProgramOptions {
+  /// Checks every result against its declared type, not only the inputs.
+  bool check_results = false;
+};
+
+/// Immutable, so several threads and several steps in flight can share one.
+class Program {
+ public:
+  using Values = std::vector<c10::IValue>;
+
+  /// Resolves every operator. Throws an `Error` if one has no kernel.
+  Program(const Module& module, const Graph& graph, ProgramOptions options = {});
+
+  /// Takes the parameters and the inputs of forward in the graph's order. Gives the outputs, and
+  /// then the values that backward needs.
+  Values forward(Values inputs, Transport& transport, Streams& streams) const;
+
+  /// Takes those saved values and then the inputs of backward. Gives the gradients in the order of
+  /// the `grad` lines. Pass the only reference to a value, and it is freed at its last use.
+  Values backward(Values inputs, Transport& transport, Streams& streams) const;
+
+  /// The names of the saved values.
+  const std::vector<std::string>& saved() const { return saved_; }
+
+ private:
+  std::shared_ptr<const Routine> forward_, backward_;
+  std::vector<std::string> saved_;
+};
+
+}  // namespace regraft::runtime

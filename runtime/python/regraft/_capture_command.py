@@ -1,0 +1,112 @@
+"""`regraft capture`: finds a model and its inputs, and writes their graph."""
+
+import argparse
+import contextlib
+import importlib
+import runpy
+import sys
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+
+from regraft import _private
+from regraft._api import capture
+from regraft._errors import Error
+from regraft._files import write_atomically
+from regraft._literals import from_word
+
+
+def capture_command(arguments: argparse.Namespace) -> None:
+    source: str = arguments.source
+    # The model's own prints must not end up in the graph.
+    with _blaming(source), contextlib.redirect_stdout(sys.stderr):
+        if source.endswith(".pt2"):
+            text = _from_export(source)
+        elif source.endswith(".py") or (":" in source and not Path(source).exists()):
+            text = _from_function(source)
+        else:
+            text = _from_config(source, arguments)
+    if arguments.output == "-":
+        sys.stdout.buffer.write(text.encode())
+    else:
+        write_atomically(Path(arguments.output), text.encode())
+
+
+@contextlib.contextmanager
+def _blaming(source: str) -> Iterator[None]:
+    """The model is the user's code and may raise anything."""
+    try:
+        yield
+    except Error:
+        raise
+    except Exception as error:
+        raise Error(f"{source}: error: {type(error).__name__}: {error}") from error
+
+
+def _from_function(source: str) -> str:
+    place, _, name = source.rpartition(":")
+    if not place:
+        raise Error(f"say which function makes the model, as in {source}:build")
+    is_file = place.endswith(".py")
+    sys.path.insert(0, str(Path(place).parent) if is_file else "")
+    defined = runpy.run_path(place) if is_file else vars(importlib.import_module(place))
+    if not callable(defined.get(name)):
+        raise Error(f"{place} has no function '{name}'")
+    match defined[name]():
+        case (nn.Module() as model, Mapping() as inputs):
+            return capture(model, **inputs)
+        case (nn.Module() as model, tuple() | list() as inputs):
+            return capture(model, *inputs)
+        case (nn.Module() as model, *inputs):
+            return capture(model, *inputs)
+    raise Error(f"{source} must return a model and its inputs: a tensor, a tuple or a dict")
+
+
+def _from_export(path: str) -> str:
+    if not Path(path).is_file():
+        raise Error(f"{path}: error: there is no such file")
+    program = torch.export.load(path)
+    if program.example_inputs is None:
+        raise Error(f"{path}: error: the program was saved without example inputs")
+    args, kwargs = program.example_inputs
+    traced = {
+        node.name: node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")
+    }
+    for name, given in zip(
+        program.graph_signature.user_inputs, _private.tree_leaves((args, kwargs)), strict=True
+    ):
+        for dimension, size in enumerate(getattr(traced.get(name), "shape", ())):
+            if isinstance(size, torch.SymInt):
+                _private.mark_dynamic(given, dimension)
+    return capture(program.module(check_guards=False), *args, **kwargs)
+
+
+def _from_config(source: str, arguments: argparse.Namespace) -> str:
+    """Builds the model on fake tensors, so that it needs no weights and no memory for them."""
+    import transformers
+
+    if source.endswith(".json") and not Path(source).is_file():
+        raise Error(f"{source}: error: there is no such file")
+    config = transformers.AutoConfig.from_pretrained(source)
+    config.use_cache = False
+    named = (getattr(transformers, name, None) for name in config.architectures or ())
+    architecture = next(filter(None, named), None)
+    with _private.FakeTensorMode(allow_non_fake_inputs=True):
+        dtype = from_word(arguments.dtype)
+        if architecture is None:
+            model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
+        else:
+            model = _private.build_from_config(architecture, config, dtype)
+        if model.main_input_name != "input_ids":
+            raise Error(f"{type(model).__name__} does not take tokens: capture it from a function")
+        ids = torch.zeros(arguments.batch, arguments.length, dtype=torch.int64)
+        if arguments.dynamic:
+            _private.mark_dynamic(ids, 1)
+        inputs: dict[str, Any] = {"input_ids": ids}
+        if model.can_generate() or "MaskedLM" in type(model).__name__:
+            inputs["labels"] = ids
+        return capture(model.train(), **inputs)

@@ -1,0 +1,180 @@
+"""The backend that Dynamo calls: from one FX graph to a function that runs the rewritten step."""
+
+import copy
+import functools
+import re
+import warnings
+import weakref
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+from torch.fx import GraphModule
+
+from regraft import _private
+from regraft._capture_stage import apply_capture_rules
+from regraft._engine import Module, Rules
+from regraft._errors import Error, Unsupported
+from regraft._executable import Executable, runner
+from regraft._logical import check_inputs, make_logical
+from regraft._oracle import infer_types
+from regraft._placement import local_part
+from regraft._terms import Node
+from regraft._translate import Names, Step, placeholders, translate
+from regraft._writer import file_text
+
+
+@dataclass
+class Report:
+    """What has been compiled so far. Dynamo compiles a graph the first time that it runs."""
+
+    graphs: list[str] = field(default_factory=list)
+    """The text of each rewritten graph."""
+    fired: dict[str, int] = field(default_factory=dict)
+    """How often each rule has fired."""
+    uncompiled: list[str] = field(default_factory=list)
+    """For each graph that runs without rewriting, the reason."""
+
+
+class Tracer:
+    """Takes Dynamo's graphs as far as their step graphs. Subclasses decide what happens to those."""
+
+    def __init__(self, rules: Rules, model: nn.Module | None) -> None:
+        self._rules = rules
+        self._model = weakref.ref(model) if model is not None else lambda: None
+        self._fired: Counter[str] = Counter()
+        self._steps = 0
+
+    def trace(
+        self, graph: GraphModule, inputs: Sequence[object], finish: Callable[[Step], Executable]
+    ) -> Callable[..., Any]:
+        """Raises `Unsupported`, and then leaves `graph` as it was."""
+        names = self._names(graph, inputs)
+        check_inputs(graph, inputs, names.parameters)
+        graph = _private.copy_graph(graph)
+        apply_capture_rules(graph, self._rewrite_capture)
+        logical = make_logical(graph, inputs, names.parameters)
+
+        def build(*halves: Any) -> Executable:
+            name = f"step{self._steps or ''}"
+            executable = finish(translate(name, names, self._rules.is_standard, *halves))
+            self._steps += 1
+            return executable
+
+        def partition(
+            joint: GraphModule, joint_inputs: Any, *, num_fwd_outputs: int, **options: Any
+        ) -> Any:
+            halves = _private.default_partition(
+                joint, joint_inputs, num_fwd_outputs=num_fwd_outputs, **options
+            )
+            return build(*halves, num_fwd_outputs).stand_ins(*halves, num_fwd_outputs)
+
+        def compile_inference(forward: GraphModule, example_inputs: object) -> Any:
+            return _private.boxed(build(forward).forward)
+
+        compiled = _private.differentiate(graph, logical, partition, runner, compile_inference)
+        return functools.partial(_call_with_local_parts, compiled, list(names.parameters))
+
+    def _names(self, graph: GraphModule, inputs: Sequence[object]) -> Names:
+        model = self._model() or nn.Module()
+        positions = {id(value): position for position, value in enumerate(inputs)}
+        used = [(name, p) for name, p in model.named_parameters() if id(p) in positions]
+        buffers = {id(buffer): name for name, buffer in model.named_buffers()}
+        return Names(
+            parameters={positions[id(parameter)]: name for name, parameter in used},
+            modules={id(module): name for name, module in model.named_modules()},
+            inputs=[
+                buffers.get(id(value)) or _input_name(str(node.target), value)
+                for node, value in zip(placeholders(graph), inputs, strict=True)
+            ],
+            frozen={name for name, parameter in used if not parameter.requires_grad},
+        )
+
+    def _rewrite_capture(self, text: str) -> tuple[Module, Module]:
+        before, after = (self._rules.read("<Dynamo's graph>", text) for _ in range(2))
+        self._rewrite(after, None, None)
+        return before, after
+
+    def _rewrite(self, module: Module, layout: Module | None, oracle: Any) -> None:
+        fired, refusals = self._rules.rewrite(module, layout, oracle)
+        self._fired.update(fired)
+        for refusal in refusals:
+            warnings.warn(refusal, stacklevel=1)
+
+
+class Compiler(Tracer):
+    """A backend for `torch.compile`."""
+
+    def __init__(
+        self,
+        rules: Rules,
+        model: nn.Module | None = None,
+        layout: tuple[Module, dict[str, int]] | None = None,
+        group: str = "",
+    ) -> None:
+        super().__init__(rules, model)
+        if unapplied := rules.rules_at("forward"):
+            raise Error(
+                f"a live model has no forward stage, so {', '.join(unapplied)} cannot apply"
+            )
+        self.__name__ = "regraft"
+        self._layout, fired = layout or (None, {})
+        self._fired.update(fired)
+        self._group = group
+        self._report = Report()
+
+    def __call__(self, graph: GraphModule, inputs: Sequence[object]) -> Callable[..., Any]:
+        try:
+            return self.trace(graph, inputs, self._finish)
+        except Unsupported as reason:
+            self._report.uncompiled.append(str(reason))
+            warnings.warn(f"regraft runs a graph without rewriting it: {reason}", stacklevel=1)
+            return graph.forward
+
+    def report(self) -> Report:
+        self._report.fired = dict(self._fired)
+        return copy.deepcopy(self._report)
+
+    def _finish(self, step: Step) -> Executable:
+        text = file_text(list(step.declarations.values()), step.graphs)
+        module = self._rules.read("<captured graph>", text)
+        self._rewrite(module, self._layout, functools.partial(infer_types, step.types))
+        _check_placements(module.nodes(step.name))
+        executable = Executable(module, step, self._group)
+        self._report.graphs.append(module.text())
+        return executable
+
+
+def _check_placements(nodes: Sequence[Node]) -> None:
+    """The step rules must have carried out what the layout rules decided."""
+    gradients = {node.arguments[0].name: node for node in nodes if node.op == "grad"}
+    for node in nodes:
+        if node.op != "param" or "placement" not in node.tags:
+            continue
+        name, gradient = node.arguments[0], gradients.get(node.results[0].name)
+        if (node.tags["placement"] == "shard") != ("rows" in node.tags):
+            raise Error(
+                f"the layout rules and the step rules disagree on whether {name} is sharded"
+            )
+        if gradient is not None and "averaged" not in gradient.tags:
+            raise Error(f"no rule averages the gradient of {name} and tags it 'averaged'")
+
+
+def _call_with_local_parts(
+    compiled: Callable[..., Any], parameters: Sequence[int], *given: Any
+) -> Any:
+    arguments = list(given)
+    for position in parameters:
+        arguments[position] = local_part(arguments[position]).contiguous()
+    return compiled(*arguments)
+
+
+def _input_name(source: str, value: object) -> str:
+    """Dynamo names an input after the way to it, as in `L_kwargs_labels_`."""
+    if not isinstance(value, torch.Tensor):
+        return "size"
+    name = re.sub(r"^[LG]_(kwargs_)?|_(modules|parameters|buffers)(?=_)", "", source)
+    return re.sub(r"^args_", "input_", name)

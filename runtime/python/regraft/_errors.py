@@ -1,0 +1,11 @@
+"""The package's exceptions."""
+
+
+class Error(Exception):
+    """A fault in a rule file, a graph, an option or the way regraft is used."""
+
+    __module__ = "regraft"
+
+
+class Unsupported(Exception):
+    """A graph holds something that regraft cannot express, so it runs uncompiled."""

@@ -1,0 +1,31 @@
+"""Writing files so that a failure leaves the old content."""
+
+import os
+import shutil
+from pathlib import Path
+
+from regraft._errors import Error
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    try:
+        if path.exists() and not path.is_file():
+            path.write_bytes(content)  # a device or a pipe, which cannot be renamed over
+        else:
+            _replace(path.resolve(), content)
+    except OSError as error:
+        raise Error(f"{path}: error: cannot write the file: {error.strerror}") from error
+
+
+def _replace(path: Path, content: bytes) -> None:
+    temporary = path.with_name(f".regraft-{os.getpid()}")
+    try:
+        with temporary.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        if path.exists():
+            shutil.copymode(path, temporary)
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)

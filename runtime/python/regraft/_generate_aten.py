@@ -1,0 +1,30 @@
+"""Writes the signatures of the ATen dialect from the installed PyTorch, to the file given."""
+
+import sys
+from pathlib import Path
+
+import torch
+
+from regraft import _private
+from regraft._files import write_atomically
+from regraft._signatures import declare_by_name, find_operator
+
+
+def aten_dialect() -> str:
+    lines = [
+        f"# Generated from PyTorch {torch.__version__.split('+')[0]}. Do not edit, but run:",
+        "#   ./dev run python -m regraft._generate_aten rules/dialects/aten_signatures.ops",
+        "# Operators with `out=` arguments, and those on storages, streams or classes, are left out.",
+        "",
+        'use "core.ops"',
+        "",
+    ]
+    for name in [*sorted(_private.operator_names("aten")), "prims.convert_element_type"]:
+        op = find_operator(name)
+        if op and not any(argument.is_out for argument in _private.schema(op).arguments):
+            lines += filter(None, [declare_by_name(name)])
+    return "\n".join(lines) + "\n"
+
+
+if __name__ == "__main__":
+    write_atomically(Path(sys.argv[1]), aten_dialect().encode())

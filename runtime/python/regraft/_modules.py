@@ -1,0 +1,164 @@
+"""Makes a model's modules hand out whole parameters while it runs, and shards at any other time.
+
+Each module that owns parameters gets a subclass of the same name, with a property for each. While
+Dynamo traces, the property leaves a marker. In code that runs uncompiled it really gathers, once
+for each call of the module. Outside forward and backward it gives the stored parameter, so that
+`state_dict` never communicates and a write to `weight.data` is never lost.
+"""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from regraft import _private
+from regraft._errors import Error
+from regraft._placement import is_sharded, whole
+
+_NAMES = "_regraft_names"
+_GATHERED = "_regraft_gathered"
+_ENTRY = "_regraft_entry"
+
+
+class _Running(threading.local):
+    depth = 0
+
+
+_running = _Running()
+
+
+@contextlib.contextmanager
+def running() -> Iterator[None]:
+    """While this lasts, parameters are handed out whole on this thread."""
+    _running.depth += 1
+    try:
+        yield
+    finally:
+        _running.depth -= 1
+
+
+def original_class(module: nn.Module) -> type[nn.Module]:
+    return getattr(type(module), "_regraft_original", type(module))
+
+
+def is_adopted(module: nn.Module) -> bool:
+    return _NAMES in vars(module)
+
+
+def entry_of(model: nn.Module) -> Any:
+    return vars(model).get(_ENTRY)
+
+
+def call_plainly(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """The model's own call, hooks included. This is the frame that Dynamo starts from."""
+    return getattr(original_class(model), _private.CALL_METHOD)(model, *args, **kwargs)
+
+
+def adopt(model: nn.Module, entry: Callable[..., Any]) -> None:
+    """From now on a call of the model goes to `entry(model, *args, **kwargs)`."""
+    names = {id(parameter): name for name, parameter in model.named_parameters()}
+    for module in model.modules():
+        table = _private.own_parameters(module)
+        own = {
+            key: names[id(parameter)] for key, parameter in table.items() if parameter is not None
+        }
+        if own or module is model:
+            vars(module).update({_NAMES: own, _GATHERED: {}})
+            module.__class__ = _subclass(type(module), tuple(own), module is model)
+    vars(model)[_ENTRY] = entry
+
+
+@functools.cache
+def _subclass(base: type[nn.Module], keys: tuple[str, ...], is_root: bool) -> type[nn.Module]:
+    members: dict[str, Any] = {key: _parameter_property(key) for key in keys}
+    members |= {name: getattr(base, name) for name in ("__module__", "__qualname__", "__doc__")}
+    members["_regraft_original"] = base
+    members[_private.CALL_METHOD] = _call_root if is_root else _call_owner
+    members["__reduce_ex__"] = _refuse_copy
+    return type(base)(base.__name__, (base,), members)  # type: ignore[misc, no-any-return]
+
+
+def _parameter_property(key: str) -> property:
+    @_private.never_a_frame
+    def get(module: nn.Module) -> Any:
+        parameter = _private.own_parameters(module).get(key)
+        if parameter is None:
+            return module.__getattr__(key)
+        if key in module._regraft_gathered:
+            return module._regraft_gathered[key]
+        if torch.compiler.is_dynamo_compiling():
+            return whole(parameter, module._regraft_names[key])
+        if _running.depth > 0 or _private.in_backward():
+            return _gather(parameter, module._regraft_names[key])
+        return parameter
+
+    return property(get)
+
+
+@torch.compiler.disable
+def _gather(parameter: torch.Tensor, name: str) -> torch.Tensor:
+    return whole(parameter, name)
+
+
+@_private.never_a_frame
+def _call_root(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    if torch.compiler.is_dynamo_compiling():
+        return call_plainly(model, *args, **kwargs)
+    with running():
+        return entry_of(model)(model, *args, **kwargs)
+
+
+@_private.never_a_frame
+def _call_owner(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    call = getattr(module._regraft_original, _private.CALL_METHOD)
+    if torch.compiler.is_dynamo_compiling() or module._regraft_gathered:
+        return call(module, *args, **kwargs)
+    # Gathering now, not at each access, keeps the ranks in step in loops that depend on the data.
+    versions = _gather_own(module)
+    _running.depth += 1
+    try:
+        result = call(module, *args, **kwargs)
+        _forbid_writes(module, versions)
+        return result
+    finally:
+        _running.depth -= 1
+        module._regraft_gathered.clear()
+
+
+@torch.compiler.disable
+def _gather_own(module: nn.Module) -> dict[str, int]:
+    """Returns the version of each gathered copy."""
+    table, names = _private.own_parameters(module), vars(module)[_NAMES]
+    own = {key: parameter for key in names if (parameter := table.get(key)) is not None}
+    gathered = {key: whole(parameter, names[key]) for key, parameter in own.items()}
+    vars(module)[_GATHERED].update(gathered)
+    return {
+        key: _private.version(tensor)
+        for key, tensor in gathered.items()
+        if is_sharded(own[key]) and not tensor.is_inference()
+    }
+
+
+@torch.compiler.disable
+def _forbid_writes(module: nn.Module, versions: dict[str, int]) -> None:
+    for key, before in versions.items():
+        if _private.version(vars(module)[_GATHERED][key]) != before:
+            raise written_in_forward(vars(module)[_NAMES][key])
+
+
+def written_in_forward(name: str) -> Error:
+    return Error(
+        f"forward writes the sharded parameter {name}, and the write would be lost: "
+        "keep it replicated, or change it between steps"
+    )
+
+
+def _refuse_copy(module: nn.Module, protocol: object) -> Any:
+    raise Error(
+        f"a compiled {type(module).__name__} cannot be copied or pickled: "
+        "copy the model before regraft.compile, or save its state_dict"
+    )

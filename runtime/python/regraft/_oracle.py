@@ -1,0 +1,59 @@
+"""Finds the result types of operators that have no type rule, by running them on fake tensors."""
+
+from typing import Any
+
+import torch
+
+from regraft import _private
+from regraft._errors import Unsupported
+from regraft._literals import from_word
+from regraft._signatures import find_operator
+from regraft._terms import TensorType, Value, Word, evaluate, spell
+from regraft._writer import Types
+
+
+def infer_types(types: Types, name: str, arguments: list[Any]) -> list[str] | str | None:
+    """The types, or why the operator rejects the arguments, or None if that cannot be told."""
+    op = find_operator(name)
+    if op is None:
+        return None
+    formal = _private.schema(op).arguments
+    with _private.fake_mode():
+        try:
+            given = [_fake(argument, types) for argument in arguments]
+            pairs = list(zip(formal, given, strict=True))
+        except (KeyError, ValueError):
+            return None
+        try:
+            result = op(
+                *(value for parameter, value in pairs if not parameter.kwarg_only),
+                **{parameter.name: value for parameter, value in pairs if parameter.kwarg_only},
+            )
+        except (RuntimeError, ValueError, TypeError, IndexError, AssertionError) as error:
+            return str(error).partition("\n")[0]
+    results = [] if result is None else result if isinstance(result, list | tuple) else [result]
+    try:
+        return [spell(types.of(value)) for value in results]
+    except Unsupported as reason:
+        return str(reason)
+
+
+def _fake(term: Any, types: Types) -> Any:
+    match term:
+        case list():
+            return [_fake(item, types) for item in term]
+        case Word(name):
+            return from_word(name)
+        case Value(type=TensorType(dtype, shape, device, strides)):
+            sizes = [evaluate(size, types.symbols) for size in shape]
+            options = {"dtype": from_word(dtype), "device": device}
+            if strides is None:
+                return torch.empty(sizes, **options)
+            return torch.empty_strided(
+                sizes, [evaluate(s, types.symbols) for s in strides], **options
+            )
+        case Value(type=Word("int", [size])):
+            return evaluate(size, types.symbols)
+        case Value():
+            raise ValueError("only the running program knows this number")
+    return term

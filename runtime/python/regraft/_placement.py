@@ -1,0 +1,128 @@
+"""How a parameter is spread over the ranks, and how code that is not compiled gets it whole."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Replicate, Shard
+
+from regraft._runtime import Transport
+
+
+def group_name(mesh: DeviceMesh | None) -> str:
+    return "" if mesh is None else str(mesh.get_group().group_name)
+
+
+def padded_rows(rows: int, world: int) -> int:
+    return -(-rows // world)
+
+
+def distribute(parameter: nn.Parameter, mesh: DeviceMesh, sharded: bool) -> nn.Parameter:
+    """The parameter as a DTensor that holds rank 0's values."""
+    whole = from_first_rank(parameter.detach(), mesh)
+    local = take_shard(whole, mesh.get_local_rank(), mesh.size()) if sharded else whole
+    placement = Shard(0) if sharded else Replicate()
+    layout = torch.empty(whole.shape, device="meta")
+    spread = DTensor.from_local(
+        local, mesh, [placement], shape=layout.shape, stride=layout.stride()
+    )
+    result = nn.Parameter(spread, parameter.requires_grad)
+    vars(result).update(vars(parameter))
+    return result
+
+
+def from_first_rank(tensor: torch.Tensor, mesh: DeviceMesh) -> torch.Tensor:
+    """The tensor on the mesh's device with rank 0's values. It is the same object if it can be."""
+    if tensor.is_meta:
+        return tensor
+    tensor = tensor.to(mesh.device_type).contiguous()
+    if tensor.numel() > 0:
+        as_bytes = tensor.detach().view(-1).view(torch.uint8)  # Gloo rejects some dtypes
+        dist.broadcast(as_bytes, group=mesh.get_group(), group_src=0)
+    return tensor
+
+
+def take_shard(whole: torch.Tensor, rank: int, world: int) -> torch.Tensor:
+    """A rank's rows, at the start of a buffer that is as large as every other rank's."""
+    share = padded_rows(len(whole), world)
+    rows = whole[rank * share : (rank + 1) * share]
+    buffer = whole.new_zeros(share, *whole.shape[1:])
+    buffer[: len(rows)] = rows
+    return buffer[: len(rows)]
+
+
+def pad(shard: torch.Tensor, rows: int) -> torch.Tensor:
+    """The shard with its padding. That needs no copy while it is still in its first buffer."""
+    shard = shard.contiguous()
+    if len(shard) == rows:
+        return shard
+    layout = torch.empty(rows, *shard.shape[1:], device="meta")
+    if (
+        shard.untyped_storage().nbytes()
+        >= (shard.storage_offset() + layout.numel()) * shard.itemsize
+    ):
+        return shard.as_strided(layout.shape, layout.stride())
+    return torch.cat([shard, shard.new_zeros(rows - len(shard), *shard.shape[1:])])
+
+
+def is_sharded(parameter: torch.Tensor) -> bool:
+    return isinstance(parameter, DTensor) and parameter.placements[0].is_shard()
+
+
+def local_part(parameter: torch.Tensor) -> torch.Tensor:
+    """What this rank holds. Gradients flow back through it to the parameter."""
+    return parameter.to_local() if isinstance(parameter, DTensor) else parameter
+
+
+@torch.compiler.allow_in_graph
+def whole(parameter: torch.Tensor, name: str) -> torch.Tensor:
+    """The whole parameter, whose gradient is averaged over the ranks.
+
+    In Dynamo's graph this call is only a marker, which regraft removes, and the rules then place
+    the collectives. `name` ties the compiled graph to this very parameter. Anywhere else it runs.
+    """
+    if not isinstance(parameter, DTensor):
+        return parameter.view_as(parameter)
+    mesh = parameter.device_mesh
+    rows = parameter.shape[0] if is_sharded(parameter) else None
+    return _Whole.apply(parameter.to_local(), group_name(mesh), mesh.size(), rows)  # type: ignore[no-any-return]
+
+
+class _Whole(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, local: torch.Tensor, group: str, world: int, rows: int | None) -> Any:
+        context.group = group
+        context.held = None if rows is None else len(local)
+        return local.view_as(local) if rows is None else _gather(local, group, world, rows)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(context: Any, gradient: torch.Tensor) -> Any:
+        return _average(gradient, context.group, context.held), None, None, None
+
+
+# As operators, these two stay right when another compiler traces through them.
+
+
+@torch.library.custom_op("regraft::gather", mutates_args=())
+def _gather(shard: torch.Tensor, group: str, world: int, rows: int) -> torch.Tensor:
+    return Transport(group).all_gather(pad(shard, padded_rows(rows, world)), rows).detach()
+
+
+@torch.library.custom_op("regraft::average", mutates_args=())
+def _average(gradient: torch.Tensor, group: str, held: int | None) -> torch.Tensor:
+    if held is None:
+        return Transport(group).all_reduce(gradient, True)
+    return Transport(group).reduce_scatter(gradient, True)[:held]
+
+
+@_gather.register_fake
+def _gather_fake(shard: torch.Tensor, group: str, world: int, rows: int) -> torch.Tensor:
+    return shard.new_empty(rows, *shard.shape[1:])
+
+
+@_average.register_fake
+def _average_fake(gradient: torch.Tensor, group: str, held: int | None) -> torch.Tensor:
+    return gradient.new_empty(gradient.shape if held is None else (held, *gradient.shape[1:]))

@@ -1,0 +1,204 @@
+"""Every use of PyTorch's private interfaces. tests/python/test_private.py checks each one."""
+
+import contextlib
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+import torch._dynamo
+import torch._functorch.config
+from torch import nn
+from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.eval_frame import skip_code
+from torch._dynamo.exc import BackendCompilerFailed
+from torch._functorch.partitioners import default_partition
+from torch._guards import detect_fake_mode
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
+from torch.fx import Graph, GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+from torch.utils._pytree import tree_leaves
+
+__all__ = [
+    "FakeTensorMode",
+    "default_partition",
+    "is_traceable_wrapper_subclass",
+    "statically_known_true",
+    "tree_leaves",
+]
+
+Operator = torch._ops.OpOverload
+HigherOrderOperator = torch._ops.HigherOrderOperator
+SchemaArgument = torch._C.Argument
+
+# Operators and their schemas.
+
+
+def schema(op: Operator) -> torch._C.FunctionSchema:
+    return op._schema
+
+
+def operator_names(namespace: str) -> list[str]:
+    registered = torch._C._dispatch_get_all_op_names()
+    return [name.replace("::", ".") for name in registered if name.startswith(f"{namespace}::")]
+
+
+def is_composite(op: Operator) -> bool:
+    return op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
+
+
+def enumerator(kind: str, number: int) -> object:
+    """The dtype, memory format or layout that a schema's default stands for."""
+    if "ScalarType" in kind:
+        return {3: torch.int32, 4: torch.int64, 6: torch.float32, 7: torch.float64}[number]
+    if "MemoryFormat" in kind:
+        return [torch.contiguous_format, torch.preserve_format, torch.channels_last][number]
+    return {0: torch.strided}[number]
+
+
+def is_custom_operator(target: object) -> bool:
+    if isinstance(target, torch._ops.OpOverloadPacket):
+        return not target._qualified_op_name.startswith(("aten::", "prims::"))
+    return isinstance(target, Operator) and target.namespace not in ("aten", "prims")
+
+
+# Modules and autograd.
+
+CALL_METHOD = "_call_impl"
+"""What `Module.__call__` calls. It runs the hooks and `forward`."""
+
+
+def own_parameters(module: nn.Module) -> dict[str, nn.Parameter | None]:
+    """The module's table of parameters itself, which no property hides."""
+    return module._parameters
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def version(tensor: torch.Tensor) -> int:
+    return tensor._version
+
+
+def shares_storage(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return a.untyped_storage()._cdata == b.untyped_storage()._cdata
+
+
+# Dynamo.
+
+ENTER_DEVICE = torch.cuda._exchange_device
+RESTORE_DEVICE = torch.cuda._maybe_exchange_device
+
+
+def never_a_frame[F: Callable[..., Any]](function: F) -> F:
+    """Dynamo still inlines the function and compiles what it calls, but never it on its own."""
+    skip_code(function.__code__)
+    return function
+
+
+def mark_dynamic(tensor: torch.Tensor, dimension: int) -> None:
+    torch._dynamo.maybe_mark_dynamic(tensor, dimension)
+
+
+@contextlib.contextmanager
+def dynamo_settings(recompile_limit: int) -> Iterator[None]:
+    """For the length of one call: logging does not break graphs, and our errors stay our own."""
+    config = torch._dynamo.config
+    levels = ("debug", "info", "warning", "warning_once", "info_once")
+    loggers = {getattr(logging.Logger, level) for level in levels if hasattr(logging.Logger, level)}
+    try:
+        with config.patch(
+            ignore_logging_functions=config.ignore_logging_functions | loggers,
+            accumulated_recompile_limit=config.accumulated_recompile_limit + 64 * recompile_limit,
+        ):
+            yield
+    except BackendCompilerFailed as failure:
+        if type(failure.inner_exception).__module__ == "regraft":
+            raise failure.inner_exception from None
+        raise
+
+
+def module_ids(node: Node) -> list[int]:
+    """The ids of the modules that were being called, outermost first."""
+    stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack") or {}
+    keys = [key.partition("@")[0] for key in stack]
+    return [int(key) for key in keys if key.isdigit()]
+
+
+# Fake tensors and AOTAutograd.
+
+
+def is_fake(tensor: torch.Tensor) -> bool:
+    return isinstance(tensor, FakeTensor)
+
+
+def fake_mode(values: Sequence[object] = ()) -> FakeTensorMode:
+    """The mode of the graph that is being compiled."""
+    mode = detect_fake_mode(values)
+    assert mode is not None
+    return mode
+
+
+def real_tensors() -> contextlib.AbstractContextManager[object]:
+    """Leaves the fake mode, so that a constant's elements can be read."""
+    return unset_fake_temporarily()
+
+
+def symbolic_form(number: torch.SymInt) -> tuple[Any, Callable[[Any], bool]]:
+    """The number's SymPy expression, and a test of whether an expression cannot be negative."""
+    environment = number.node.shape_env
+    return number.node.expr, lambda part: bool(environment.bound_sympy(part).lower >= 0)
+
+
+def differentiate(
+    graph: GraphModule,
+    inputs: Sequence[object],
+    partition: Callable[..., tuple[GraphModule, GraphModule]],
+    compile_part: Callable[..., Callable[[list[Any]], Any]],
+    compile_inference: Callable[..., Callable[[list[Any]], Any]],
+) -> Callable[..., Any]:
+    """Runs AOTAutograd. Its cache knows nothing of rule files, and we reuse no saved buffer."""
+    with torch._functorch.config.patch(enable_autograd_cache=False, donated_buffer=False):
+        compiler = aot_autograd(
+            fw_compiler=compile_part,
+            bw_compiler=compile_part,
+            inference_compiler=compile_inference,
+            partition_fn=partition,
+        )
+        return compiler(graph, inputs)
+
+
+def boxed(function: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
+    """Tells AOTAutograd to pass one list of arguments, which the function may empty."""
+
+    def call(arguments: list[Any]) -> Any:
+        return function(arguments)
+
+    call._boxed_call = True  # type: ignore[attr-defined]
+    return call
+
+
+def copy_graph(graph: GraphModule) -> GraphModule:
+    """A copy whose nodes can be edited. It keeps what Dynamo attached for AOTAutograd."""
+    copied = Graph()
+    originals: dict[Node, Node] = {}
+    copied.output(copied.graph_copy(graph.graph, originals))
+    for original, node in originals.items():
+        if hasattr(original, "_dynamo_source"):
+            node._dynamo_source = original._dynamo_source  # type: ignore[attr-defined]
+    result = GraphModule(graph, copied)
+    result.meta.update(graph.meta)
+    for name in ("_param_name_to_source", "_source_to_user_stacks", "compile_subgraph_reason"):
+        if hasattr(graph, name):
+            setattr(result, name, getattr(graph, name))
+    for name, child in list(result.named_children()):
+        if isinstance(child, GraphModule):
+            setattr(result, name, copy_graph(child))
+    return result
+
+
+def build_from_config(architecture: Any, config: Any, dtype: torch.dtype) -> Any:
+    """A transformers model of this very class, with fresh weights."""
+    return architecture._from_config(config, dtype=dtype)

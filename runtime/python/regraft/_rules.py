@@ -1,0 +1,67 @@
+"""Loads rule sets, and asks their layout rules where each parameter goes."""
+
+import dataclasses
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from regraft._engine import Module, Rules
+from regraft._errors import Error, Unsupported
+from regraft._literals import to_word
+from regraft._signatures import declare_by_name
+from regraft._terms import TensorType
+from regraft._writer import GraphWriter, Types, add_parameter, file_text
+
+RuleSets = Iterable[str | os.PathLike[str]] | str | os.PathLike[str]
+
+STANDARD_FOLDER = Path(os.environ.get("REGRAFT_RULES") or Path(__file__).parent / "rules").resolve()
+
+
+def set_names(rules: RuleSets) -> list[str]:
+    """A `Path` is always a file, even one whose name has no dot."""
+    given = [rules] if isinstance(rules, str | os.PathLike) else rules
+    return [rule if isinstance(rule, str) else os.path.abspath(rule) for rule in given]
+
+
+def load_rules(sets: list[str], options: Mapping[str, object] | None = None) -> Rules:
+    texts = {name: str(value) for name, value in (options or {}).items()}
+    return Rules(STANDARD_FOLDER, sets, texts, declare_by_name)
+
+
+def plan_layout(
+    rules: Rules, model: nn.Module, device: str | None
+) -> tuple[Module, dict[str, int]]:
+    """The model's parameters with the tags that the layout rules gave them, and those firings."""
+    writer, types = GraphWriter("layout", "stage=layout"), Types()
+    for name, parameter in model.named_parameters():
+        if nn.parameter.is_lazy(parameter):
+            raise Error(
+                f"the parameter {name} has no shape yet: run the model once before compiling"
+            )
+        try:
+            type = types.of(torch.empty(parameter.shape, dtype=parameter.dtype, device="meta"))
+        except Unsupported as reason:
+            raise Error(f"the parameter {name} cannot be planned: {reason}") from None
+        assert isinstance(type, TensorType)
+        place = to_word(torch.device(device or parameter.device)).name
+        add_parameter(
+            writer, name, dataclasses.replace(type, device=place), parameter.requires_grad
+        )
+    writer.add("return")
+    layout = rules.read("<parameters>", file_text([], [writer.text()]))
+    fired, _ = rules.rewrite(layout, None, None)
+    return layout, fired
+
+
+def placements(layout: Module) -> dict[str, object]:
+    parameters = [node for node in layout.nodes("layout") if node.op == "param"]
+    for node in parameters:
+        name, placement = node.arguments[0], node.tags.get("placement")
+        if placement not in (None, "shard", "replicate"):
+            raise Error(f'the placement of {name} is "{placement}", not "shard" or "replicate"')
+        if placement == "shard" and not getattr(node.results[0].type, "shape", None):
+            raise Error(f"the rules shard {name}, which has no rows")
+    return {node.arguments[0]: node.tags.get("placement") for node in parameters}

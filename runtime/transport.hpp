@@ -1,0 +1,38 @@
+// How tensors travel between ranks.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+
+namespace at {
+class Tensor;
+}
+
+namespace regraft::runtime {
+
+/// Finishes a started operation. Afterwards its output is valid, and its buffers may be freed.
+using Completion = std::function<void()>;
+
+/// Each call starts an operation and returns. All ranks must make the same calls in the same order,
+/// on contiguous tensors of the same sizes. Reductions are sums.
+class Transport {
+ public:
+  virtual ~Transport() = default;
+
+  virtual int size() const = 0;
+  /// `out` is `size()` times as large as `in`.
+  virtual Completion all_gather(const at::Tensor& out, const at::Tensor& in) = 0;
+  /// `in` is `size()` times as large as `out`.
+  virtual Completion reduce_scatter(const at::Tensor& out, const at::Tensor& in) = 0;
+  virtual Completion all_reduce(const at::Tensor& in_place) = 0;
+  virtual Completion all_to_all(const at::Tensor& out, const at::Tensor& in) = 0;
+};
+
+/// For one process, where every collective is a copy.
+std::shared_ptr<Transport> local_transport();
+
+/// For the process group that PyTorch has registered under this name.
+std::shared_ptr<Transport> c10d_transport(std::string group);
+
+}  // namespace regraft::runtime
