@@ -13,6 +13,7 @@ from torch.distributed.tensor import DTensor
 
 from regraft import _modules, _placement, _private
 from regraft._compiler import Compiler, Report
+from regraft._distribute import distribute_model
 from regraft._errors import Error
 from regraft._recorder import Recorder, leaving_no_trace
 from regraft._rules import RuleSets, load_rules, placements, plan_layout, set_names
@@ -37,7 +38,7 @@ class _Entry:
 
     def __call__(self, model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if self._spread:
-            for name, parameter in model.named_parameters():
+            for name, parameter in _modules.stored_parameters(model):
                 if not isinstance(parameter, DTensor):
                     raise Error(f"the parameter {name} was added after regraft.compile")
         with _private.dynamo_settings(self._limit):
@@ -83,7 +84,7 @@ def compile[M: nn.Module](
             break
     compiler = Compiler(loaded, model, layout, _placement.group_name(mesh))
     if mesh is not None:
-        _distribute(model, mesh, placed)
+        distribute_model(model, mesh, placed)
     _modules.adopt(model, _Entry(model, compiler, spread=mesh is not None))
     return model
 
@@ -135,19 +136,3 @@ def _check_arguments(model: nn.Module, mesh: DeviceMesh | None, executor: str) -
 def _device_type(model: nn.Module) -> str:
     on_gpu = any(parameter.is_cuda for parameter in model.parameters())
     return "cuda" if on_gpu or dist.get_backend() == "nccl" else "cpu"
-
-
-def _distribute(model: nn.Module, mesh: DeviceMesh, placed: Mapping[str, object]) -> None:
-    owners: dict[int, list[tuple[nn.Module, str]]] = {}
-    for module in model.modules():
-        for key, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
-            owners.setdefault(id(parameter), []).append((module, key))
-    # One at a time, so that each whole parameter is freed as soon as it is sharded.
-    for name, placement in placed.items():
-        parameter = model.get_parameter(name)
-        spread = _placement.distribute(parameter, mesh, placement == "shard")
-        for module, key in owners[id(parameter)]:
-            setattr(module, key, spread)
-    for module in model.modules():
-        for key, buffer in module.named_buffers(recurse=False):
-            setattr(module, key, _placement.from_first_rank(buffer, mesh))

@@ -20,6 +20,7 @@ from regraft._engine import Module, Rules
 from regraft._errors import Error, Unsupported
 from regraft._executable import Executable, runner
 from regraft._logical import check_inputs, make_logical
+from regraft._modules import stored_parameters
 from regraft._oracle import infer_types
 from regraft._placement import local_part
 from regraft._terms import Node
@@ -36,7 +37,7 @@ class Report:
     fired: dict[str, int] = field(default_factory=dict)
     """How often each rule has fired."""
     uncompiled: list[str] = field(default_factory=list)
-    """For each graph that runs without rewriting, the reason."""
+    """The reasons for which regraft left functions uncompiled."""
 
 
 class Tracer:
@@ -51,10 +52,9 @@ class Tracer:
     def trace(
         self, graph: GraphModule, inputs: Sequence[object], finish: Callable[[Step], Executable]
     ) -> Callable[..., Any]:
-        """Raises `Unsupported`, and then leaves `graph` as it was."""
+        """Edits `graph`. Raises `Unsupported` for one that regraft cannot express."""
         names = self._names(graph, inputs)
         check_inputs(graph, inputs, names.parameters)
-        graph = _private.copy_graph(graph)
         apply_capture_rules(graph, self._rewrite_capture)
         logical = make_logical(graph, inputs, names.parameters)
 
@@ -81,7 +81,7 @@ class Tracer:
     def _names(self, graph: GraphModule, inputs: Sequence[object]) -> Names:
         model = self._model() or nn.Module()
         positions = {id(value): position for position, value in enumerate(inputs)}
-        used = [(name, p) for name, p in model.named_parameters() if id(p) in positions]
+        used = [(name, p) for name, p in stored_parameters(model) if id(p) in positions]
         buffers = {id(buffer): name for name, buffer in model.named_buffers()}
         return Names(
             parameters={positions[id(parameter)]: name for name, parameter in used},
@@ -130,9 +130,11 @@ class Compiler(Tracer):
         try:
             return self.trace(graph, inputs, self._finish)
         except Unsupported as reason:
-            self._report.uncompiled.append(str(reason))
-            warnings.warn(f"regraft runs a graph without rewriting it: {reason}", stacklevel=1)
-            return graph.forward
+            if str(reason) not in self._report.uncompiled:
+                self._report.uncompiled.append(str(reason))
+            warnings.warn(f"regraft leaves a function uncompiled: {reason}", stacklevel=1)
+            # Dynamo then runs this function uncompiled, and tries the functions that it calls.
+            raise _private.SkipFrame(str(reason)) from None
 
     def report(self) -> Report:
         self._report.fired = dict(self._fired)

@@ -19,7 +19,8 @@ _RUN = "regraft_run"
 
 class Executable:
     def __init__(self, module: Module, step: Step, group: str) -> None:
-        self._program = Program(module, step.name, False)
+        with _private.real_tensors():
+            self._program = Program(module, step.name, False)
         self._transport = Transport(group)
         self._sources, self._constants, self._gradients = (
             step.sources,

@@ -21,7 +21,7 @@ from regraft._translate import outputs, placeholders
 def check_inputs(
     graph: GraphModule, inputs: Sequence[object], parameters: Mapping[int, str]
 ) -> None:
-    """Raises, before anything is changed, if the graph cannot be made logical."""
+    """Raises if the graph cannot be made logical."""
     for position, value in enumerate(inputs):
         if position not in parameters and _private.is_traceable_wrapper_subclass(value):
             raise Unsupported(f"an input is a {type(value).__name__}")

@@ -1,9 +1,10 @@
 """Makes a model's modules hand out whole parameters while it runs, and shards at any other time.
 
-Each module that owns parameters gets a subclass of the same name, with a property for each. While
+Each module gets a subclass of the same name, with a property for each of its parameters. While
 Dynamo traces, the property leaves a marker. In code that runs uncompiled it really gathers, once
 for each call of the module. Outside forward and backward it gives the stored parameter, so that
-`state_dict` never communicates and a write to `weight.data` is never lost.
+`state_dict` never communicates and a write to `weight.data` is never lost. `parameters()` does
+the same in forward.
 """
 
 import contextlib
@@ -62,13 +63,12 @@ def adopt(model: nn.Module, entry: Callable[..., Any]) -> None:
     """From now on a call of the model goes to `entry(model, *args, **kwargs)`."""
     names = {id(parameter): name for name, parameter in model.named_parameters()}
     for module in model.modules():
+        if module is not model and next(module.parameters(), None) is None:
+            continue
         table = _private.own_parameters(module)
-        own = {
-            key: names[id(parameter)] for key, parameter in table.items() if parameter is not None
-        }
-        if own or module is model:
-            vars(module).update({_NAMES: own, _GATHERED: {}})
-            module.__class__ = _subclass(type(module), tuple(own), module is model)
+        own = {key: names[id(parameter)] for key, parameter in table.items() if parameter is not None}
+        vars(module).update({_NAMES: own, _GATHERED: {}})
+        module.__class__ = _subclass(type(module), tuple(own), module is model)
     vars(model)[_ENTRY] = entry
 
 
@@ -76,10 +76,29 @@ def adopt(model: nn.Module, entry: Callable[..., Any]) -> None:
 def _subclass(base: type[nn.Module], keys: tuple[str, ...], is_root: bool) -> type[nn.Module]:
     members: dict[str, Any] = {key: _parameter_property(key) for key in keys}
     members |= {name: getattr(base, name) for name in ("__module__", "__qualname__", "__doc__")}
-    members["_regraft_original"] = base
-    members[_private.CALL_METHOD] = _call_root if is_root else _call_owner
-    members["__reduce_ex__"] = _refuse_copy
+    members |= {
+        "_regraft_original": base,
+        "named_parameters": _named_parameters,
+        "__new__": lambda _, *args, **kwargs: base(*args, **kwargs),  # as slicing a container asks
+        "__reduce_ex__": _refuse_copy,
+    }
+    if is_root or keys:
+        members[_private.CALL_METHOD] = _call_root if is_root else _call_owner
     return type(base)(base.__name__, (base,), members)  # type: ignore[misc, no-any-return]
+
+
+@_private.never_a_frame
+def _named_parameters(module: nn.Module, *args: Any, **kwargs: Any) -> Iterator[tuple[str, Any]]:
+    for name, parameter in module._regraft_original.named_parameters(module, *args, **kwargs):
+        if torch.compiler.is_dynamo_compiling():
+            yield name, whole(parameter, name)
+        else:
+            yield name, _gather(parameter, name) if _running.depth > 0 else parameter
+
+
+def stored_parameters(model: nn.Module) -> Iterator[tuple[str, nn.Parameter]]:
+    """The model's own parameter objects, also while it runs."""
+    return original_class(model).named_parameters(model)
 
 
 def _parameter_property(key: str) -> property:

@@ -3,10 +3,8 @@
 from typing import Any
 
 import torch
-import torch.distributed as dist
-from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor import DTensor
 
 from regraft._runtime import Transport
 
@@ -17,31 +15,6 @@ def group_name(mesh: DeviceMesh | None) -> str:
 
 def padded_rows(rows: int, world: int) -> int:
     return -(-rows // world)
-
-
-def distribute(parameter: nn.Parameter, mesh: DeviceMesh, sharded: bool) -> nn.Parameter:
-    """The parameter as a DTensor that holds rank 0's values."""
-    whole = from_first_rank(parameter.detach(), mesh)
-    local = take_shard(whole, mesh.get_local_rank(), mesh.size()) if sharded else whole
-    placement = Shard(0) if sharded else Replicate()
-    layout = torch.empty(whole.shape, device="meta")
-    spread = DTensor.from_local(
-        local, mesh, [placement], shape=layout.shape, stride=layout.stride()
-    )
-    result = nn.Parameter(spread, parameter.requires_grad)
-    vars(result).update(vars(parameter))
-    return result
-
-
-def from_first_rank(tensor: torch.Tensor, mesh: DeviceMesh) -> torch.Tensor:
-    """The tensor on the mesh's device with rank 0's values. It is the same object if it can be."""
-    if tensor.is_meta:
-        return tensor
-    tensor = tensor.to(mesh.device_type).contiguous()
-    if tensor.numel() > 0:
-        as_bytes = tensor.detach().view(-1).view(torch.uint8)  # Gloo rejects some dtypes
-        dist.broadcast(as_bytes, group=mesh.get_group(), group_src=0)
-    return tensor
 
 
 def take_shard(whole: torch.Tensor, rank: int, world: int) -> torch.Tensor:

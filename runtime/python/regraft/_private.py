@@ -11,17 +11,20 @@ import torch._functorch.config
 from torch import nn
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.eval_frame import skip_code
-from torch._dynamo.exc import BackendCompilerFailed
+from torch._dynamo.exc import BackendCompilerFailed, SkipFrame, exceptions_allowed_to_be_fallback
 from torch._functorch.partitioners import default_partition
 from torch._guards import detect_fake_mode
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from torch.utils._pytree import tree_leaves
 
+from regraft._errors import Unsupported
+
 __all__ = [
     "FakeTensorMode",
+    "SkipFrame",
     "default_partition",
     "is_traceable_wrapper_subclass",
     "statically_known_true",
@@ -142,7 +145,7 @@ def fake_mode(values: Sequence[object] = ()) -> FakeTensorMode:
 
 
 def real_tensors() -> contextlib.AbstractContextManager[object]:
-    """Leaves the fake mode, so that a constant's elements can be read."""
+    """Leaves the fake mode, so that constants can be read and made."""
     return unset_fake_temporarily()
 
 
@@ -167,7 +170,10 @@ def differentiate(
             inference_compiler=compile_inference,
             partition_fn=partition,
         )
-        return compiler(graph, inputs)
+        try:
+            return compiler(graph, inputs)
+        except exceptions_allowed_to_be_fallback as error:
+            raise Unsupported(f"AOTAutograd cannot trace it ({type(error).__name__}: {error})") from error
 
 
 def boxed(function: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
@@ -178,25 +184,6 @@ def boxed(function: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
 
     call._boxed_call = True  # type: ignore[attr-defined]
     return call
-
-
-def copy_graph(graph: GraphModule) -> GraphModule:
-    """A copy whose nodes can be edited. It keeps what Dynamo attached for AOTAutograd."""
-    copied = Graph()
-    originals: dict[Node, Node] = {}
-    copied.output(copied.graph_copy(graph.graph, originals))
-    for original, node in originals.items():
-        if hasattr(original, "_dynamo_source"):
-            node._dynamo_source = original._dynamo_source  # type: ignore[attr-defined]
-    result = GraphModule(graph, copied)
-    result.meta.update(graph.meta)
-    for name in ("_param_name_to_source", "_source_to_user_stacks", "compile_subgraph_reason"):
-        if hasattr(graph, name):
-            setattr(result, name, getattr(graph, name))
-    for name, child in list(result.named_children()):
-        if isinstance(child, GraphModule):
-            setattr(result, name, copy_graph(child))
-    return result
 
 
 def build_from_config(architecture: Any, config: Any, dtype: torch.dtype) -> Any:

@@ -1,6 +1,7 @@
 """Records a model's step graphs as they are before any step rule."""
 
 import contextlib
+import copy
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
@@ -27,12 +28,13 @@ class Recorder(Tracer):
         self._recorded: list[Step] = []
 
     def __call__(self, graph: GraphModule, inputs: Sequence[object]) -> Callable[..., Any]:
+        original = copy.deepcopy(graph).forward  # tracing removes the markers
         try:
             with contextlib.suppress(_Recorded):
                 self.trace(graph, inputs, self._record)
         except Unsupported as reason:
             raise Error(f"the model cannot be captured: {reason}") from None
-        return graph.forward
+        return original
 
     def text(self) -> str:
         if not self._recorded:

@@ -1,0 +1,80 @@
+"""Replaces a model's parameters with DTensors."""
+
+import functools
+import gc
+import warnings
+from collections.abc import Mapping
+from typing import NoReturn
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Replicate, Shard
+
+from regraft._errors import Error
+from regraft._placement import take_shard
+
+
+def distribute_model(model: nn.Module, mesh: DeviceMesh, placements: Mapping[str, object]) -> None:
+    """Keeps tied parameters tied. Parameters and buffers get rank 0's values."""
+    _warn_of_early_optimizer(model)
+    owners: dict[int, list[tuple[nn.Module, str]]] = {}
+    for module in model.modules():
+        for key, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
+            owners.setdefault(id(parameter), []).append((module, key))
+    # One at a time, so that each whole parameter is freed as soon as it is sharded.
+    for name, placement in placements.items():
+        parameter = model.get_parameter(name)
+        spread = _distribute(parameter, mesh, placement == "shard")
+        for module, key in owners[id(parameter)]:
+            setattr(module, key, spread)
+        if parameter.requires_grad:
+            parameter.register_hook(functools.partial(_refuse_gradient, name))
+    for module in model.modules():
+        for key, buffer in module.named_buffers(recurse=False):
+            setattr(module, key, _from_first_rank(buffer, mesh))
+
+
+def _distribute(parameter: nn.Parameter, mesh: DeviceMesh, sharded: bool) -> nn.Parameter:
+    """The parameter as a DTensor that holds rank 0's values."""
+    whole = _from_first_rank(parameter.detach(), mesh)
+    local = take_shard(whole, mesh.get_local_rank(), mesh.size()) if sharded else whole
+    placement = Shard(0) if sharded else Replicate()
+    layout = torch.empty(whole.shape, device="meta")
+    spread = DTensor.from_local(
+        local, mesh, [placement], shape=layout.shape, stride=layout.stride()
+    )
+    result = nn.Parameter(spread, parameter.requires_grad)
+    vars(result).update(vars(parameter))
+    return result
+
+
+def _from_first_rank(tensor: torch.Tensor, mesh: DeviceMesh) -> torch.Tensor:
+    """The tensor on the mesh's device with rank 0's values. It is the same object if it can be."""
+    if tensor.is_meta:
+        return tensor
+    tensor = tensor.to(mesh.device_type).contiguous()
+    if tensor.numel() > 0:
+        as_bytes = tensor.detach().view(-1).view(torch.uint8)  # Gloo rejects some dtypes
+        dist.broadcast(as_bytes, group=mesh.get_group(), group_src=0)
+    return tensor
+
+
+def _refuse_gradient(name: str, gradient: torch.Tensor) -> NoReturn:
+    raise Error(
+        f"forward used {name} as it was before regraft.compile, which nothing trains: reach it as "
+        "an attribute of its module or through an nn.ParameterList, not through a list or a closure"
+    )
+
+
+def _warn_of_early_optimizer(model: nn.Module) -> None:
+    replaced = set(map(id, model.parameters()))
+    optimizers = (o for o in gc.get_objects() if issubclass(type(o), torch.optim.Optimizer))
+    groups = (group for o in optimizers for group in getattr(o, "param_groups", ()))
+    if any(id(parameter) in replaced for group in groups for parameter in group["params"]):
+        warnings.warn(
+            "an optimizer holds this model's parameters, which regraft.compile replaces: it will "
+            "not train the model, so build a new one afterwards",
+            stacklevel=4,
+        )
