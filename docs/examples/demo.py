@@ -46,7 +46,9 @@ def train(model, ids):
 def show_diff():
     graph = regraft.capture(small_llama(), input_ids=batch(0), labels=batch(0))
     command = ["regraft", "rewrite", "-", "-r", "zero3", "-D", f"world={RANKS}", "--diff"]
-    diff = subprocess.run(command, input=graph, stdout=subprocess.PIPE, text=True, check=True).stdout
+    diff = subprocess.run(
+        command, input=graph, stdout=subprocess.PIPE, text=True, check=True
+    ).stdout
     print(f"Captured a training step of {len(graph.splitlines())} lines.")
     print(f"$ {' '.join(command)}    (only the lines about lm_head.weight)")
     for line in diff.splitlines():

@@ -1,7 +1,7 @@
 """Fine-tunes the pretrained distilgpt2 with ZeRO-3.
 
-    torchrun --nproc-per-node 2 docs/examples/finetune_gpt2.py
-    python docs/examples/finetune_gpt2.py     # one plain process on the same batches, to compare
+torchrun --nproc-per-node 2 docs/examples/finetune_gpt2.py
+python docs/examples/finetune_gpt2.py     # one plain process on the same batches, to compare
 """
 
 import os

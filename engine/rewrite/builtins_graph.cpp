@@ -116,6 +116,7 @@ constexpr std::array kBuiltins = std::to_array<Builtin>({
     {"name", 1, name},
     {"op", 1, [](const Call& c) { return Term(op(c).name); }},
     {"arguments", 1, [](const Call& c) { return Term(c.graph().arguments(c.node(0))); }},
+    {"results", 1, [](const Call& c) { return Term(result_list(c.graph(), c.node(0))); }},
     {"reads", 2, [](const Call& c) { return Term(op(c).reads(c.text(1))); }},
     {"affects", 2, [](const Call& c) { return Term(op(c).affects(c.text(1))); }},
     {"tag_of", 2, [](const Call& c) { return c.graph().tags(c.node(0)).get(c.text(1)); }},

@@ -145,9 +145,9 @@ inline constexpr auto labelled = act([](Expr& expr, Expr argument) {
   expr = std::move(argument);
 });
 
-inline const auto call_argument_def =
-    (&(name >> '=' >> !x3::lit('=')) >> name[set(&Expr::label)] >> '=' >> an_expression[labelled]) |
-    element[assign];
+inline const auto call_argument_def = (&(name >> '=' >> !(x3::lit('=') | '>')) >>
+                                       name[set(&Expr::label)] >> '=' >> an_expression[labelled]) |
+                                      element[assign];
 
 BOOST_SPIRIT_DEFINE(expression, disjunction, conjunction, negation, comparison, sum, product,
                     signed_operand, operand, primary, brackets, element, call_argument)

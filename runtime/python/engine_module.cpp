@@ -18,7 +18,7 @@ namespace {
 
 namespace py = pybind11;
 
-/// Terms become the classes of regraft._terms.
+/// Terms become the classes of regraft._terms, and unknown becomes `...`.
 py::object to_python(const Graph& graph, const Term& term) {
   const auto make = [](const char* name, const auto&... fields) {
     return py::module_::import("regraft._terms").attr(name)(fields...);
@@ -43,6 +43,7 @@ py::object to_python(const Graph& graph, const Term& term) {
   if (const auto* whole = term.get<std::int64_t>()) return py::int_(*whole);
   if (const auto* real = term.get<double>()) return py::float_(*real);
   if (const auto* text = term.get<std::string>()) return py::str(*text);
+  if (term.is<Unknown>()) return py::ellipsis();
   return py::none();
 }
 

@@ -1,6 +1,7 @@
 """The subcommands of `regraft` that need PyTorch. The native command hands them over to this."""
 
 import argparse
+import signal
 import sys
 from pathlib import Path
 
@@ -56,8 +57,8 @@ def _parser() -> argparse.ArgumentParser:
     add = capture.add_argument
     add(
         "source",
-        help="FILE.py:FUNCTION or MODULE:FUNCTION that returns a model and its inputs; a .pt2 file of "
-        "torch.export; or a Hugging Face config, as a file, a folder or a model's name",
+        help="FILE.py:FUNCTION or MODULE:FUNCTION that returns a model and its inputs; a .pt2 "
+        "file of torch.export; or a Hugging Face config, as a file, a folder or a model's name",
     )
     add("-o", "--output", default="-", metavar="FILE", help="write the graph to a file")
     add("--batch", type=_positive, default=1, help="for a config: sequences (default: 1)")
@@ -70,6 +71,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main() -> int:
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # end quietly under `| head`, as the command does
     arguments = _parser().parse_args()
     try:
         arguments.command(arguments)

@@ -29,7 +29,7 @@ class _Entry:
         self._spread = spread
         # Each module of a class compiles that class's code anew, as its parameters are its own.
         self._limit = _COMPILATIONS_PER_MODULE * len(list(model.modules()))
-        self._call = torch.compile(
+        self._call = torch.compile(  # type: ignore[call-overload]
             _own_copy(_modules.call_plainly),
             backend=backend,
             recompile_limit=self._limit,

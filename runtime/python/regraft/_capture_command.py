@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from torch import nn
 
-
 from regraft import _private
 from regraft._api import capture
 from regraft._errors import Error

@@ -1,10 +1,9 @@
-"""Applies the rules of the capture stage to Dynamo's graph, before AOTAutograd erases its guards."""
+"""Applies the capture stage's rules to Dynamo's graph, before AOTAutograd erases its guards."""
 
 from collections.abc import Callable, Iterator
 
 import torch
 from torch.fx import GraphModule, Node
-from torch.fx.node import map_aggregate
 
 from regraft import _private
 from regraft._engine import Module
@@ -44,10 +43,7 @@ def _text(name: str, body: GraphModule) -> str:
     writer = GraphWriter(name, "stage=capture")
     values: dict[Node, object] = {}
     for number, node in enumerate(body.graph.nodes, 1):
-        arguments: list[object] = []
-        map_aggregate(
-            (node.args, node.kwargs), lambda item, to=arguments: to.append(_term(item, values))
-        )
+        arguments = [_term(item, values) for item in _private.tree_leaves((node.args, node.kwargs))]
         operation, types = _operation(node, arguments)
         values[node] = next(iter(writer.add(operation, node.name, types, {"id": number})), None)
     return writer.text()
@@ -85,6 +81,8 @@ def _is_opaque(node: Node) -> bool:
 def _term(item: object, values: dict[Node, object]) -> object:
     if isinstance(item, Node):
         return values[item]
+    if isinstance(item, slice):
+        return [_term(part, values) for part in (item.start, item.stop, item.step)]
     if str(item) == "cuda":  # a device or a string that means the current device
         return Word("cuda")
     small = isinstance(item, int) and abs(item) < 2**63

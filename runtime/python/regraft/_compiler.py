@@ -41,7 +41,7 @@ class Report:
 
 
 class Tracer:
-    """Takes Dynamo's graphs as far as their step graphs. Subclasses decide what happens to those."""
+    """Takes Dynamo's graphs as far as their step graphs. Subclasses say what happens then."""
 
     def __init__(self, rules: Rules, model: nn.Module | None) -> None:
         self._rules = rules
@@ -121,8 +121,8 @@ class Compiler(Tracer):
                 f"a live model has no forward stage, so {', '.join(unapplied)} cannot apply"
             )
         self.__name__ = "regraft"
-        self._layout, fired = layout or (None, {})
-        self._fired.update(fired)
+        self._layout = layout[0] if layout else None
+        self._fired.update(layout[1] if layout else {})
         self._group = group
         self._report = Report()
 

@@ -14,7 +14,7 @@ def aten_dialect() -> str:
     lines = [
         f"# Generated from PyTorch {torch.__version__.split('+')[0]}. Do not edit, but run:",
         "#   ./dev run python -m regraft._generate_aten rules/dialects/aten_signatures.ops",
-        "# Operators with `out=` arguments, and those on storages, streams or classes, are left out.",
+        "# Left out: operators with `out=` arguments, and those on storages, streams or classes.",
         "",
         'use "core.ops"',
         "",

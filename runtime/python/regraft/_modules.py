@@ -66,14 +66,17 @@ def adopt(model: nn.Module, entry: Callable[..., Any]) -> None:
         if module is not model and next(module.parameters(), None) is None:
             continue
         table = _private.own_parameters(module)
-        own = {key: names[id(parameter)] for key, parameter in table.items() if parameter is not None}
+        own = {
+            key: names[id(parameter)] for key, parameter in table.items() if parameter is not None
+        }
         vars(module).update({_NAMES: own, _GATHERED: {}})
-        module.__class__ = _subclass(type(module), tuple(own), module is model)
+        base: Any = type(module)
+        module.__class__ = _subclass(base, tuple(own), module is model)
     vars(model)[_ENTRY] = entry
 
 
 @functools.cache
-def _subclass(base: type[nn.Module], keys: tuple[str, ...], is_root: bool) -> type[nn.Module]:
+def _subclass(base: Any, keys: tuple[str, ...], is_root: bool) -> type[nn.Module]:
     members: dict[str, Any] = {key: _parameter_property(key) for key in keys}
     members |= {name: getattr(base, name) for name in ("__module__", "__qualname__", "__doc__")}
     members |= {
@@ -84,11 +87,11 @@ def _subclass(base: type[nn.Module], keys: tuple[str, ...], is_root: bool) -> ty
     }
     if is_root or keys:
         members[_private.CALL_METHOD] = _call_root if is_root else _call_owner
-    return type(base)(base.__name__, (base,), members)  # type: ignore[misc, no-any-return]
+    return type(base)(base.__name__, (base,), members)  # type: ignore[no-any-return]
 
 
 @_private.never_a_frame
-def _named_parameters(module: nn.Module, *args: Any, **kwargs: Any) -> Iterator[tuple[str, Any]]:
+def _named_parameters(module: Any, *args: Any, **kwargs: Any) -> Iterator[tuple[str, Any]]:
     for name, parameter in module._regraft_original.named_parameters(module, *args, **kwargs):
         if torch.compiler.is_dynamo_compiling():
             yield name, whole(parameter, name)
@@ -103,7 +106,7 @@ def stored_parameters(model: nn.Module) -> Iterator[tuple[str, nn.Parameter]]:
 
 def _parameter_property(key: str) -> property:
     @_private.never_a_frame
-    def get(module: nn.Module) -> Any:
+    def get(module: Any) -> Any:
         parameter = _private.own_parameters(module).get(key)
         if parameter is None:
             return module.__getattr__(key)
@@ -119,7 +122,7 @@ def _parameter_property(key: str) -> property:
 
 
 @torch.compiler.disable
-def _gather(parameter: torch.Tensor, name: str) -> torch.Tensor:
+def _gather(parameter: torch.Tensor, name: str) -> Any:
     return whole(parameter, name)
 
 
@@ -132,7 +135,7 @@ def _call_root(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
 
 
 @_private.never_a_frame
-def _call_owner(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+def _call_owner(module: Any, /, *args: Any, **kwargs: Any) -> Any:
     call = getattr(module._regraft_original, _private.CALL_METHOD)
     if torch.compiler.is_dynamo_compiling() or module._regraft_gathered:
         return call(module, *args, **kwargs)

@@ -47,6 +47,8 @@ def _fake(term: Any, types: Types) -> Any:
         case Value(type=TensorType(dtype, shape, device, strides)):
             sizes = [evaluate(size, types.symbols) for size in shape]
             options = {"dtype": from_word(dtype), "device": device}
+            if strides is ...:
+                raise ValueError("the strides are unknown")
             if strides is None:
                 return torch.empty(sizes, **options)
             return torch.empty_strided(

@@ -42,6 +42,11 @@ def schema(op: Operator) -> torch._C.FunctionSchema:
     return op._schema
 
 
+def fixed_length(argument: SchemaArgument) -> int | None:
+    """The 2 of `int[2] stride`."""
+    return getattr(argument, "N", None)
+
+
 def operator_names(namespace: str) -> list[str]:
     registered = torch._C._dispatch_get_all_op_names()
     return [name.replace("::", ".") for name in registered if name.startswith(f"{namespace}::")]
@@ -86,7 +91,7 @@ def version(tensor: torch.Tensor) -> int:
 
 
 def shares_storage(a: torch.Tensor, b: torch.Tensor) -> bool:
-    return a.untyped_storage()._cdata == b.untyped_storage()._cdata
+    return bool(a.untyped_storage()._cdata == b.untyped_storage()._cdata)
 
 
 # Dynamo.
@@ -151,7 +156,7 @@ def real_tensors() -> contextlib.AbstractContextManager[object]:
 
 def symbolic_form(number: torch.SymInt) -> tuple[Any, Callable[[Any], bool]]:
     """The number's SymPy expression, and a test of whether an expression cannot be negative."""
-    environment = number.node.shape_env
+    environment: Any = number.node.shape_env
     return number.node.expr, lambda part: bool(environment.bound_sympy(part).lower >= 0)
 
 
@@ -173,7 +178,9 @@ def differentiate(
         try:
             return compiler(graph, inputs)
         except exceptions_allowed_to_be_fallback as error:
-            raise Unsupported(f"AOTAutograd cannot trace it ({type(error).__name__}: {error})") from error
+            raise Unsupported(
+                f"AOTAutograd cannot trace it ({type(error).__name__}: {error})"
+            ) from error
 
 
 def boxed(function: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:

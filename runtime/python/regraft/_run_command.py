@@ -128,9 +128,7 @@ def _on_ranks(world: int, run_rank: Callable[[int, str], Results]) -> list[Resul
     def main(rank: int, folder: Path) -> None:
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"
         torch.set_num_threads(1)
-        dist.init_process_group(
-            "gloo", store=dist.FileStore(str(folder / "store"), world), rank=rank, world_size=world
-        )
+        dist.init_process_group("gloo", (folder / "store").as_uri(), rank=rank, world_size=world)
         try:
             results = run_rank(rank, group_name(init_device_mesh("cpu", (world,))))
         except Error as error:

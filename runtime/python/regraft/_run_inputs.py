@@ -46,7 +46,7 @@ class Inputs:
         return [self._value(node) for node in self._nodes if node.in_backward == backward]
 
     def _sizes_of_given(self) -> dict[str, int]:
-        sizes = {}
+        sizes: dict[str, int] = {}
         for node in self._nodes:
             type, tensor = node.results[0].type, self._given.get(key_of(node))
             if tensor is not None and isinstance(type, TensorType):
@@ -87,7 +87,7 @@ class Inputs:
             return pad(
                 take_shard(tensor, self._rank, self._world), padded_rows(shape[0], self._world)
             )
-        if type.strides is None:
+        if not isinstance(type.strides, list):
             return tensor
         strides = [evaluate(stride, self._sizes) for stride in type.strides]
         repeated = tuple(slice(0, 1) if stride == 0 else slice(None) for stride in strides)

@@ -24,7 +24,14 @@ _VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "unsafe_chu
 _MAY_RETURN_THEIR_ARGUMENT = {
     *("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout", "type_as"),
     *("atleast_1d", "atleast_2d", "atleast_3d", "broadcast_tensors", "meshgrid", "sum_to_size"),
-    *("to_dense", "einsum", "cartesian_prod", "conj_physical", "dequantize"),
+    *(
+        "to_dense",
+        "einsum",
+        "cartesian_prod",
+        "conj_physical",
+        "dequantize",
+        "flatten_dense_tensors",
+    ),
 }
 _WRITE_RUNNING_STATISTICS = {
     *("batch_norm", "native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm", "instance_norm"),
@@ -55,6 +62,8 @@ def declaration(op: Operator) -> str:
     schema = _private.schema(op)
     name = operator_name(op)
     base = name.split(".")[1] if op.namespace == "aten" else ""
+    if base in ("set", "set_"):
+        raise Unsupported(f"a signature cannot say that {name} gives a tensor another's storage")
     hidden_alias = "a" if base in _VIEWS | _MAY_RETURN_THEIR_ARGUMENT else ""
 
     parameters = []

@@ -4,6 +4,7 @@ import ast
 import operator
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from types import EllipsisType
 from typing import Any
 
 
@@ -32,7 +33,7 @@ class TensorType:
     dtype: str
     shape: list[int | Size]
     device: str = "cpu"
-    strides: list[int | Size] | None = None
+    strides: list[int | Size] | EllipsisType | None = None
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,8 @@ def spell(term: object) -> str:
     match term:
         case None:
             return "none"
+        case EllipsisType():
+            return "?"
         case bool():
             return "true" if term else "false"
         case int() | float():

@@ -185,7 +185,7 @@ class _Body:
         op = self._operator(node.target)
         named = {name: self._term(argument) for name, argument in node.kwargs.items()}
         if isinstance(node.target, _private.Operator):
-            arguments = _with_lists(node.target, arguments, named)
+            arguments, named = _with_lists(node.target, arguments, named)
         traced = _traced(node)
         several = isinstance(traced, list | tuple)
         nothing = (
@@ -236,14 +236,20 @@ def _traced(node: Node) -> Any:
     return node.meta.get("val")
 
 
-def _with_lists(op: _private.Operator, arguments: list[Any], named: dict[str, Any]) -> list[Any]:
+def _with_lists(
+    op: _private.Operator, arguments: list[Any], named: dict[str, Any]
+) -> tuple[list[Any], dict[str, Any]]:
     """Spells out the lists that a schema such as `int[2] stride` lets one number stand for."""
-    for position, formal in enumerate(_private.schema(op).arguments):
-        holder, key = (arguments, position) if position < len(arguments) else (named, formal.name)
-        given = holder[key] if holder is arguments or key in named else None  # type: ignore[index]
-        if formal.N and given is not None and not isinstance(given, list):
-            holder[key] = [given] * formal.N  # type: ignore[index]
-    return arguments
+    lengths = {
+        formal.name: _private.fixed_length(formal) for formal in _private.schema(op).arguments
+    }
+
+    def full(name: str, given: Any) -> Any:
+        length = lengths[name]
+        return [given] * length if length and not isinstance(given, list | None) else given
+
+    positional = [full(name, given) for name, given in zip(lengths, arguments, strict=False)]
+    return positional, {name: full(name, given) for name, given in named.items()}
 
 
 def _fits_inline(tensor: torch.Tensor) -> bool:

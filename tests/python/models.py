@@ -1,0 +1,53 @@
+"""Small models and losses for the tests."""
+
+import torch
+from torch import nn
+from transformers import GPT2Config, GPT2LMHeadModel, LlamaConfig, LlamaForCausalLM
+
+VOCABULARY, WIDTH = 53, 5
+
+
+def llama():
+    config = LlamaConfig(
+        vocab_size=VOCABULARY,
+        hidden_size=16,
+        intermediate_size=29,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        tie_word_embeddings=True,
+        use_cache=False,
+    )
+    return LlamaForCausalLM(config)
+
+
+def gpt2():
+    off = dict.fromkeys(
+        ("resid_pdrop", "embd_pdrop", "attn_pdrop", "bos_token_id", "eos_token_id"), 0
+    )
+    return GPT2LMHeadModel(GPT2Config(vocab_size=VOCABULARY, n_embd=16, n_layer=1, n_head=2, **off))
+
+
+def next_token(model, generator):
+    """The length differs between ranks and between steps."""
+    length = int(torch.randint(3, 6, (), generator=generator))
+    ids = torch.randint(VOCABULARY, (2, length), generator=generator)
+    return model(input_ids=ids, labels=ids).loss
+
+
+class Pair(nn.Module):
+    """Two layers of a width that neither two nor three ranks divide, and a given forward."""
+
+    def __init__(self, function=lambda m, x: m.b(m.a(x).tanh()), **members):
+        super().__init__()
+        self.a, self.b, self.function = nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH), function
+        for name, member in members.items():
+            setattr(self, name, member)
+
+    def forward(self, x):
+        return self.function(self, x)
+
+
+def squared(model, generator):
+    output = model(torch.randn(4, WIDTH, generator=generator))
+    return sum(part.square().mean() for part in (output if isinstance(output, tuple) else [output]))

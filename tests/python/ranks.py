@@ -1,0 +1,62 @@
+"""Runs a function on local Gloo ranks, and compares their training with one process's."""
+
+import copy
+import datetime
+import multiprocessing
+import tempfile
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import regraft
+
+SHARD_ALL = {"min_shard_bytes": 0}
+
+# Forked from a server that has imported everything but run nothing, so a rank starts at once.
+multiprocessing.get_context("forkserver").set_forkserver_preload(["models", "regraft"])
+
+
+def on_ranks(world, function, *arguments):
+    with tempfile.TemporaryDirectory() as folder:
+        given = (world, folder, function, arguments)
+        torch.multiprocessing.start_processes(_main, given, world, start_method="forkserver")
+
+
+def _main(rank, world, folder, function, arguments):
+    timeout = datetime.timedelta(seconds=120)
+    dist.init_process_group("gloo", f"file://{folder}/store", timeout, world, rank)
+    function(*arguments)
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+def train_like_one_process(build, loss, rules=("zero3",), options=SHARD_ALL, steps=3):
+    """`loss(model, generator)` is one rank's loss. Returns the compiled model."""
+    rank, world = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+    torch.manual_seed(0)
+    reference = build()
+    model = copy.deepcopy(reference)
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter.add_(rank)  # compile must undo this, as it starts from rank 0's values
+    regraft.compile(model, rules=rules, options=options)
+
+    for trained, ranks in ((reference, range(world)), (model, [rank])):
+        optimizer = torch.optim.SGD(trained.parameters(), 0.1, momentum=0.9, weight_decay=0.1)
+        for step in range(steps):
+            for each in ranks:
+                (
+                    loss(trained, torch.Generator().manual_seed(100 * each + step)) / len(ranks)
+                ).backward()
+            nn.utils.clip_grad_norm_(trained.parameters(), 1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+
+    actual = {name: whole(parameter) for name, parameter in model.named_parameters()}
+    torch.testing.assert_close(actual, dict(reference.named_parameters()), atol=2e-5, rtol=2e-5)
+    return model
+
+
+def whole(parameter):
+    return parameter.full_tensor() if hasattr(parameter, "full_tensor") else parameter

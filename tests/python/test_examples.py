@@ -1,0 +1,90 @@
+"""The examples under docs/examples run and say what the manual says."""
+
+import re
+import subprocess
+import sys
+
+import huggingface_hub
+import pytest
+
+from conftest import ROOT
+
+
+def output_of(*words):
+    done = subprocess.run(
+        [sys.executable, *map(str, words)], capture_output=True, text=True, timeout=900
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def test_demo(root):
+    printed = output_of(root / "docs/examples/demo.py")  # it compares the losses itself
+    assert re.search(r"^\+ .*comm\.all_gather", printed, re.MULTILINE)
+    whole, *held = (
+        int(n.replace(",", ""))
+        for n in re.findall(r"^(?:one process|rank \d) +([\d,]+)$", printed, re.M)
+    )
+    assert held == [pytest.approx(whole / 2, rel=0.01)] * 2
+
+
+def test_finetuning_on_two_ranks_matches_one_process(root):
+    try:
+        huggingface_hub.hf_hub_download("distilbert/distilgpt2", "model.safetensors")
+    except (OSError, huggingface_hub.errors.HfHubHTTPError) as error:
+        pytest.skip(f"the pretrained model cannot be downloaded: {error}")
+    script = root / "docs/examples/finetune_gpt2.py"
+    torchrun = (
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node=2",
+        "--rdzv-backend=c10d",
+        "--rdzv-endpoint=127.0.0.1:0",
+        "--local-addr=127.0.0.1",
+    )
+    sharded, alone = (
+        [float(loss) for loss in re.findall(r"loss (\S+)", output_of(*launcher, script))]
+        for launcher in (torchrun, ())
+    )
+    assert len(sharded) == 5
+    assert sharded == pytest.approx(alone, abs=1e-4)
+
+
+def blocks(language):
+    pages = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+    pattern = re.compile(rf"^```{language}\n(.*?)^```", re.MULTILINE | re.DOTALL)
+    return [
+        pytest.param(text, id=page.stem)
+        for page in pages
+        for text in pattern.findall(page.read_text())
+    ]
+
+
+@pytest.mark.parametrize("text", blocks("rules"))
+def test_the_manuals_rules_load(text, command, tmp_path):
+    (tmp_path / "example.rules").write_text(text)
+    command("check", "example.rules")
+
+
+@pytest.mark.parametrize("text", blocks("graph"))
+def test_the_manuals_graphs_are_canonical(text, command):
+    assert command("rewrite", "-", input=text).stdout == text
+
+
+def test_the_manual_shows_the_nodes_that_zero3_makes(command, root):
+    shown = re.search(
+        r"```\n(%w = .*?)```", (root / "docs/standard-sets.md").read_text(), re.DOTALL
+    )[1]
+    made = command("rewrite", root / "docs/examples/linear.graph", "-rzero3", "-Dworld=3").stdout
+    assert [line for line in shown.splitlines() if f"  {line}\n" not in made] == []
+
+
+def test_the_manual_lists_every_function(root):
+    sources = "".join(file.read_text() for file in (root / "engine/rewrite").glob("builtins_*.cpp"))
+    dialects = "".join(file.read_text() for file in (root / "rules/dialects").glob("*.ops"))
+    names = re.findall(r'\{"([a-z_]{3,})", \d', sources) + re.findall(
+        r"^def ([a-z]\w*)", dialects, re.M
+    )
+    manual = (root / "docs/rules.md").read_text()
+    assert len(names) > 50
+    assert [name for name in names if not re.search(f"`{name}[(`]", manual)] == []

@@ -1,0 +1,123 @@
+"""What regraft assumes of PyTorch's private interfaces. A failure here points at an upgrade."""
+
+import logging
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+import regraft
+from regraft import _private
+
+
+def traced(function, *inputs, **options):
+    """Dynamo's graphs for one call."""
+    graphs = []
+    torch.compile(function, backend=lambda g, _: graphs.append(g) or g.forward, **options)(*inputs)
+    return graphs
+
+
+def test_no_other_module_reaches_into_pytorch():
+    private = re.compile(r"torch[\w.]*\._(?!_)|\b(?!self|regraft)\w+\._(?!_|regraft)\w")
+    for file in Path(regraft.__file__).parent.glob("*.py"):
+        assert file.name == "_private.py" or not private.search(file.read_text()), file.name
+
+
+def test_schemas():
+    aten = torch.ops.aten
+    assert "aten.add.Tensor" in _private.operator_names("aten")
+    assert _private.is_composite(aten.reshape.default)
+    assert not _private.is_composite(aten.view.default)
+    dtype = next(a for a in _private.schema(aten.randperm.default).arguments if a.name == "dtype")
+    assert _private.enumerator(str(dtype.real_type), dtype.default_value) == torch.int64
+    assert _private.is_custom_operator(torch.ops.regraft.gather)
+    assert not _private.is_custom_operator(aten.add.Tensor)
+
+
+def test_modules_and_autograd():
+    layer = nn.Linear(2, 2)
+    assert _private.own_parameters(layer)["weight"] is layer.weight
+    setattr(layer, _private.CALL_METHOD, lambda x: "called")
+    assert layer(None) == "called"
+
+    x, seen = torch.ones(2, requires_grad=True), []
+    x.register_hook(lambda _: seen.append(_private.in_backward()))
+    x.sum().backward()
+    assert (seen, _private.in_backward()) == ([True], False)
+
+    y = torch.ones(2)
+    assert _private.version(y[:1].zero_()) == _private.version(y) == 1
+    assert _private.shares_storage(y, y[1:])
+    assert not _private.shares_storage(y, y.clone())
+
+
+def test_device_guards_and_module_ids_appear_in_dynamos_graph():
+    layer = nn.Linear(2, 2)
+
+    def function(x):
+        with torch.cuda.device(-1):
+            return layer(x)
+
+    enter, call, restore = [
+        n for n in traced(function, torch.ones(2))[0].graph.nodes if n.op == "call_function"
+    ]
+    assert (enter.target, restore.target) == (_private.ENTER_DEVICE, _private.RESTORE_DEVICE)
+    assert _private.module_ids(call) == [id(layer)]
+
+
+def test_a_function_that_is_never_a_frame_is_still_inlined():
+    helper = _private.never_a_frame(lambda x: x.sin())
+    assert traced(helper, torch.ones(2)) == []
+    assert "sin" in traced(lambda x: helper(x) + 1, torch.ones(2))[0].code
+
+
+def test_dynamo_settings_last_for_one_call():
+    logger = logging.getLogger(__name__)
+
+    def function(x):
+        x = x + 1
+        logger.info("between")
+        return x + 2
+
+    def failing(graph, inputs):
+        raise regraft.Error("ours")
+
+    with _private.dynamo_settings(8):
+        assert len(traced(function, torch.ones(2))) == 1
+    assert logging.Logger.info not in torch._dynamo.config.ignore_logging_functions
+    with pytest.raises(regraft.Error, match="ours"), _private.dynamo_settings(8):
+        torch.compile(lambda x: x + 1, backend=failing)(torch.ones(2))
+
+
+def test_aot_autograd_takes_our_partitioner_and_runs_on_other_shapes():
+    seen = {}
+
+    def partition(joint, inputs, **options):
+        example = joint.graph.find_nodes(op="placeholder")[-1].meta["val"]
+        assert _private.is_fake(example)
+        assert example.fake_mode is _private.fake_mode()
+        with _private.real_tensors():
+            assert not _private.is_fake(torch.ones(1))
+        expression, nonnegative = _private.symbolic_form(example.shape[0])
+        seen["signs"] = nonnegative(expression), nonnegative(expression - 100)
+        return _private.default_partition(joint, inputs, **options)
+
+    def compile_part(graph, _):
+        return _private.boxed(lambda arguments: graph(*arguments))
+
+    def backend(graph, inputs):
+        seen["compiled"] = _private.differentiate(
+            graph, inputs, partition, compile_part, compile_part
+        )
+        return seen["compiled"]
+
+    x = torch.ones(3, 4, requires_grad=True)
+    _private.mark_dynamic(x, 0)
+    torch.compile(lambda x: x.sin(), backend=backend)(x)
+    assert seen["signs"] == (True, False)
+
+    shard = torch.zeros(3, 2, requires_grad=True)
+    seen["compiled"](3, shard)[0].sum().backward()
+    assert shard.grad.tolist() == [[1, 1]] * 3

@@ -1,0 +1,186 @@
+"""What captured graphs hold, the backend, and the package's errors, with no process group."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import regraft
+from models import WIDTH, Pair, squared
+from ranks import train_like_one_process
+
+
+@torch.library.custom_op("testing::gate", mutates_args=())
+def gate(x: torch.Tensor, scale: float = 1.0) -> torch.Tensor:
+    return x * x.sigmoid() * scale
+
+
+gate.register_fake(lambda x, scale=1.0: torch.empty_like(x))
+
+
+def varying_batch(model, generator):
+    rows = 2 + generator.initial_seed()
+    return model(torch.randn(rows, WIDTH, generator=generator)).float().square().mean()
+
+
+def under_autocast(m, x):
+    with torch.autocast("cpu"):
+        return m.b(m.a(x))
+
+
+def convolution():
+    layers = nn.Sequential(
+        nn.Conv1d(1, 2, 2, padding=1, bias=False), nn.BatchNorm1d(2), nn.MaxPool1d(2)
+    )
+    return Pair(lambda m, x: m.layers(m.a(x)[:, None]), layers=layers)
+
+
+FEATURES = {
+    "constant [0.0, -inf": lambda: Pair(
+        lambda m, x: m.a(x)[:, :2] * torch.tensor([0, -torch.inf]).exp()
+    ),
+    "%constant = input": lambda: Pair(lambda m, x: m.a(x) * torch.tensor([0.01] * 300).sum()),
+    "sym.mul": lambda: Pair(lambda m, x: m.a(x).view(x.shape[0] * WIDTH) / x.shape[0] ** 0.5),
+    "control.cond": lambda: Pair(
+        lambda m, x: torch.cond(x.sum() > 0, m.a, m.b, (x,)) + m.a(m.b(x))
+    ),
+    "batch_norm": convolution,
+    "dtype=bf16": lambda: Pair(under_autocast),
+}
+
+
+@pytest.mark.parametrize("feature", FEATURES)
+def test_graphs_hold(feature):
+    model = train_like_one_process(FEATURES[feature], varying_batch, ["zero3", "simplify"])
+    assert len(regraft.report(model).graphs) == 2  # one for the first size, and one for all others
+    assert feature in regraft.report(model).graphs[1]
+
+
+def test_buffers_and_random_draws_follow_eager():
+    model = Pair(lambda m, x: m.norm(torch.dropout(m.a(x), 0.5, True)), norm=nn.BatchNorm1d(WIDTH))
+    reference = copy.deepcopy(model)
+    for each in (regraft.compile(model), reference):
+        torch.manual_seed(0)
+        squared(each, None).backward()
+    torch.testing.assert_close(model.state_dict(), reference.state_dict())
+    torch.testing.assert_close(model.a.weight.grad, reference.a.weight.grad)
+
+
+def test_a_function_that_cannot_be_expressed_runs_uncompiled_and_right():
+    def forward(m, x):
+        return checkpoint(lambda x: torch.dropout(m.a(x), 0.5, True), x, use_reentrant=False)
+
+    def loss(model, generator):
+        torch.manual_seed(generator.initial_seed())
+        return squared(model, generator)
+
+    with pytest.warns(UserWarning, match="leaves a function uncompiled"):
+        model = train_like_one_process(lambda: Pair(forward), loss)
+    assert regraft.report(model).uncompiled
+
+
+def test_capture_leaves_the_model_and_the_generator_as_they_were():
+    model = Pair(lambda m, x: m.norm(torch.dropout(m.a(x), 0.5, True)), norm=nn.BatchNorm1d(WIDTH))
+    x = torch.randn(4, WIDTH)
+    before = copy.deepcopy(model.state_dict()), torch.get_rng_state()
+    assert regraft.capture(model, x) == regraft.capture(model, x)
+    torch.testing.assert_close((model.state_dict(), torch.get_rng_state()), before)
+    assert type(model) is Pair
+
+
+def test_capture_holds_every_graph_of_a_broken_forward():
+    def forward(m, x):
+        x = m.a(x)
+        torch._dynamo.graph_break()
+        return m.b(x)
+
+    first, second = regraft.capture(Pair(forward), torch.ones(4, WIDTH)).split("\ngraph ")[1:]
+    assert 'param "a.weight"' in first
+    assert 'param "b.weight"' in second
+
+
+def test_backend_rewrites_a_function():
+    def function(x):
+        y = x.neg().neg().sin()
+        return y, y.detach()
+
+    backend = regraft.backend(["simplify"])
+    x = torch.randn(3, requires_grad=True)
+    y, detached = torch.compile(function, backend=backend)(x)
+    y.sum().backward()
+    torch.testing.assert_close(x.grad, x.cos())
+    assert not detached.requires_grad
+    assert regraft.report(backend).fired["cancel_neg"] >= 1
+
+
+def test_any_registered_operator_can_stand_in_a_replacement(tmp_path):
+    (tmp_path / "my.rules").write_text(
+        "rule fuse: aten.mul.Tensor(x, aten.sigmoid(x)) => testing.gate(x)"
+    )
+    backend = regraft.backend([tmp_path / "my.rules"])
+    x = torch.randn(3, 4).t()
+    result = torch.compile(lambda x: x * x.sigmoid(), backend=backend, dynamic=True)(x)
+    torch.testing.assert_close(result, nn.functional.silu(x))
+    assert "= testing.gate(" in regraft.report(backend).graphs[0]
+
+
+def test_a_guard_is_dropped_in_a_nested_body_too():
+    def body(x):
+        with torch.cuda.device(-1):
+            return x.sin()
+
+    backend = regraft.backend([])
+    torch.compile(lambda x: checkpoint(body, x, use_reentrant=False), backend=backend)(
+        torch.ones(2)
+    )
+    assert regraft.report(backend).fired == {"drop_idle_guard": 1}
+
+
+def test_a_guard_that_must_stay_is_not_handed_to_aot_autograd():
+    graph = torch.fx.Graph()
+    x = graph.placeholder("x")
+    before = graph.call_function(torch.cuda._exchange_device, (1,))
+    y = graph.call_function(torch.ops.testing.gate.default, (x,))
+    graph.call_function(torch.cuda._maybe_exchange_device, (before,))
+    graph.output((y,))
+    backend = regraft.backend([])
+    with (
+        pytest.warns(UserWarning, match="device guard"),
+        pytest.raises(torch._dynamo.exc.SkipFrame),
+    ):
+        backend(torch.fx.GraphModule(nn.Module(), graph), [torch.ones(2)])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"rules": ["zero4"]}, "did you mean 'zero3'"),
+        ({"options": {"min_shard": 0}}, "no given rule set has an option 'min_shard'"),
+        ({"options": {"world": 2}}, "the mesh's size, 1"),
+        ({"executor": "other"}, "there is no executor 'other'"),
+    ],
+)
+def test_a_refused_compile_leaves_the_model_alone(arguments, message):
+    model = Pair()
+    with pytest.raises(regraft.Error, match=message):
+        regraft.compile(model, **arguments)
+    assert type(model) is Pair
+
+
+def test_misuse_is_a_clear_error(tmp_path):
+    model = regraft.compile(Pair())
+    with pytest.raises(regraft.Error, match="already compiled"):
+        regraft.compile(model)
+    with pytest.raises(regraft.Error, match="cannot be copied"):
+        copy.deepcopy(model)
+    with pytest.raises(regraft.Error, match="takes a model from"):
+        regraft.report(Pair())
+    with pytest.raises(regraft.Error, match="would place parameters"):
+        regraft.backend(["zero3"])
+    (tmp_path / "my.rules").write_text(
+        'stage layout rule r once: p @ param(_) => tag p placement = "shard"'
+    )
+    with pytest.raises(regraft.Error, match=r"disagree on whether a\.weight is sharded"):
+        squared(regraft.compile(Pair(), [tmp_path / "my.rules"]), None)

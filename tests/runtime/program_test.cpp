@@ -1,0 +1,203 @@
+#include "runtime/program.hpp"
+
+#include <ATen/core/Tensor.h>
+#include <ATen/ops/arange.h>
+#include <ATen/ops/ones.h>
+#include <torch/library.h>
+
+#undef CHECK  // LibTorch's
+#include "ir/text.hpp"
+#include "support/catch.hpp"
+#include "support/fixtures.hpp"
+
+namespace regraft::testing {
+namespace {
+
+using namespace runtime;
+using Log = std::vector<std::string>;
+
+/// A double for two ranks that hold equal data. An output is written only on completion, so that
+/// reading it early shows.
+class MirrorTransport final : public Transport {
+ public:
+  explicit MirrorTransport(Log& log) : log_(log) {}
+  int size() const override { return 2; }
+  Completion all_gather(const at::Tensor& out, const at::Tensor& in) override {
+    return later(out, in.flatten().repeat(2).view_as(out));
+  }
+  Completion reduce_scatter(const at::Tensor& out, const at::Tensor& in) override {
+    return later(out, in.chunk(2)[1].mul(2));
+  }
+  Completion all_reduce(const at::Tensor& in_place) override {
+    return later(in_place, in_place.mul(2));
+  }
+  Completion all_to_all(const at::Tensor& out, const at::Tensor& in) override {
+    return later(out, in.clone());
+  }
+
+ private:
+  Completion later(const at::Tensor& out, const at::Tensor& result) {
+    log_.emplace_back("start");
+    out.fill_(-1);
+    return [this, out, result] {
+      log_.emplace_back("finish");
+      out.copy_(result);
+    };
+  }
+  Log& log_;
+};
+
+/// A double that runs tasks at once and logs the dependencies that it is told of.
+class RecordingStreams final : public Streams {
+ public:
+  explicit RecordingStreams(Log& log) : log_(log) {}
+  void launch(Lane /*lane*/, std::function<void()> task) override { task(); }
+  Event record(Lane lane) override { return {static_cast<std::size_t>(lane)}; }
+  void wait(Lane lane, Event event) override {
+    static constexpr std::array kNames{"compute", "gather", "reduce"};
+    log_.push_back(
+        concat(kNames.at(static_cast<std::size_t>(lane)), " after ", kNames.at(event.index)));
+  }
+
+ private:
+  Log& log_;
+};
+
+struct Run {
+  explicit Run(std::string_view body, std::string_view declarations = "")
+      : module(read(graph_file(body, declarations))),
+        program(module, module.graphs.back(), {true}) {}
+  Program::Values forward(Program::Values inputs) {
+    return program.forward(std::move(inputs), transport, streams);
+  }
+  Program::Values backward(Program::Values inputs) {
+    return program.backward(std::move(inputs), transport, streams);
+  }
+
+  Module module;
+  Program program;
+  Log log;
+  MirrorTransport transport{log};
+  RecordingStreams streams{log};
+};
+
+std::vector<float> elements(const c10::IValue& value) {
+  const at::Tensor tensor = value.toTensor().contiguous();
+  return {tensor.data_ptr<float>(), tensor.data_ptr<float>() + tensor.numel()};
+}
+
+at::Tensor counting(std::int64_t count) { return at::arange(count, at::kFloat); }
+
+c10::weak_intrusive_ptr<c10::StorageImpl>& watched() {
+  static c10::weak_intrusive_ptr<c10::StorageImpl> storage{c10::intrusive_ptr<c10::StorageImpl>()};
+  return storage;
+}
+
+TORCH_LIBRARY(probe, library) {
+  library.def("watch(Tensor x) -> ()",
+              [](const at::Tensor& x) { watched() = x.storage().getWeakStorageImpl(); });
+  library.def("freed() -> bool", [] { return watched().expired(); });
+}
+
+}  // namespace
+
+TEST_CASE("forward hands backward what it needs") {
+  Run run(R"(
+    %x = input : f32[s0]
+    %n = aten.sym_size.int(%x, 0) : int<s0>
+    %y = aten.mul.Tensor(%x, %x) : f32[s0]
+    return %y, none
+  backward:
+    %dy = input : f32[s0]
+    %twice = sym.mul(%n, 2) : int<2*s0>
+    %g = aten.addcmul(%dy, %dy, %x, value=%twice) : f32[s0]
+    grad %x = %g)");
+  CHECK(run.program.saved() == std::vector<std::string>{"x", "n"});
+  const auto outputs = run.forward({counting(3)});
+  CHECK(elements(outputs[0]) == std::vector<float>{0, 1, 4});
+  CHECK(outputs[1].isNone());
+  CHECK(elements(run.backward({outputs[2], outputs[3], at::ones(3)})[0]) ==
+        std::vector<float>{1, 7, 13});
+}
+
+TEST_CASE("numbers, lists and constants take the forms that boxed calls need") {
+  const auto outputs = Run(R"(
+    %x = input : f32[4]
+    %half = aten.mul.Tensor(%x, 0.5) : f32[4]
+    %a, %b = aten.split.Tensor(%half, 2) : f32[2], f32[2]
+    %rows = sym.floordiv(-3, -2) : int
+    %c = aten.cat([%b, %a]) : f32[4]
+    %v = aten.view(%c, [%rows, -1]) : f32[1, 4]
+    %i = constant [3, 0] : i64[2]
+    %y = aten.index.Tensor(%v, [none, %i]) : f32[1, 2]
+    return %y)")
+                           .forward({counting(4)});
+  CHECK(elements(outputs[0]) == std::vector<float>{0.5, 1});
+}
+
+TEST_CASE("a buffer is freed at its last use through any view") {
+  const auto outputs = Run(R"(
+    %x = input : f32[4]
+    %a = aten.neg(%x) : f32[4]
+    probe.watch(%a)
+    %v = aten.view(%a, [2, 2]) : f32[2, 2]
+    %early = probe.freed() : bool
+    %y = aten.sum(%v) : f32[]
+    %late = probe.freed() : bool
+    return %early, %late)",
+                           "op probe.watch(Tensor x) -> ()\nop probe.freed() -> bool\n")
+                           .forward({counting(4)});
+  CHECK_FALSE(outputs[0].toBool());
+  CHECK(outputs[1].toBool());
+}
+
+TEST_CASE("collectives overlap, pad and average, and order their lanes") {
+  Run run(R"(
+    %shard = input : f32[2]
+    %whole = input : f32[3]
+    %g = comm.all_gather(%shard, world=2, rows=3) : f32[3]
+    %r = comm.reduce_scatter(%whole, world=2, reduce="mean") : f32[2]
+    %full = comm.wait(%g) : f32[3]
+    %mean = comm.wait(%r) : f32[2]
+    return %full, %mean)");
+  const auto outputs = run.forward({counting(2), counting(3)});
+  CHECK(elements(outputs[0]) == std::vector<float>{0, 1, 0});
+  CHECK(elements(outputs[1]) == std::vector<float>{2, 0});
+  CHECK(run.log == Log{"gather after compute", "start", "reduce after compute", "start", "finish",
+                       "compute after gather", "finish", "compute after reduce"});
+}
+
+TEST_CASE("a collective that forward starts for backward is finished in between") {
+  Run run(R"(
+    %x = input : f32[2]
+    %r = comm.all_reduce(%x) : f32[2]
+    return
+  backward:
+    %sum = comm.wait(%r) : f32[2]
+    grad %x = %sum)");
+  const at::Tensor x = counting(2);
+  CHECK(elements(run.backward(run.forward({x}))[0]) == std::vector<float>{0, 2});
+  CHECK(elements(x) == std::vector<float>{0, 1});
+}
+
+TEST_CASE("what cannot run is an error that names it") {
+  using Catch::Matchers::ContainsSubstring;
+  CHECK_THROWS_WITH(Run("my.f()\nreturn", "op my.f() -> ()\n"),
+                    ContainsSubstring("no kernel for my.f"));
+  CHECK_THROWS_WITH(Run("probe.watch()\nreturn", "op probe.watch() -> ()\n"),
+                    ContainsSubstring("does not fit"));
+  const auto running = [](const std::string& lines) {
+    Run("%x = input : f32[2]\n" + lines).forward({counting(2)});
+  };
+  CHECK_THROWS_WITH(running("%y = aten.neg(%x) : f32[3]\nreturn"),
+                    ContainsSubstring("%y is f32[2], but the graph declares f32[3]"));
+  CHECK_THROWS_WITH(running("%y = aten.view(%x, [3]) : f32[3]\nreturn"),
+                    ContainsSubstring("while running %y = aten.view(%x, [3])"));
+  CHECK_THROWS_WITH(running("%g = comm.all_gather(%x, world=4, rows=8) : f32[8]\n%y = "
+                            "comm.wait(%g) : f32[8]\nreturn"),
+                    ContainsSubstring("planned for 4 ranks, but runs on 2"));
+  CHECK_THROWS_WITH(running("%y = sym.mod(1, 0) : int\nreturn"),
+                    ContainsSubstring("division by zero"));
+}
+
+}  // namespace regraft::testing
