@@ -20,6 +20,8 @@ dependencies:
   - nlohmann_json=3.12
   - pybind11=3.0
   - clang-tools=22.1
+  - clangxx=22.1
+  - compiler-rt=22.1
   - pytest=9.1
   - ruff=0.16
   - mypy=1.20

@@ -31,7 +31,15 @@ def passes(unit: dict[str, str], build: Path, cache: Path) -> bool:
     stamp = cache / fingerprint(unit, build)
     if stamp.exists():
         return True
-    command = ["clang-tidy", "--quiet", "-p", str(build), unit["file"]]
+    # The build's compiler searches its own environment's headers without being told.
+    headers = Path(sys.prefix, "include")
+    command = [
+        "clang-tidy",
+        "--quiet",
+        f"-p={build}",
+        f"--extra-arg=-isystem{headers}",
+        unit["file"],
+    ]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     if done.returncode != 0:
         print(done.stdout or done.stderr, flush=True)

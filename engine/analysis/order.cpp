@@ -4,8 +4,8 @@
 #include <boost/graph/breadth_first_search.hpp>
 #include <boost/graph/filtered_graph.hpp>
 #include <boost/unordered/unordered_flat_map.hpp>
+#include <vector>
 
-#include "analysis/storage.hpp"
 #include "ir/boost_graph.hpp"
 
 namespace regraft {
@@ -26,18 +26,19 @@ bool disturbs(const Operator& actor, const Operator& other, std::span<const std:
 }
 
 /// An unfinished operation goes on reading its operands until its wait.
-bool touches(const Graph& graph, NodeId node, ValueId storage) {
+bool touches(const Graph& graph, Storage& storage, NodeId node, ValueId owner) {
   return std::ranges::any_of(graph.operands(node), [&](UseId use) {
     const ValueId operand = graph.value(use);
-    return base(graph, operand) == storage ||
-           (graph.op(node).traits.waits && touches(graph, graph.definition(operand), storage));
+    return storage.base(operand) == owner ||
+           (graph.op(node).traits.waits &&
+            touches(graph, storage, graph.definition(operand), owner));
   });
 }
 
-bool overwrites(const Graph& graph, NodeId writer, NodeId other) {
+bool overwrites(const Graph& graph, Storage& storage, NodeId writer, NodeId other) {
   return std::ranges::any_of(graph.operands(writer), [&](UseId use) {
     return (graph.parameter(use).kind.written || graph.op(writer).traits.releases) &&
-           touches(graph, other, base(graph, graph.value(use)));
+           touches(graph, storage, other, storage.base(graph.value(use)));
   });
 }
 
@@ -60,8 +61,30 @@ bool effects_conflict(const Operator& a, const Operator& b, std::span<const std:
   return disturbs(a, b, ignored) || disturbs(b, a, ignored);
 }
 
-bool storage_conflicts(const Graph& graph, NodeId a, NodeId b) {
-  return overwrites(graph, a, b) || overwrites(graph, b, a);
+bool storage_conflicts(const Graph& graph, Storage& storage, NodeId a, NodeId b) {
+  return overwrites(graph, storage, a, b) || overwrites(graph, storage, b, a);
+}
+
+bool sized_alike_on_all_ranks(const Graph& graph, ValueId value) {
+  constexpr int kMostLookedAt = 64;
+  const auto pins_size = [&graph](UseId use) {
+    const Operator& op = graph.op(graph.user(use));
+    return op.role == Role::grad
+               ? graph.op(graph.definition(graph.argument(graph.user(use), 0).as<ValueId>()))
+                         .role == Role::param
+               : op.traits.collective;
+  };
+  std::vector<ValueId> pending{value};
+  for (int looked_at = 0; !pending.empty() && looked_at < kMostLookedAt; ++looked_at) {
+    const ValueId next = pending.back();
+    pending.pop_back();
+    const NodeId node = graph.definition(next);
+    if (graph.op(node).role == Role::param || graph.op(node).traits.collective) continue;
+    if (std::ranges::any_of(graph.uses(next), pins_size)) continue;
+    if (graph.operands(node).empty()) return false;
+    for (const UseId use : graph.operands(node)) pending.push_back(graph.value(use));
+  }
+  return pending.empty();
 }
 
 bool depends_on(const Graph& graph, NodeId node, NodeId source) {

@@ -4,6 +4,7 @@
 #include <span>
 #include <string>
 
+#include "analysis/storage.hpp"
 #include "ir/graph.hpp"
 
 namespace regraft {
@@ -18,10 +19,14 @@ bool has_effects(const Operator& op, std::span<const std::string> ignored);
 bool effects_conflict(const Operator& a, const Operator& b, std::span<const std::string> ignored);
 
 /// Whether one node writes or frees storage that the other touches.
-bool storage_conflicts(const Graph& graph, NodeId a, NodeId b);
+bool storage_conflicts(const Graph& graph, Storage& storage, NodeId a, NodeId b);
 
 /// Whether a chain of uses leads from `source` to `node`.
 bool depends_on(const Graph& graph, NodeId node, NodeId source);
+
+/// Whether all ranks are sure to agree on the value's size: it follows from parameters alone, or
+/// is that of a gradient or of a collective's operand or result.
+bool sized_alike_on_all_ranks(const Graph& graph, ValueId value);
 
 /// The nodes strictly between two nodes, which may be given in either order.
 inline auto between(const Graph& graph, NodeId a, NodeId b) {

@@ -60,6 +60,16 @@ bool same_strides(const List& shape, const List& a, const List& b) {
   return true;
 }
 
+bool overlap_free(const Layout& layout) {
+  const auto order = dimension_order(layout);
+  if (!order || std::ssize(*order) != std::ranges::count_if(layout.shape, std::not_fn(is_one)))
+    return false;
+  return std::ranges::adjacent_find(*order, [&layout](std::size_t outer, std::size_t inner) {
+           return !at_least(size_of(layout.strides[outer]),
+                            size_of(layout.strides[inner]) * size_of(layout.shape[inner]));
+         }) == order->end();
+}
+
 std::optional<List> broadcast(const List& a, const List& b) {
   if (a.size() < b.size()) return broadcast(b, a);
   List shape = a;

@@ -21,6 +21,9 @@ List contiguous_strides(const List& shape);
 /// Whether both put every element at the same offset. The stride of a size of 1 is irrelevant.
 bool same_strides(const List& shape, const List& a, const List& b);
 
+/// Whether no two indices lead to one element, as they do in an expanded tensor.
+bool overlap_free(const Layout& layout);
+
 std::optional<List> broadcast(const List& a, const List& b);
 
 /// The strides of a view with another shape, if one exists.

@@ -2,85 +2,133 @@
 
 #include <algorithm>
 #include <boost/container/small_vector.hpp>
+#include <ranges>
 
 namespace regraft {
-namespace {
 
-/// Calls `visit` with each use of the storage until it returns true, and says whether it did.
-bool any_use(const Graph& graph, ValueId value, const auto& visit) {
-  boost::container::small_vector<ValueId, 8> pending{base(graph, value)};
+void Storage::walk(ValueId value, const auto& visit) const {
+  boost::container::small_vector<ValueId, 8> pending{value};
   while (!pending.empty()) {
     const ValueId viewed = pending.back();
     pending.pop_back();
-    for (const UseId use : graph.uses(viewed)) {
-      if (visit(use)) return true;
-      if (graph.parameter(use).kind.alias.empty()) continue;
-      for (const ValueId result : graph.results(graph.user(use))) {
-        if (aliased_use(graph, result) == use) pending.push_back(result);
+    for (const UseId use : graph_.uses(viewed)) {
+      visit(use);
+      if (graph_.parameter(use).kind.alias.empty()) continue;
+      for (const ValueId result : graph_.results(graph_.user(use))) {
+        if (aliased_use(graph_, result) == use) pending.push_back(result);
       }
     }
   }
-  return false;
 }
 
-ValueId certain_base(const Graph& graph, ValueId value) {
-  while (const UseId use = aliased_use(graph, value)) {
-    const Traits& traits = graph.op(graph.user(use)).traits;
-    if (!traits.view && !traits.waits && !graph.parameter(use).kind.written) break;
-    value = graph.value(use);
-  }
-  return value;
-}
-
-}  // namespace
-
-ValueId base(const Graph& graph, ValueId value) {
-  while (const UseId use = aliased_use(graph, value)) value = graph.value(use);
-  return value;
-}
-
-bool same_storage(const Graph& graph, ValueId a, ValueId b) {
-  return certain_base(graph, a) == certain_base(graph, b);
-}
-
-std::vector<ValueId> aliases(const Graph& graph, ValueId value) {
-  std::vector<ValueId> all{base(graph, value)};
-  for (const UseId use : storage_uses(graph, value)) {
-    for (const ValueId result : graph.results(graph.user(use))) {
-      if (aliased_use(graph, result) == use) all.push_back(result);
+std::vector<ValueId> Storage::aliases(ValueId value) {
+  std::vector<ValueId> all{base(value)};
+  walk(all.front(), [&](UseId use) {
+    for (const ValueId result : graph_.results(graph_.user(use))) {
+      if (aliased_use(graph_, result) == use) all.push_back(result);
     }
-  }
-  std::ranges::stable_sort(all, [&graph](ValueId a, ValueId b) {
-    return graph.precedes(graph.definition(a), graph.definition(b));
+  });
+  std::ranges::stable_sort(all, [this](ValueId a, ValueId b) {
+    return graph_.precedes(graph_.definition(a), graph_.definition(b));
   });
   return all;
 }
 
-std::vector<UseId> storage_uses(const Graph& graph, ValueId value) {
+std::vector<UseId> Storage::uses(ValueId value) {
   std::vector<UseId> all;
-  any_use(graph, value, [&all](UseId use) {
-    all.push_back(use);
-    return false;
-  });
+  walk(base(value), [&all](UseId use) { all.push_back(use); });
   return all;
 }
 
-bool external(const Graph& graph, ValueId value) {
-  return graph.op(graph.definition(base(graph, value))).role != Role::call;
+std::span<const UseId> Storage::writes(ValueId value) {
+  if (graph_.mutating_nodes() == 0) return {};
+  return summary(value).writes;
 }
 
-bool escapes(const Graph& graph, ValueId value) {
-  return any_use(graph, value,
-                 [&graph](UseId use) { return graph.op(graph.user(use)).role != Role::call; });
+std::span<const UseId> Storage::releases(ValueId value) {
+  if (graph_.mutating_nodes() == 0) return {};
+  return summary(value).releases;
 }
 
-std::vector<NodeId> writers(const Graph& graph, ValueId value) {
-  std::vector<NodeId> all;
-  if (graph.mutating_nodes() == 0) return all;
-  for (const UseId use : storage_uses(graph, value)) {
-    if (graph.parameter(use).kind.written) all.push_back(graph.user(use));
+void Storage::touched(NodeId node) {
+  if (summaries_.empty() || !graph_.op(node).mutates()) return;
+  for (const UseId use : graph_.operands(node)) {
+    if (notable(use)) summaries_.erase(base(graph_.value(use)));
   }
-  return all;
+}
+
+void Storage::redirected(UseId use, ValueId before) {
+  const bool carries_storage = !graph_.parameter(use).kind.alias.empty();
+  if (!carries_storage && !notable(use)) return;
+  const Roots from = roots(before);
+  const Roots to = roots(graph_.value(use));
+  if (from.possible == to.possible && from.certain == to.certain) return;
+
+  bool changes_summaries = notable(use);
+  const auto forget_results = [this](NodeId node) {
+    for (const ValueId result : graph_.results(node)) {
+      if (result.index < roots_.size()) roots_[result.index] = {};
+    }
+  };
+  forget_results(graph_.user(use));
+  for (const ValueId result : graph_.results(graph_.user(use))) {
+    if (aliased_use(graph_, result) != use) continue;
+    walk(result, [&](UseId below) {
+      changes_summaries = changes_summaries || notable(below);
+      forget_results(graph_.user(below));
+    });
+  }
+  if (!changes_summaries) return;
+  summaries_.erase(from.possible);
+  summaries_.erase(to.possible);
+}
+
+Storage::Roots Storage::roots(ValueId value) {
+  Roots found{value, value};
+  boost::container::small_vector<std::pair<ValueId, UseId>, 8> path;
+  while (const UseId use = aliased_use(graph_, found.possible)) {
+    if (found.possible.index < roots_.size() && roots_[found.possible.index].possible) {
+      found = roots_[found.possible.index];
+      break;
+    }
+    path.emplace_back(found.possible, use);
+    found = {graph_.value(use), graph_.value(use)};
+  }
+  if (!path.empty()) roots_.resize(graph_.value_capacity());
+  for (const auto& [view, use] : path | std::views::reverse) {
+    const Traits& traits = graph_.op(graph_.user(use)).traits;
+    if (!traits.view && !traits.waits && !graph_.parameter(use).kind.written) found.certain = view;
+    roots_[view.index] = found;
+  }
+  return found;
+}
+
+const Storage::Summary& Storage::summary(ValueId value) {
+  static const Summary nothing;
+  constexpr std::size_t kWorthRemembering = 16;  // uses
+
+  const ValueId owner = base(value);
+  if (const auto known = summaries_.find(owner); known != summaries_.end()) return known->second;
+  Summary found;
+  std::size_t visited = 0;
+  walk(owner, [&](UseId use) {
+    ++visited;
+    const Operator& op = graph_.op(graph_.user(use));
+    if (graph_.parameter(use).kind.written) found.writes.push_back(use);
+    if (op.traits.releases) found.releases.push_back(use);
+    if (op.role != Role::call) found.escapes.push_back(use);
+  });
+  const bool empty = found.writes.empty() && found.releases.empty() && found.escapes.empty();
+  if (empty && visited < kWorthRemembering) return nothing;
+  std::ranges::sort(found.writes, [this](UseId a, UseId b) {
+    return graph_.precedes(graph_.user(a), graph_.user(b));
+  });
+  return summaries_.emplace(owner, std::move(found)).first->second;
+}
+
+bool Storage::notable(UseId use) const {
+  const Operator& op = graph_.op(graph_.user(use));
+  return graph_.parameter(use).kind.written || op.traits.releases || op.role != Role::call;
 }
 
 }  // namespace regraft

@@ -46,7 +46,9 @@ std::shared_ptr<const RuleSet> load(const RuleArguments& arguments, const Source
     }
     return text;
   };
-  return load_rules(request);
+  auto rules = load_rules(request);
+  for (const Diagnostic& warning : rules->warnings) std::cerr << render(warning) << '\n';
+  return rules;
 }
 
 void print_order(const RuleSet& rules) {
@@ -58,7 +60,7 @@ void print_order(const RuleSet& rules) {
   }
   for (const auto& [name, value] : rules.options)
     out += concat("option ", name, " = ", to_string(value), "\n");
-  Output("-", out).publish();
+  Output("-", std::move(out)).publish();
 }
 
 }  // namespace
@@ -76,7 +78,7 @@ void rewrite_command(const RewriteArguments& arguments) {
   clock.lap();
   const Report report = rewrite(module, *rules);
   stats["rewrite_seconds"] = clock.lap();
-  const std::string after = print(module);
+  std::string after = print(module);
   stats["print_seconds"] = clock.lap();
   stats["fired"] = report.fired;
   for (const auto* notes : {&report.skipped, &report.refusals}) {
@@ -86,15 +88,16 @@ void rewrite_command(const RewriteArguments& arguments) {
   // All files are written before any is put in place, so that a failure leaves them as they were.
   std::vector<Output> outputs;
   if (!arguments.stats.empty()) outputs.emplace_back(arguments.stats, stats.dump(2) + "\n");
-  if (!arguments.diff || arguments.output != "-") outputs.emplace_back(arguments.output, after);
   if (arguments.diff) {
     outputs.emplace_back(
         "-", unified_diff(before, after, arguments.graph, arguments.graph + " (rewritten)"));
   }
+  if (!arguments.diff || arguments.output != "-")
+    outputs.emplace_back(arguments.output, std::move(after));
   for (Output& output : outputs) output.publish();
 }
 
-void check_command(const CheckArguments& arguments) {
+bool check_command(const CheckArguments& arguments) {
   Sources sources;
   RuleArguments given = arguments.rules;
   std::vector<std::string_view> graphs;
@@ -108,6 +111,7 @@ void check_command(const CheckArguments& arguments) {
   const auto rules = load(given, sources, graphs);
   for (const std::string_view graph : graphs) read_module(sources, graph, rules->dialects);
   if (!given.sets.empty()) print_order(*rules);
+  return rules->warnings.empty();
 }
 
 }  // namespace regraft::cli

@@ -27,6 +27,7 @@ struct CheckArguments {
 };
 
 void rewrite_command(const RewriteArguments& arguments);
-void check_command(const CheckArguments& arguments);
+/// Gives false if there were warnings.
+bool check_command(const CheckArguments& arguments);
 
 }  // namespace regraft::cli

@@ -53,10 +53,11 @@ int run(std::span<char*> words) {
   check.add_option("inputs", checking.inputs, "Rule sets, dialect files and .graph files");
   add_rule_options(check, checking.rules);
   check.footer("Example: regraft check zero3 my.rules step.graph");
-  check.callback([&checking] {
+  int status = 0;
+  check.callback([&checking, &status] {
     if (checking.inputs.empty() && checking.rules.sets.empty())
       throw CLI::RequiredError("A set or a graph");
-    check_command(checking);
+    if (!check_command(checking)) status = kBadInput;
   });
 
   // Listed for the help. They were handed over above.
@@ -68,7 +69,7 @@ int run(std::span<char*> words) {
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? 0 : kWrongUsage;
   }
-  return 0;
+  return status;
 }
 
 }  // namespace

@@ -69,12 +69,12 @@ void hand_over_to_python(std::span<char*> arguments) {
                .hint = "set REGRAFT_PYTHON to a Python that has PyTorch and regraft"});
 }
 
-Output::Output(std::string path, std::string_view text) : path_(std::move(path)) {
+Output::Output(std::string path, std::string text) : path_(std::move(path)) {
   struct stat existing{};
   const bool exists = path_ != "-" && stat(path_.c_str(), &existing) == 0;
   if (exists && S_ISDIR(existing.st_mode)) fail(EISDIR);
   if (path_ == "-" || (exists && !S_ISREG(existing.st_mode))) {
-    pending_ = text;
+    pending_ = std::move(text);
     return;
   }
   if (exists && access(path_.c_str(), W_OK) != 0) fail(errno);

@@ -18,7 +18,7 @@ std::filesystem::path standard_folder();
 /// beside it at once, and `publish` renames it into place. Both throw an `Error`.
 class Output {
  public:
-  Output(std::string path, std::string_view text);
+  Output(std::string path, std::string text);
   Output(Output&& other) noexcept;
   ~Output();
 

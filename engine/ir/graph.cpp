@@ -30,25 +30,19 @@ NodeId Graph::gradient(ValueId target) const {
   return found == gradients_.end() ? NodeId() : found->second;
 }
 
-std::string_view Graph::name(ValueId value) const { return names_[at(value).name]; }
-
-ValueId Graph::find_value(std::string_view name) const {
-  const auto found = values_by_name_.find(name);
-  return found == values_by_name_.end() ? ValueId() : found->second;
-}
-
-void Graph::set_name(ValueId value, std::string name) {
-  at(value).name = static_cast<std::uint32_t>(names_.size());
-  values_by_name_.emplace(names_.emplace_back(std::move(name)), value);
-}
-
 void Graph::transfer_name(ValueId from, ValueId to) {
   at(to).name = std::exchange(at(from).name, 0);
-  values_by_name_[name(to)] = to;
+  names_.set_owner(at(to).name, to);
 }
 
 ValueNamer Graph::namer() const {
   return [this](ValueId value) { return name(value); };
+}
+
+void Graph::reserve(std::size_t nodes) {
+  nodes_.reserve(nodes_.size() + nodes);
+  values_.reserve(values_.size() + nodes);
+  slots_.reserve(slots_.size() + (3 * nodes));
 }
 
 NodeId Graph::insert(const Operator& op, std::span<const Term> arguments,
@@ -107,9 +101,16 @@ void Graph::set_type(ValueId value, const Term& type) { at(value).type = intern(
 void Graph::set_tags(NodeId node, const Tags& tags) { at(node).tags = intern(tags.term()); }
 
 Graph::TermIndex Graph::intern(const Term& term) {
+  if (term.is<None>()) return 0;
+  if (const auto known = indices_by_identity_.find(term.identity());
+      known != indices_by_identity_.end()) {
+    return known->second;
+  }
   const auto [entry, added] =
       term_indices_.try_emplace(term, static_cast<TermIndex>(terms_.size()));
   if (added) terms_.push_back(term);
+  if (added && term.identity() != nullptr)
+    indices_by_identity_.emplace(term.identity(), entry->second);
   return entry->second;
 }
 

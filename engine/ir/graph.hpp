@@ -16,6 +16,7 @@
 #include <vector>
 
 #include "ir/chain.hpp"
+#include "ir/name_table.hpp"
 #include "ir/operator.hpp"
 #include "ir/stage.hpp"
 #include "ir/tags.hpp"
@@ -65,7 +66,10 @@ class Graph {
   // What a node is.
 
   const Operator& op(NodeId node) const { return *at(node).op; }
-  Term argument(NodeId node, std::size_t index) const { return read(slot(node, index)); }
+  Term argument(NodeId node, std::size_t index) const {
+    const UseId use = slot(node, index);
+    return holds_value(use) ? Term(value(use)) : read(use);
+  }
   /// One term for each parameter of the operator, defaults included.
   List arguments(NodeId node) const;
   Tags tags(NodeId node) const { return Tags(terms_[at(node).tags]); }
@@ -113,13 +117,17 @@ class Graph {
 
   // Names, without their `%`. A new value has none.
 
-  std::string_view name(ValueId value) const;
+  /// The text is valid until a value is named.
+  std::string_view name(ValueId value) const { return names_.text(at(value).name); }
   /// The value that has the name, or had it last.
-  ValueId find_value(std::string_view name) const;
+  ValueId find_value(std::string_view name) const { return names_.owner(name); }
   /// No value may have had the name.
-  void set_name(ValueId value, std::string name);
+  void set_name(ValueId value, std::string_view name) { at(value).name = names_.add(name, value); }
   void transfer_name(ValueId from, ValueId to);
   ValueNamer namer() const;
+
+  /// Makes room for about so many more nodes.
+  void reserve(std::size_t nodes);
 
   // Edits. They check nothing: that is the job of the verifier and of the rewriter.
 
@@ -147,7 +155,7 @@ class Graph {
   struct Value {
     NodeId definition;
     TermIndex type;
-    std::uint32_t name = 0;
+    NameTable::Offset name = 0;
     UseId first_use = {};
   };
   struct Slot {
@@ -183,10 +191,11 @@ class Graph {
   std::size_t mutating_ = 0;
   std::size_t strided_ = 0;
 
-  std::deque<Term> terms_{Term()};  // deques, so that references outlive later insertions
+  std::deque<Term> terms_{Term()};  // a deque, so that references outlive later insertions
   boost::unordered_flat_map<Term, TermIndex> term_indices_{{Term(), 0}};
-  std::deque<std::string> names_{""};
-  boost::unordered_flat_map<std::string_view, ValueId> values_by_name_;
+  /// Spares hashing the content of a term that is a copy of an interned one.
+  boost::unordered_flat_map<const void*, TermIndex> indices_by_identity_;
+  NameTable names_;
   boost::unordered_flat_map<ValueId, NodeId> gradients_;
 };
 

@@ -44,6 +44,7 @@ std::span<const TraitFlag> trait_flags() {
       {"strided", &Traits::strided},
       {"async", &Traits::async},
       {"waits", &Traits::waits},
+      {"collective", &Traits::collective},
       {"releases", &Traits::releases},
   });
   return kFlags;

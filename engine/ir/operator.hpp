@@ -50,6 +50,8 @@ struct Traits {
   /// Its result is unfinished until one operator that `waits` has taken it.
   bool async = false;
   bool waits = false;
+  /// All ranks must run it, in the same order.
+  bool collective = false;
   /// It frees the storage of its argument.
   bool releases = false;
   /// The classes of hidden state that it changes, and those that it only reads.

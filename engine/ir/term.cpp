@@ -63,34 +63,40 @@ void print_tensor(std::string& out, const TensorType& type) {
 
 }  // namespace
 
-Term::Term(std::string text) : data_(std::make_shared<const std::string>(std::move(text))) {}
-Term::Term(Word word) : data_(std::make_shared<const Word>(std::move(word))) {}
-Term::Term(GraphName name) : data_(std::make_shared<const GraphName>(std::move(name))) {}
-Term::Term(List items) : data_(std::make_shared<const List>(std::move(items))) {}
-Term::Term(TensorType type) : data_(std::make_shared<const TensorType>(std::move(type))) {}
+template <class T>
+void Term::own(T content) {
+  auto shared = std::make_shared<const T>(std::move(content));
+  data_ = shared.get();
+  owner_ = std::move(shared);
+}
+
+Term::Term(std::string text) { own(std::move(text)); }
+Term::Term(Word word) { own(std::move(word)); }
+Term::Term(GraphName name) { own(std::move(name)); }
+Term::Term(List items) { own(std::move(items)); }
+Term::Term(TensorType type) { own(std::move(type)); }
 
 Term::Term(Size size) {
   if (const auto constant = size.constant()) {
     data_ = *constant;
   } else {
-    data_ = std::make_shared<const Size>(std::move(size));
+    own(std::move(size));
   }
 }
 
-bool operator==(const Term& a, const Term& b) {
-  if (a.data_.index() != b.data_.index()) return false;
+bool Term::equal_content(const Term& other) const {
   return std::visit(
-      [&b]<class T>(const T& left) {
-        const T& right = std::get<T>(b.data_);
-        if constexpr (std::same_as<T, double>) {
-          return same_float(left, right);
-        } else if constexpr (Term::kInline<T>) {
-          return left == right;
-        } else {
+      [&other]<class T>(const T& left) {
+        const T& right = std::get<T>(other.data_);
+        if constexpr (std::is_pointer_v<T>) {
           return left == right || *left == *right;
+        } else if constexpr (std::same_as<T, double>) {
+          return same_float(left, right);
+        } else {
+          return left == right;
         }
       },
-      a.data_);
+      data_);
 }
 
 std::size_t hash_value(const Term& term) {

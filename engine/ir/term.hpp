@@ -29,24 +29,16 @@ struct Unknown {
   friend bool operator==(Unknown, Unknown) = default;
 };
 
-/// A type or a literal that a dialect declares: `f32`, `ptr<i32>`, `cuda:1`.
-struct Word {
-  std::string name;
-  List parameters = {};
-  friend bool operator==(const Word&, const Word&) = default;
-};
-
 /// Another graph of the same module.
 struct GraphName {
   std::string name;
   friend bool operator==(const GraphName&, const GraphName&) = default;
 };
 
+struct Word;
 struct TensorType;
 
 class Term {
-  template <class T>
-  using Shared = std::shared_ptr<const T>;
   template <class T, class... Options>
   static constexpr bool kOneOf = (std::same_as<T, Options> || ...);
   template <class T>
@@ -74,8 +66,8 @@ class Term {
     if constexpr (kInline<T>) {
       return std::get_if<T>(&data_);
     } else {
-      const auto* shared = std::get_if<Shared<T>>(&data_);
-      return shared != nullptr ? shared->get() : nullptr;
+      const auto* shared = std::get_if<const T*>(&data_);
+      return shared != nullptr ? *shared : nullptr;
     }
   }
 
@@ -85,7 +77,7 @@ class Term {
     if constexpr (kInline<T>) {
       return std::get<T>(data_);
     } else {
-      return *std::get<Shared<T>>(data_);
+      return *std::get<const T*>(data_);
     }
   }
 
@@ -95,14 +87,34 @@ class Term {
   }
 
   /// Structural equality. `1` differs from `1.0`, and `0.0` from `-0.0`; a NaN equals itself.
-  friend bool operator==(const Term& a, const Term& b);
+  friend bool operator==(const Term& a, const Term& b) {
+    if (a.data_.index() != b.data_.index()) return false;
+    return a.owner_ || a.is<double>() ? a.equal_content(b) : a.data_ == b.data_;
+  }
   friend std::size_t hash_value(const Term& term);
 
+  /// The address of a compound term's content, which its copies share. Null for any other term.
+  const void* identity() const { return owner_.get(); }
+
  private:
+  template <class T>
+  void own(T content);
+  bool equal_content(const Term& other) const;
+
+  // The owner is kept apart so that the variant is trivial, which makes copies several times
+  // cheaper.
   std::variant<None, Unknown, bool, std::int64_t, double, ValueId, NodeId, UseId,
-               Shared<std::string>, Shared<Word>, Shared<GraphName>, Shared<List>,
-               Shared<TensorType>, Shared<Size>>
+               const std::string*, const Word*, const GraphName*, const List*, const TensorType*,
+               const Size*>
       data_;
+  std::shared_ptr<const void> owner_;
+};
+
+/// A type or a literal that a dialect declares: `f32`, `ptr<i32>`, `cuda:1`.
+struct Word {
+  std::string name;
+  List parameters = {};
+  friend bool operator==(const Word&, const Word&) = default;
 };
 
 inline constexpr std::string_view kDefaultDevice = "cpu";

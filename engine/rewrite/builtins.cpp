@@ -38,11 +38,19 @@ NodeId Call::node(std::size_t index) const {
   return found;
 }
 
+void Call::reads_sizes(const Term& argument) const {
+  if (scene_.observations == nullptr) return;
+  if (const auto* value = argument.get<ValueId>()) scene_.observations->sizes.push_back(*value);
+  if (const auto* items = argument.get<List>()) {
+    for (const Term& item : *items) reads_sizes(item);
+  }
+}
+
 const Builtin* find_builtin(std::string_view name, std::size_t arity) {
   const Builtin* found = nullptr;
   for (const auto family : families()) {
     for (const Builtin& builtin : family) {
-      if (builtin.name == name && (found == nullptr || builtin.arity == arity)) found = &builtin;
+      if (builtin.name == name && (found == nullptr || builtin.arity() == arity)) found = &builtin;
     }
   }
   return found;
@@ -56,14 +64,10 @@ std::vector<std::string> builtin_names() {
   return names;
 }
 
-NodeId node_of(const Graph& graph, const Term& term) {
-  if (const auto* value = term.get<ValueId>()) return graph.definition(*value);
-  if (const auto* use = term.get<UseId>()) return graph.user(*use);
-  return term.is<NodeId>() ? term.as<NodeId>() : NodeId();
-}
-
-Term handle(const Graph& graph, NodeId node) {
-  return graph.result_count(node) == 1 ? Term(graph.result(node)) : Term(node);
+bool inspects_graph(const Builtin& builtin) {
+  const auto same = [&builtin](const Builtin& other) { return &other == &builtin; };
+  return std::ranges::any_of(graph_builtins(), same) || builtin.name.ends_with("strides") ||
+         builtin.name == "contiguous" || builtin.name == "text";
 }
 
 Term known_size(const Graph& graph, const Term& term) {
@@ -77,7 +81,7 @@ Term both(const Term& a, const Term& b) { return a == Term(true) || b == Term(fa
 
 Term either(const Term& a, const Term& b) { return a == Term(false) || b == Term(true) ? b : a; }
 
-const Term& truth(const Graph& graph, const Term& term) {
+Term truth(const Graph& graph, const Term& term) {
   if (!term.is<bool>() && !term.is<Unknown>()) throw Misuse("true or false", term, graph);
   return term;
 }

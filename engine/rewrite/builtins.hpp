@@ -1,6 +1,8 @@
 // The functions that the rule language provides. docs/rules.md lists them for users.
 #pragma once
 
+#include <algorithm>
+#include <array>
 #include <functional>
 #include <span>
 #include <stdexcept>
@@ -8,17 +10,32 @@
 #include <string_view>
 #include <vector>
 
-#include "ir/dialects.hpp"
-#include "ir/graph.hpp"
+#include "ir/module.hpp"
+#include "rewrite/sort.hpp"
 
 namespace regraft {
 
-/// What a function may look at.
+class Storage;
+class Twins;
+
+/// What a rule has relied on, beyond the nodes that its patterns matched.
+struct Observations {
+  /// The values whose sizes it has read.
+  std::vector<ValueId> sizes;
+  /// The nodes whose results it takes to be what they computed.
+  std::vector<NodeId> nodes;
+};
+
+/// What a function may look at. The pointers are null only where the graph has no values.
 struct Scene {
   const Graph& graph;
   const Dialects& dialects;
+  const Module* module = nullptr;
+  Storage* storage = nullptr;
+  Twins* twins = nullptr;
   /// A list of sizes, or unknown.
   std::function<Term(ValueId)> strides = {};
+  Observations* observations = nullptr;
 };
 
 /// An argument of the wrong sort, which is a mistake in the rule. A question that merely has no
@@ -40,6 +57,8 @@ class Call {
   const std::string& text(std::size_t index) const;
   ValueId value(std::size_t index) const;
   NodeId node(std::size_t index) const;
+  /// Notes that the answer depends on the sizes of the values in an argument.
+  void reads_sizes(const Term& argument) const;
 
  private:
   const Scene& scene_;
@@ -47,11 +66,18 @@ class Call {
 };
 
 struct Builtin {
+  static constexpr std::size_t kMostArguments = 3;
+
   std::string_view name;
-  std::size_t arity;
+  std::array<Sort, kMostArguments> parameters;
+  Sort result;
   Term (*apply)(const Call&);
   /// It is called even with an unknown argument. Otherwise that makes the result unknown.
   bool takes_unknown = false;
+
+  std::size_t arity() const {
+    return static_cast<std::size_t>(std::ranges::find(parameters, 0) - parameters.begin());
+  }
 };
 
 std::span<const Builtin> arithmetic_builtins();
@@ -62,13 +88,21 @@ std::span<const Builtin> graph_builtins();
 /// The function of that name and arity, else one of that name, else null.
 const Builtin* find_builtin(std::string_view name, std::size_t arity);
 std::vector<std::string> builtin_names();
+/// Whether the function looks at more of the graph than its arguments' types.
+bool inspects_graph(const Builtin& builtin);
 
 /// The node that a term stands for: a node itself, a value's definition or a use's user. Absent
 /// for any other term.
-NodeId node_of(const Graph& graph, const Term& term);
+inline NodeId node_of(const Graph& graph, const Term& term) {
+  if (const auto* value = term.get<ValueId>()) return graph.definition(*value);
+  if (const auto* use = term.get<UseId>()) return graph.user(*use);
+  return term.is<NodeId>() ? term.as<NodeId>() : NodeId();
+}
 
 /// How rules see a node: as its result if it has exactly one, else as the node.
-Term handle(const Graph& graph, NodeId node);
+inline Term handle(const Graph& graph, NodeId node) {
+  return graph.result_count(node) == 1 ? Term(graph.result(node)) : Term(node);
+}
 
 /// The size that a value of the type `int<size>` holds. Any other term is returned as it is.
 Term known_size(const Graph& graph, const Term& term);
@@ -79,6 +113,6 @@ Term equal(const Graph& graph, const Term& a, const Term& b);
 Term both(const Term& a, const Term& b);
 Term either(const Term& a, const Term& b);
 /// Returns the term, or throws `Misuse` if it is not a truth value.
-const Term& truth(const Graph& graph, const Term& term);
+Term truth(const Graph& graph, const Term& term);
 
 }  // namespace regraft

@@ -8,6 +8,11 @@
 namespace regraft {
 namespace {
 
+using namespace sort;
+
+constexpr Sort kArithmetic = kNumeric | kTruth;
+constexpr Sort kSummable = kArithmetic | kText | kList;
+
 /// A number that only the running program knows, or a tensor in a slot that may hold a number.
 bool undetermined(const Term& term) { return term.is<Unknown>() || term.is<ValueId>(); }
 
@@ -103,35 +108,62 @@ bool scalar_value(const Graph& graph, const Term& term) {
 }
 
 constexpr std::array kBuiltins = std::to_array<Builtin>({
-    {"+", 2, add},
-    {"-", 2, arithmetic<std::minus<>>},
-    {"-", 1, negate},
-    {"*", 2, arithmetic<std::multiplies<>>},
-    {"/", 2, divide},
-    {"//", 2,
+    {"+", {kSummable, kSummable}, kNumber | kText | kList, add},
+    {"-", {kArithmetic, kArithmetic}, kNumber, arithmetic<std::minus<>>},
+    {"-", {kArithmetic}, kNumber, negate},
+    {"*", {kArithmetic, kArithmetic}, kNumber, arithmetic<std::multiplies<>>},
+    {"/", {kArithmetic, kArithmetic}, kNumber, divide},
+    {"//",
+     {kArithmetic, kArithmetic},
+     kNumber,
      [](const Call& c) {
        return whole_division(c, [](auto a, auto b) { return floordiv(a, b); });
      }},
-    {"%", 2,
+    {"%",
+     {kArithmetic, kArithmetic},
+     kNumber,
      [](const Call& c) { return whole_division(c, [](auto a, auto b) { return mod(a, b); }); }},
-    {"min", 2,
+    {"min",
+     {kArithmetic, kArithmetic},
+     kNumber,
      [](const Call& c) {
        return numeric(
            c.graph(), c[0], c[1], [](auto a, auto b) { return min(a, b); }, std::ranges::min);
      }},
-    {"max", 2,
+    {"max",
+     {kArithmetic, kArithmetic},
+     kNumber,
      [](const Call& c) {
        return numeric(
            c.graph(), c[0], c[1], [](auto a, auto b) { return max(a, b); }, std::ranges::max);
      }},
-    {"==", 2, [](const Call& c) { return equal(c.graph(), c[0], c[1]); }},
-    {"!=", 2, [](const Call& c) { return opposite(equal(c.graph(), c[0], c[1])); }},
-    {"<", 2, [](const Call& c) { return less(c.graph(), c[0], c[1]); }},
-    {">", 2, [](const Call& c) { return less(c.graph(), c[1], c[0]); }},
-    {"<=", 2, [](const Call& c) { return at_most(c.graph(), c[0], c[1]); }},
-    {">=", 2, [](const Call& c) { return at_most(c.graph(), c[1], c[0]); }},
-    {"not", 1, [](const Call& c) { return opposite(truth(c.graph(), c[0])); }},
-    {"provable", 1, [](const Call& c) { return Term(truth(c.graph(), c[0]) == Term(true)); }, true},
+    {"==", {kAny, kAny}, kTruth, [](const Call& c) { return equal(c.graph(), c[0], c[1]); }},
+    {"!=",
+     {kAny, kAny},
+     kTruth,
+     [](const Call& c) { return opposite(equal(c.graph(), c[0], c[1])); }},
+    {"<",
+     {kArithmetic, kArithmetic},
+     kTruth,
+     [](const Call& c) { return less(c.graph(), c[0], c[1]); }},
+    {">",
+     {kArithmetic, kArithmetic},
+     kTruth,
+     [](const Call& c) { return less(c.graph(), c[1], c[0]); }},
+    {"<=",
+     {kArithmetic, kArithmetic},
+     kTruth,
+     [](const Call& c) { return at_most(c.graph(), c[0], c[1]); }},
+    {">=",
+     {kArithmetic, kArithmetic},
+     kTruth,
+     [](const Call& c) { return at_most(c.graph(), c[1], c[0]); }},
+    {"not", {kTruth}, kTruth, [](const Call& c) { return opposite(truth(c.graph(), c[0])); }},
+    {"provable",
+     {kTruth},
+     kTruth,
+     [](const Call& c) { return Term(truth(c.graph(), c[0]) == Term(true)); },
+     true},
 });
 
 }  // namespace

@@ -4,10 +4,13 @@
 
 #include "analysis/order.hpp"
 #include "analysis/storage.hpp"
+#include "analysis/twins.hpp"
 #include "rewrite/builtins.hpp"
 
 namespace regraft {
 namespace {
+
+using namespace sort;
 
 /// The uses of a value, of a node's results, or of a list of these. A literal has none.
 void collect_uses(const Graph& graph, const Term& of, std::vector<UseId>& all) {
@@ -85,41 +88,103 @@ const Operator& op(const Call& call) { return call.graph().op(call.node(0)); }
 /// Asks about a value's storage. A number in a tensor's slot has none, which gives `otherwise`.
 Term of_storage(const Call& call, Term otherwise, auto question) {
   if (call[0].is<std::int64_t>() || call[0].is<double>() || call[0].is<bool>()) return otherwise;
-  return question(call.graph(), call.value(0));
+  return question(*call.scene().storage, call.value(0));
+}
+
+Term twin(const Call& call) {
+  const NodeId found = call.scene().twins->find(call.node(0));
+  if (!found) return None();
+  if (Observations* observations = call.scene().observations) observations->nodes.push_back(found);
+  return handle(call.graph(), found);
+}
+
+/// The operators that a nested graph calls, at any depth.
+Term nested_operators(const Call& call) {
+  if (!call[0].is<GraphName>() || call.scene().module == nullptr)
+    throw Misuse("a graph", call[0], call.graph());
+  std::vector<std::string> graphs{call[0].as<GraphName>().name};
+  List names;
+  for (std::size_t i = 0; i < graphs.size(); ++i) {
+    const Graph& body = *call.scene().module->find_graph(graphs[i]);
+    for (const NodeId node : body.nodes()) {
+      if (body.op(node).role == Role::call) names.emplace_back(body.op(node).name);
+      for (const Term& argument : body.arguments(node)) {
+        const auto* inner = argument.get<GraphName>();
+        if (inner != nullptr && std::ranges::count(graphs, inner->name) == 0)
+          graphs.push_back(inner->name);
+      }
+    }
+  }
+  return names;
 }
 
 constexpr std::array kBuiltins = std::to_array<Builtin>({
-    {"uses", 1, [](const Call& c) { return list_of(ordered_uses(c)); }},
-    {"users", 1, users},
-    {"single_use", 1, single_use},
-    {"value", 1, used_value},
-    {"grad", 1, gradient},
-    {"aliases", 1,
+    {"twin", {kNode}, kNode | kNone, twin},
+    {"operators", {kWord}, kList, nested_operators},
+    {"uses", {kNode | kList}, kList, [](const Call& c) { return list_of(ordered_uses(c)); }},
+    {"users", {kNode | kList}, kList, users},
+    {"single_use", {kNode | kList}, kTruth, single_use},
+    {"value", {kNode}, kNode, used_value},
+    {"grad", {kNode}, kNode | kNone, gradient},
+    {"aliases",
+     {kNode},
+     kList,
      [](const Call& c) {
-       return of_storage(c, List(),
-                         [](const Graph& g, ValueId v) { return list_of(aliases(g, v)); });
+       return of_storage(c, List(), [](Storage& s, ValueId v) { return list_of(s.aliases(v)); });
      }},
-    {"base", 1, [](const Call& c) { return of_storage(c, c[0], base); }},
-    {"escapes", 1, [](const Call& c) { return of_storage(c, false, escapes); }},
-    {"written", 1,
+    {"base",
+     {kNode},
+     kNode,
+     [](const Call& c) { return of_storage(c, c[0], std::mem_fn(&Storage::base)); }},
+    {"escapes",
+     {kNode},
+     kTruth,
      [](const Call& c) {
-       return of_storage(c, false,
-                         [](const Graph& g, ValueId v) { return !writers(g, v).empty(); });
+       return of_storage(c, false, [](Storage& s, ValueId v) { return !s.escapes(v).empty(); });
      }},
-    {"in_backward", 1, [](const Call& c) { return Term(c.graph().in_backward(c.node(0))); }},
-    {"precedes", 2, [](const Call& c) { return Term(c.graph().precedes(c.node(0), c.node(1))); }},
-    {"next", 1, [](const Call& c) { return neighbour(c, c.graph().next(c.node(0))); }},
-    {"previous", 1, [](const Call& c) { return neighbour(c, c.graph().previous(c.node(0))); }},
-    {"between", 2, nodes_between},
-    {"depends_on", 2,
+    {"written",
+     {kNode},
+     kTruth,
+     [](const Call& c) {
+       return of_storage(c, false, [](Storage& s, ValueId v) { return !s.writes(v).empty(); });
+     }},
+    {"in_backward",
+     {kNode},
+     kTruth,
+     [](const Call& c) { return Term(c.graph().in_backward(c.node(0))); }},
+    {"precedes",
+     {kNode, kNode},
+     kTruth,
+     [](const Call& c) { return Term(c.graph().precedes(c.node(0), c.node(1))); }},
+    {"next", {kNode}, kNode, [](const Call& c) { return neighbour(c, c.graph().next(c.node(0))); }},
+    {"previous",
+     {kNode},
+     kNode,
+     [](const Call& c) { return neighbour(c, c.graph().previous(c.node(0))); }},
+    {"between", {kNode, kNode}, kList, nodes_between},
+    {"depends_on",
+     {kNode, kNode},
+     kTruth,
      [](const Call& c) { return Term(depends_on(c.graph(), c.node(0), c.node(1))); }},
-    {"name", 1, name},
-    {"op", 1, [](const Call& c) { return Term(op(c).name); }},
-    {"arguments", 1, [](const Call& c) { return Term(c.graph().arguments(c.node(0))); }},
-    {"results", 1, [](const Call& c) { return Term(result_list(c.graph(), c.node(0))); }},
-    {"reads", 2, [](const Call& c) { return Term(op(c).reads(c.text(1))); }},
-    {"affects", 2, [](const Call& c) { return Term(op(c).affects(c.text(1))); }},
-    {"tag_of", 2, [](const Call& c) { return c.graph().tags(c.node(0)).get(c.text(1)); }},
+    {"name", {kNode}, kText, name},
+    {"op", {kNode}, kText, [](const Call& c) { return Term(op(c).name); }},
+    {"arguments",
+     {kNode},
+     kList,
+     [](const Call& c) { return Term(c.graph().arguments(c.node(0))); }},
+    {"results",
+     {kNode},
+     kList,
+     [](const Call& c) { return Term(result_list(c.graph(), c.node(0))); }},
+    {"reads", {kNode, kText}, kTruth, [](const Call& c) { return Term(op(c).reads(c.text(1))); }},
+    {"affects",
+     {kNode, kText},
+     kTruth,
+     [](const Call& c) { return Term(op(c).affects(c.text(1))); }},
+    {"tag_of",
+     {kNode, kText},
+     kAny,
+     [](const Call& c) { return c.graph().tags(c.node(0)).get(c.text(1)); }},
 });
 
 }  // namespace

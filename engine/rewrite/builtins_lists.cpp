@@ -9,6 +9,8 @@
 namespace regraft {
 namespace {
 
+using namespace sort;
+
 constexpr std::int64_t kLongestRange = 1'000'000;
 
 /// A position in a list, counted from its end if negative. Nothing if it is symbolic.
@@ -88,22 +90,32 @@ Term contains(const Call& call) {
 }
 
 constexpr std::array kBuiltins = std::to_array<Builtin>({
-    {"[]", 2, index},
-    {"[:]", 3, slice},
-    {"in", 2, contains},
-    {"len", 1, [](const Call& c) { return Term(std::ssize(c.list(0))); }},
-    {"first", 1, [](const Call& c) { return item(c.list(0), 0); }},
-    {"last", 1, [](const Call& c) { return item(c.list(0), std::ssize(c.list(0)) - 1); }},
-    {"reversed", 1, [](const Call& c) { return Term(List(c.list(0).rbegin(), c.list(0).rend())); }},
-    {"range", 1, range},
-    {"sum", 1, [](const Call& c) { return fold(c, "+", 0); }},
-    {"product", 1, [](const Call& c) { return fold(c, "*", 1); }},
-    {"all", 1, all},
-    {"any", 1, any},
-    {"none", 1, none},
-    {"matches", 2,
+    {"[]", {kList | kNode, kNumeric}, kAny, index},
+    {"[:]", {kList, kNumeric | kNone, kNumeric | kNone}, kList, slice},
+    {"in", {kAny, kList | kText}, kTruth, contains},
+    {"len", {kList}, kNumber, [](const Call& c) { return Term(std::ssize(c.list(0))); }},
+    {"first", {kList}, kAny, [](const Call& c) { return item(c.list(0), 0); }},
+    {"last",
+     {kList},
+     kAny,
+     [](const Call& c) { return item(c.list(0), std::ssize(c.list(0)) - 1); }},
+    {"reversed",
+     {kList},
+     kList,
+     [](const Call& c) { return Term(List(c.list(0).rbegin(), c.list(0).rend())); }},
+    {"range", {kNumber}, kList, range},
+    {"sum", {kList}, kNumber, [](const Call& c) { return fold(c, "+", 0); }},
+    {"product", {kList}, kNumber, [](const Call& c) { return fold(c, "*", 1); }},
+    {"all", {kList}, kTruth, all},
+    {"any", {kList}, kTruth, any},
+    {"none", {kList}, kTruth, none},
+    {"matches",
+     {kText, kText},
+     kTruth,
      [](const Call& c) { return Term(fnmatch(c.text(1).c_str(), c.text(0).c_str(), 0) == 0); }},
-    {"text", 1,
+    {"text",
+     {kAny},
+     kText,
      [](const Call& c) {
        return c[0].is<std::string>() ? c[0] : to_string(c[0], c.graph().namer());
      }},

@@ -7,6 +7,8 @@
 namespace regraft {
 namespace {
 
+using namespace sort;
+
 Term or_unknown(const std::optional<List>& answer) { return answer ? Term(*answer) : Unknown(); }
 
 Term type_of(const Graph& graph, const Term& term) {
@@ -130,22 +132,33 @@ Term elementwise(const Call& call) {
   return or_unknown(elementwise_strides(operands, shape.as<List>()));
 }
 
+/// Wraps a function whose answer tells something of its first argument's sizes.
+template <Term (*Function)(const Call&)>
+Term sized(const Call& call) {
+  call.reads_sizes(call[0]);
+  return Function(call);
+}
+
+Term type(const Call& call) { return type_of(call.graph(), call[0]); }
+
+Term shape(const Call& call) { return shape_of(call.graph(), call[0]); }
+
 constexpr std::array kBuiltins = std::to_array<Builtin>({
-    {"type", 1, [](const Call& c) { return type_of(c.graph(), c[0]); }},
-    {"kind", 1, kind},
-    {"dtype", 1, of_tensor<dtype>},
-    {"device", 1, of_tensor<device>},
-    {"bytes", 1, of_tensor<bytes>},
-    {"strides", 1, of_tensor<strides>},
-    {"shape", 1, [](const Call& c) { return shape_of(c.graph(), c[0]); }},
-    {"rank", 1, rank},
-    {"parameters", 1, parameters},
-    {"contiguous", 1, contiguous},
-    {"tensor", 3, tensor},
-    {"broadcast", 1, broadcast_all},
-    {"dense_strides", 1, dense},
-    {"reshaped_strides", 2, reshaped},
-    {"elementwise_strides", 1, elementwise},
+    {"type", {kTyped | kNone}, kWord | kNone, sized<type>},
+    {"kind", {kTyped | kNone}, kText, kind},
+    {"dtype", {kTyped}, kWord, of_tensor<dtype>},
+    {"device", {kTyped}, kWord, of_tensor<device>},
+    {"bytes", {kTyped}, kNumber, sized<of_tensor<bytes>>},
+    {"strides", {kNode}, kList, sized<of_tensor<strides>>},
+    {"shape", {kTyped}, kList, sized<shape>},
+    {"rank", {kTyped}, kNumber, rank},
+    {"parameters", {kTyped}, kList, parameters},
+    {"contiguous", {kNode}, kTruth, contiguous},
+    {"tensor", {kWord, kList, kWord}, kWord, tensor},
+    {"broadcast", {kList}, kList, sized<broadcast_all>},
+    {"dense_strides", {kList}, kList, dense},
+    {"reshaped_strides", {kNode, kList}, kList, sized<reshaped>},
+    {"elementwise_strides", {kList}, kList, sized<elementwise>},
 });
 
 }  // namespace

@@ -14,10 +14,27 @@ using Form = ast::Expr::Form;
 
 constexpr std::size_t kLargestFrame = 10'000;
 
-void require_arity(const ast::Expr& call, std::size_t arity) {
-  if (call.children.size() == arity) return;
-  throw Fault(call.where, concat("'", call.where, "' takes ", counted(arity, "argument"), ", not ",
-                                 call.children.size()));
+void require_sort(const Code& code, Sort wanted) {
+  if ((code.sort & wanted) != 0) return;
+  throw Fault(code.where,
+              concat("expected ", describe(wanted), ", but this is ", describe(code.sort)));
+}
+
+/// A comparison of things that can never be equal is a mistake, as in `dtype(x) == "f32"`.
+void require_comparable(const Code& comparison) {
+  const auto widened = [](Sort given) -> Sort {
+    constexpr Sort kScalar = sort::kNumeric | sort::kTruth;
+    return (given & kScalar) != 0 ? given | kScalar : given;
+  };
+  const Sort left = comparison.operands[0].sort;
+  const Sort right = comparison.operands[1].sort;
+  if ((widened(left) & widened(right)) != 0 || ((left | right) & sort::kNone) != 0) return;
+  throw Fault(comparison.where,
+              concat("this compares ", describe(left), " with ", describe(right)));
+}
+
+Code constant(Where where, const Term& value) {
+  return {.where = where, .value = value, .sort = sort_of(value)};
 }
 
 /// A negative number is a minus sign before a number, and patterns need it as one constant.
@@ -53,88 +70,108 @@ std::vector<const ast::Expr*> arguments_of(const Operator& op, const ast::Expr& 
   }
 }
 
-Slot Checker::reserve(std::size_t count) {
-  return static_cast<Slot>(std::exchange(frame_size_, frame_size_ + count));
+void require_arity(const ast::Expr& call, std::size_t arity) {
+  if (call.children.size() == arity) return;
+  throw Fault(call.where, concat("'", call.where, "' takes ", counted(arity, "argument"), ", not ",
+                                 call.children.size()));
 }
 
-void Checker::bind(std::string_view name, Slot slot) { variables_.emplace_back(name, slot); }
+Slot Checker::reserve(std::size_t count, Sort holds) {
+  slots_.resize(slots_.size() + count, {holds});
+  return static_cast<Slot>(slots_.size() - count);
+}
 
-Slot Checker::define(Where name) {
-  if (const auto earlier = find_name(name); earlier && earlier->form == Code::Form::variable) {
+void Checker::bind(std::string_view name, Slot slot) { variables_.push_back({name, slot, true}); }
+
+Slot Checker::define(Where name, Sort holds) {
+  if (std::ranges::count(variables_, name, &Variable::name) > 0) {
     throw Fault(name, concat("'", name, "' is already bound"));
   }
-  bind(name, reserve());
-  return variables_.back().second;
+  bind(name, reserve(1, holds));
+  return variables_.back().slot;
 }
 
-Code Checker::action(const ast::Expr& expr) {
+void Checker::leave(std::size_t mark) {
+  for (const Variable& variable : variables_ | std::views::drop(mark)) {
+    if (variable.used || variable.name.starts_with('_')) continue;
+    environment_.warn({variable.name, concat("'", variable.name, "' is never used"),
+                       "write _ to match anything"});
+  }
+  variables_.resize(mark);
+}
+
+Code Checker::action(const ast::Expr& expr, Sort wanted) {
   may_build_ = true;
-  return check(expr);
+  Code code = check(expr);
+  require_sort(code, wanted);
+  return code;
 }
 
-Code Checker::query(const ast::Expr& expr) {
+Code Checker::query(const ast::Expr& expr, Sort wanted) {
   const bool before = std::exchange(may_build_, false);
   Code code = check(expr);
   may_build_ = before;
+  require_sort(code, wanted);
   return code;
 }
 
 Code Checker::check(const ast::Expr& expr) {
-  if (frame_size_ > kLargestFrame) {
+  if (frame_size() > kLargestFrame) {
     throw Fault(expr.where,
                 concat("a rule holds at most ", kLargestFrame, " variables and arguments"));
   }
-  const auto builtin = [&](std::string_view name) {
-    const Builtin* found = find_builtin(name, expr.children.size());
-    return with_operands({.form = Code::Form::builtin, .builtin = found}, expr);
-  };
   switch (expr.form) {
     case Form::literal: return check_literal(expr);
     case Form::name: return check_name(expr.where);
     case Form::call: return check_call(expr);
-    case Form::list: return with_operands({.form = Code::Form::list}, expr);
-    case Form::index: return builtin("[]");
-    case Form::slice: return builtin("[:]");
-    case Form::conditional:
+    case Form::list: return with_operands({.form = Code::Form::list, .sort = sort::kList}, expr);
+    case Form::index: return check_builtin(*find_builtin("[]", 2), expr);
+    case Form::slice: return check_builtin(*find_builtin("[:]", 3), expr);
+    case Form::conditional: {
       if (expr.children.size() != 3) throw Fault(expr.where, "this 'if' has no 'else'");
-      return with_operands({.form = Code::Form::conditional}, expr);
+      Code code = with_operands({.form = Code::Form::conditional}, expr);
+      require_sort(code.operands[1], sort::kTruth);
+      code.sort = code.operands[0].sort | code.operands[2].sort;
+      return code;
+    }
     case Form::comprehension:
     case Form::test: return check_search(expr);
     case Form::typed: {
+      if (expr.children[0].form != Form::call) return check(expr.children[0]);
       Code code = check_build(expr.children[0]);
-      code.operands.push_back(query(expr.children[1]));
+      code.operands.push_back(query(expr.children[1], sort::kWord | sort::kList));
       return code;
     }
-    default:
-      throw Fault(expr.where,
-                  concat("'", expr.form == Form::named ? "@" : "..", "' belongs in a pattern"));
+    default: throw Fault(expr.where, "this belongs in a pattern");
   }
 }
 
-std::optional<Code> Checker::find_name(Where name) const {
-  for (const auto& [variable, slot] : variables_ | std::views::reverse) {
-    if (variable == name) return Code{.form = Code::Form::variable, .where = name, .slot = slot};
+std::optional<Code> Checker::find_name(Where name) {
+  for (Variable& variable : variables_ | std::views::reverse) {
+    if (variable.name != name) continue;
+    variable.used = true;
+    return Code{.form = Code::Form::variable,
+                .where = name,
+                .slot = variable.slot,
+                .sort = slots_[variable.slot].sort};
   }
-  const auto& options = environment_.scope.options;
-  if (const auto option = options.find(name); option != options.end()) {
-    return Code{.where = name, .value = option->second};
+  if (const auto option = scope_->options.find(name); option != scope_->options.end()) {
+    return constant(name, option->second);
   }
-  if (environment_.dialects.find_word(name) != nullptr) {
-    return Code{.where = name, .value = Word{std::string(name)}};
-  }
+  if (environment_.dialects.find_word(name) != nullptr)
+    return constant(name, Word{std::string(name)});
   return std::nullopt;
 }
 
-Code Checker::check_name(Where name) const {
+Code Checker::check_name(Where name) {
   if (auto code = find_name(name)) return *std::move(code);
   if (name == "_") throw Fault(name, "'_' belongs in a pattern");
   std::vector<std::string> known = environment_.dialects.word_names();
-  for (const auto& variable : variables_) known.emplace_back(variable.first);
-  for (const auto& option : environment_.scope.options) known.push_back(option.first);
+  for (const Variable& variable : variables_) known.emplace_back(variable.name);
+  for (const auto& option : scope_->options) known.push_back(option.first);
   std::string hint = suggest(name, known);
-  if (hint.empty() && !variables_.empty()) {
-    hint = "the variables here are " + join(variables_ | std::views::keys);
-  }
+  if (hint.empty() && !variables_.empty())
+    hint = "the variables here are " + join(variables_, ", ", &Variable::name);
   throw Fault(name, concat("'", name, "' is not bound"), hint);
 }
 
@@ -143,32 +180,37 @@ Code Checker::check_literal(const ast::Expr& expr) const {
     throw Fault(expr.where,
                 type_fault(expr.value, environment_.dialects).value_or("unknown literal"));
   }
-  return {.where = expr.where, .value = expr.value};
+  return constant(expr.where, expr.value);
 }
 
 Code Checker::check_call(const ast::Expr& expr) {
   const Where name = expr.where;
   if (name.find('.') != Where::npos) return check_build(expr);
-  if (const auto number = negative_literal(expr)) return {.where = name, .value = *number};
-  if (name == "and") return with_operands({.form = Code::Form::both}, expr);
-  if (name == "or") return with_operands({.form = Code::Form::either}, expr);
-
-  const auto& functions = environment_.scope.functions;
+  if (const auto number = negative_literal(expr)) return constant(name, *number);
+  if (name == "and" || name == "or") {
+    Code code = with_operands(
+        {.form = name == "and" ? Code::Form::both : Code::Form::either, .sort = sort::kTruth},
+        expr);
+    for (const Code& operand : code.operands) require_sort(operand, sort::kTruth);
+    return code;
+  }
+  const auto& functions = scope_->functions;
   if (const auto found = functions.find(name); found != functions.end()) {
     const Function& function = *found->second;
     require_arity(expr, function.arity);
     if (function.builds) note_build(name);
     call_depth_ = std::max(call_depth_, function.call_depth);
-    return with_operands({.form = Code::Form::function, .function = &function}, expr);
+    inspects_ = inspects_ || function.inspects;
+    return with_operands(
+        {.form = Code::Form::function, .function = &function, .sort = function.body.sort}, expr);
   }
-  if (const Builtin* builtin = find_builtin(name, expr.children.size())) {
-    require_arity(expr, builtin->arity);
-    return with_operands({.form = Code::Form::builtin, .builtin = builtin}, expr);
-  }
+  if (const Builtin* builtin = find_builtin(name, expr.children.size()))
+    return check_builtin(*builtin, expr);
   if (const WordDeclaration* word = environment_.dialects.find_word(name);
       word && word->is_type()) {
     require_arity(expr, name == "int" ? 1 : word->parameters.size());
-    return with_operands({.form = Code::Form::word, .value = Word{word->name}}, expr);
+    return with_operands({.form = Code::Form::word, .value = Word{word->name}, .sort = sort::kWord},
+                         expr);
   }
   std::vector<std::string> known = builtin_names();
   for (const auto& function : functions) known.push_back(function.first);
@@ -177,10 +219,21 @@ Code Checker::check_call(const ast::Expr& expr) {
               hint.empty() ? "an operator's name has a dot, as in dialect.name" : hint);
 }
 
+Code Checker::check_builtin(const Builtin& builtin, const ast::Expr& expr) {
+  require_arity(expr, builtin.arity());
+  Code code = with_operands(
+      {.form = Code::Form::builtin, .builtin = &builtin, .sort = builtin.result}, expr);
+  for (std::size_t i = 0; i < code.operands.size(); ++i)
+    require_sort(code.operands[i], builtin.parameters.at(i));
+  if (builtin.name == "==" || builtin.name == "!=") require_comparable(code);
+  inspects_ = inspects_ || inspects_graph(builtin);
+  return code;
+}
+
 Code Checker::check_build(const ast::Expr& expr) {
   const Operator& op = environment_.find_operator(expr.where);
   note_build(expr.where);
-  Code code{.form = Code::Form::build, .where = expr.where, .op = &op};
+  Code code{.form = Code::Form::build, .where = expr.where, .op = &op, .sort = sort::kNode};
   const auto given = arguments_of(op, expr, false);
   for (std::size_t i = 0; i < given.size(); ++i) {
     const Parameter& parameter = op.parameters[i];
@@ -188,23 +241,25 @@ Code Checker::check_build(const ast::Expr& expr) {
         given[i] != nullptr
             ? check(*given[i])
             : Code{.where = expr.where, .value = parameter.fallback.value_or(Term())});
-    check_constant(code.operands.back(), parameter);
+    check_argument(code.operands.back(), parameter);
   }
   return code;
 }
 
 Code Checker::check_search(const ast::Expr& expr) {
-  const std::size_t outer = variables_.size();
-  Code code{.form = Code::Form::test, .where = expr.where};
+  const std::size_t outer = mark();
+  Code code{.form = Code::Form::test, .where = expr.where, .sort = sort::kTruth};
   if (expr.form == Form::test) {
     binding(Step::Form::let, expr.children[1], expr.children[0], code.steps);
   } else {
     code.form = Code::Form::comprehension;
+    code.sort = sort::kList;
     binding(Step::Form::each, expr.children[1], expr.children[2], code.steps);
-    code.steps.push_back({.form = Step::Form::where, .code = query(expr.children[3])});
+    code.steps.push_back(
+        {.form = Step::Form::where, .code = query(expr.children[3], sort::kTruth)});
     code.operands.push_back(check(expr.children[0]));
   }
-  variables_.resize(outer);
+  leave(outer);
   return code;
 }
 
@@ -225,7 +280,8 @@ void Checker::note_build(Where where) {
   builds_ = true;
 }
 
-void Checker::check_constant(const Code& code, const Parameter& parameter) const {
+void Checker::check_argument(const Code& code, const Parameter& parameter) const {
+  if (code.form != Code::Form::constant) require_sort(code, sort_of(parameter.kind));
   if (code.form != Code::Form::constant || code.value.is<Unknown>()) return;
   if (fits(parameter.kind, code.value, Graph({}), environment_.dialects)) return;
   throw Fault(code.where, concat("argument '", parameter.name, "' takes ",

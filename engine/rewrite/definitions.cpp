@@ -16,37 +16,97 @@ using ast::Verb;
 /// With the limit on nesting, this bounds the evaluator's recursion.
 constexpr std::size_t kLongestCallChain = 16;
 
+/// What the subject and the object of each edit must be.
+std::pair<Sort, Sort> sorts_of(Verb verb) {
+  using namespace sort;
+  switch (verb) {
+    case Verb::insert: return {kAny, kNode};
+    case Verb::clone:
+    case Verb::move: return {kNode, kNode};
+    case Verb::replace: return {kNode, kNode | kList};
+    case Verb::redirect: return {kNode | kList, kNode};
+    case Verb::retype: return {kNode, kWord};
+    case Verb::erase:
+    case Verb::tag: return {kNode, kAny};
+    default: return {kAny, kAny};
+  }
+}
+
 Action check_action(const ast::Action& syntax, Checker& checker) {
   Action action{syntax.verb, syntax.where, std::string(syntax.name)};
+  if (syntax.verb == Verb::each) {
+    const std::size_t outer = checker.mark();
+    checker.binding(Step::Form::each, *syntax.subject, *syntax.object, action.steps);
+    for (const ast::Action& inner : syntax.body)
+      action.body.push_back(check_action(inner, checker));
+    checker.leave(outer);
+    return action;
+  }
   action.after = syntax.after;
   const bool subject_builds = syntax.verb == Verb::let || syntax.verb == Verb::insert;
   const bool object_builds = syntax.verb == Verb::replace || syntax.verb == Verb::redirect;
-  action.subject = {.form = Code::Form::variable, .where = syntax.where, .slot = Rule::kRoot};
-  action.object = {.where = syntax.where, .value = true};
-  if (syntax.subject) {
-    action.subject =
-        subject_builds ? checker.action(*syntax.subject) : checker.query(*syntax.subject);
-  }
-  if (syntax.object) {
-    action.object = object_builds ? checker.action(*syntax.object) : checker.query(*syntax.object);
-  }
+  const auto part = [&checker](const ast::Expr& expr, bool builds, Sort wanted) {
+    return builds ? checker.action(expr, wanted) : checker.query(expr, wanted);
+  };
+  const auto [subject_sort, object_sort] = sorts_of(syntax.verb);
+  action.subject =
+      syntax.subject
+          ? part(*syntax.subject, subject_builds, subject_sort)
+          : Code{.form = Code::Form::variable, .where = syntax.where, .slot = Rule::kRoot};
+  action.object = syntax.object ? part(*syntax.object, object_builds, object_sort)
+                                : Code{.where = syntax.where, .value = true};
   if (subject_builds || syntax.verb == Verb::clone) {
-    action.slot = syntax.name.empty() ? checker.reserve() : checker.define(syntax.name);
+    action.slot =
+        syntax.name.empty() ? checker.reserve() : checker.define(syntax.name, action.subject.sort);
   }
   return action;
 }
 
-/// How many operators deep the pattern is.
-std::size_t pattern_depth(const std::vector<Step>& steps, std::size_t frame_size) {
-  std::vector<std::size_t> depths(frame_size);
-  std::size_t deepest = 0;
+/// `ensure name: PATTERN => CONDITION` is a rule that raises an error where the condition may fail.
+ast::Rule as_rule(const ast::Rule& ensure) {
+  using ast::Expr;
+  const ast::Action& claim = ensure.actions[0];
+  if (claim.subject || !claim.object)
+    throw Fault(claim.where, "'ensure' takes a condition after '=>'");
+  const auto call = [](Where function, Expr argument) {
+    return Expr{Expr::Form::call, function, {std::move(argument)}};
+  };
+  const Expr root{Expr::Form::name, "_root"};
+  const Expr lead{.value = concat("'", ensure.name, "' does not hold at ")};
+  ast::Rule rule = ensure;
+  rule.once = true;
+  rule.ensures = false;
+  rule.pattern = {Expr::Form::named, root.where, {ensure.pattern}};
+  rule.clauses.push_back(
+      {ast::Clause::Form::where, {}, call("not", call("provable", *claim.object))});
+  rule.actions[0] = {
+      Verb::error, claim.where, {}, Expr{Expr::Form::call, "+", {lead, call("name", root)}},
+      {},          false,       {}};
+  return rule;
+}
+
+/// Whether the steps only follow the root's arguments.
+bool structural(const std::vector<Step>& steps) {
+  return std::ranges::all_of(steps, [](const Step& step) {
+    const bool plain =
+        step.code.form == Code::Form::constant || step.code.form == Code::Form::variable;
+    return plain && step.form != Step::Form::where && step.form != Step::Form::each &&
+           std::ranges::all_of(step.branches, structural);
+  });
+}
+
+/// A root is a whole node, or one result where the pattern has no alternatives.
+void check_root(const std::vector<Step>& steps, Where where, bool in_alternative) {
   for (const Step& step : steps) {
-    const bool call = step.form == Step::Form::call;
-    const std::size_t depth = depths[step.slot] + (call ? 1 : 0);
-    std::fill_n(depths.begin() + step.first, call ? step.op->parameters.size() : step.count, depth);
-    deepest = std::max(deepest, depth);
+    if (step.slot != Rule::kRoot || step.form == Step::Form::where) continue;
+    if (step.form == Step::Form::equals || step.form == Step::Form::unpack) {
+      throw Fault(where, "a rule's pattern must be an operator call or a new variable",
+                  "an operator's name has a dot, as in dialect.name");
+    }
+    if (in_alternative && step.result)
+      throw Fault(step.code.where, "alternatives at the root cannot choose a result");
+    for (const auto& branch : step.branches) check_root(branch, where, true);
   }
-  return deepest;
 }
 
 Term read_option(std::string_view type, std::string text) {
@@ -68,39 +128,22 @@ bool has_option_type(std::string_view type, const Term& value) {
 }  // namespace
 
 Rule check_rule(const ast::Rule& syntax, Stage stage, const Environment& environment) {
+  if (syntax.ensures) return check_rule(as_rule(syntax), stage, environment);
   Rule rule{std::string(syntax.name), syntax.name, syntax.once, syntax.required};
   rule.changes = {syntax.changes.begin(), syntax.changes.end()};
   Checker checker(environment);
-  checker.pattern(syntax.pattern, checker.reserve(), rule.steps);
-  if (!rule.steps.empty()) {
-    if (rule.steps[0].form != Step::Form::call) {
-      throw Fault(syntax.pattern.where,
-                  "a rule's pattern must be an operator call or a new variable",
-                  "an operator's name has a dot, as in dialect.name");
-    }
-    rule.root = rule.steps[0].op;
-    rule.root_result = rule.steps[0].result;
-  }
-  rule.depth = pattern_depth(rule.steps, checker.frame_size());
-  for (const ast::Clause& clause : syntax.clauses) {
-    if (clause.form == ast::Clause::Form::where) {
-      rule.steps.push_back({.form = Step::Form::where, .code = checker.query(clause.value)});
-    } else {
-      const auto form = clause.form == ast::Clause::Form::let ? Step::Form::let : Step::Form::each;
-      checker.binding(form, clause.pattern, clause.value, rule.steps);
-    }
-  }
+  checker.match(syntax.pattern, checker.reserve(1, sort::kNode), rule.steps);
+  check_root(rule.steps, syntax.pattern.where, false);
+  if (!rule.steps.empty()) rule.root_result = rule.steps[0].result;
+  checker.clauses(syntax.clauses, rule.steps);
   for (const ast::Action& action : syntax.actions) {
     if (stage == Stage::layout && action.verb != Verb::tag && action.verb != Verb::error) {
       throw Fault(action.where, "a layout rule can only 'tag' a parameter or raise an 'error'");
     }
     rule.actions.push_back(check_action(action, checker));
   }
-  const auto structural = [](const Step& step) {
-    return step.form != Step::Form::where && step.form != Step::Form::let &&
-           step.form != Step::Form::each && step.code.operands.empty();
-  };
-  rule.local = std::ranges::all_of(rule.steps, structural) && !syntax.actions[0].subject;
+  checker.leave(0);
+  rule.local = structural(rule.steps) && !syntax.actions[0].subject;
   rule.frame_size = checker.frame_size();
   return rule;
 }
@@ -113,27 +156,35 @@ Function check_function(const ast::Function& syntax, const Environment& environm
     throw Fault(syntax.name,
                 concat("functions may call each other at most ", kLongestCallChain, " deep"));
   }
-  return {syntax.parameters.size(), checker.frame_size(), std::move(body), checker.builds(),
-          checker.call_depth() + 1};
+  return {syntax.parameters.size(), checker.frame_size(),     std::move(body),
+          checker.builds(),         checker.call_depth() + 1, checker.inspects()};
+}
+
+void check_pattern(const NamedPattern& pattern, const Environment& environment) {
+  Checker checker(environment);
+  std::vector<Step> steps;
+  checker.expand(pattern, checker.reserve(), steps);
 }
 
 void check_type_rule(const ast::TypeRule& syntax, const Operator& op,
                      const Environment& environment, TypeRule& rule) {
-  const auto add = [&](const std::optional<ast::Expr>& part, std::optional<Code>& code,
-                       bool typed) {
+  const auto add = [&](const std::optional<ast::Expr>& part, std::optional<Code>& code, Sort wanted,
+                       std::string_view extra) {
     if (!part) return;
     if (code) throw Fault(part->where, concat("this is already described for ", op.name));
     Checker checker(environment);
     for (const Parameter& parameter : op.parameters)
       checker.bind(parameter.name, checker.reserve());
-    const Slot result = checker.reserve();
-    if (typed) checker.bind("result", result);
-    code = checker.query(*part);
+    const Slot slot = checker.reserve();
+    if (!extra.empty()) checker.bind(extra, slot);
+    code = checker.query(*part, wanted);
     rule.frame_size = std::max(rule.frame_size, checker.frame_size());
+    rule.inspects = rule.inspects || (extra.empty() && checker.inspects());
   };
-  add(syntax.condition, rule.condition, false);
-  add(syntax.type, rule.type, false);
-  add(syntax.strides, rule.strides, true);
+  add(syntax.condition, rule.condition, sort::kTruth, "");
+  add(syntax.type, rule.type, sort::kWord | sort::kList | sort::kNone, "");
+  add(syntax.strides, rule.strides, sort::kList, "result");
+  add(syntax.region, rule.region, sort::kList, "part");
 }
 
 Term check_option(const ast::Option& syntax, const std::optional<std::string>& given,
@@ -148,10 +199,11 @@ Term check_option(const ast::Option& syntax, const std::optional<std::string>& g
   const Slot slot = checker.reserve();
   const Code fallback = checker.query(syntax.fallback);
   checker.bind(syntax.name, slot);
-  const Code condition = syntax.condition ? checker.query(*syntax.condition) : Code{.value = true};
+  const Code condition =
+      syntax.condition ? checker.query(*syntax.condition, sort::kTruth) : Code{.value = true};
 
   const Graph nothing({});
-  const Evaluator evaluator({nothing, environment.dialects});
+  Evaluator evaluator({nothing, environment.dialects});
   List frame(checker.frame_size());
   frame[slot] = normalized(kind, evaluator.evaluate(fallback, frame));
   if (!has_option_type(type, frame[slot])) {
@@ -169,7 +221,7 @@ Term check_option(const ast::Option& syntax, const std::optional<std::string>& g
                   type == "bytes" ? "write a size as in 4096, 64KiB or 1.5GiB" : "");
     }
   }
-  if (evaluator.condition(condition, frame) != Term(true)) {
+  if (evaluator.condition(condition, frame) != Outcome::yes) {
     throw Fault(condition.where,
                 concat("option '", syntax.name, "' cannot be ", to_string(frame[slot])));
   }

@@ -1,6 +1,7 @@
 #include "rewrite/editor.hpp"
 
 #include <algorithm>
+#include <bit>
 #include <ranges>
 #include <utility>
 
@@ -18,22 +19,31 @@ void Editor::begin(std::span<const std::string> changes) {
   journal_.first_new = graph_.node_capacity();
 }
 
-NodeId Editor::build(const Operator& op, List arguments, const std::optional<Term>& annotation,
+NodeId Editor::build(const Operator& op, std::span<Term> arguments, const Term* annotation,
                      NodeId position, const Tags& tags) {
-  for (std::size_t i = 0; i < arguments.size(); ++i) {
-    const Parameter& parameter = op.parameters[i];
-    arguments[i] = normalized(parameter.kind, std::move(arguments[i]));
-    if (!fits(parameter.kind, arguments[i], graph_, dialects_)) {
+  const bool repeatable = workspace_.typing.types_suffice(op) && describe_call(op, arguments);
+  if (const auto known = repeatable ? checked_calls_.find(call_) : checked_calls_.end();
+      known != checked_calls_.end()) {
+    return insert(op, arguments, known->second, position, tags);
+  }
+  const Dialects& dialects = *workspace_.module.dialects;
+  List given;
+  for (const Parameter& parameter : op.parameters) {
+    given.push_back(normalized(parameter.kind, with_values(arguments[given.size()], position)));
+    if (!fits(parameter.kind, given.back(), graph_, dialects)) {
       refuse("argument '", parameter.name, "' of ", op.name, " takes ", to_string(parameter.kind),
-             ", not ", to_string(arguments[i], graph_.namer()));
+             ", not ", to_string(given.back(), graph_.namer()));
     }
   }
-  const auto types = typing_.infer(op, arguments, annotation);
+  auto types = workspace_.typing.infer(op, given, annotation);
   if (!types) return {};
-  const NodeId node = graph_.insert(op, arguments, *types, position);
-  journal_.created.push_back(node);
-  graph_.set_tags(node, tags);
-  if (const auto fault = verify_results(graph_, node, dialects_)) refuse(fault->message);
+  const NodeId node = insert(op, given, *types, position, tags);
+  if (const auto fault = verify_results(graph_, node, dialects)) refuse(fault->message);
+  if (repeatable && std::ranges::equal(given, arguments)) {
+    for (const ValueId result : graph_.results(node))
+      (*types)[graph_.result_index(result)] = graph_.type(result);
+    checked_calls_.emplace(call_, *std::move(types));
+  }
   return node;
 }
 
@@ -41,10 +51,8 @@ NodeId Editor::clone(NodeId original, NodeId position) {
   require_call(original, "cloned");
   List types;
   for (const ValueId result : graph_.results(original)) types.push_back(graph_.type(result));
-  const NodeId copy =
-      graph_.insert(graph_.op(original), graph_.arguments(original), types, position);
-  journal_.created.push_back(copy);
-  graph_.set_tags(copy, graph_.tags(original));
+  const NodeId copy = insert(graph_.op(original), graph_.arguments(original), types, position,
+                             graph_.tags(original));
   for (std::size_t i = 0; i < types.size(); ++i) {
     journal_.copies.emplace_back(graph_.result(original, i), graph_.result(copy, i));
   }
@@ -59,10 +67,10 @@ void Editor::suggest_name(ValueId value, std::string_view word, ValueId source) 
 void Editor::replace(ValueId old, ValueId replacement) {
   if (old == replacement) return;
   // A replacement may wrap the value that it replaces, so the uses in new nodes stay.
-  std::vector<UseId> uses;
-  std::ranges::copy_if(graph_.uses(old), std::back_inserter(uses),
+  uses_.clear();
+  std::ranges::copy_if(graph_.uses(old), std::back_inserter(uses_),
                        [this](UseId use) { return !journal_.is_new(graph_.user(use)); });
-  substitute(old, uses, replacement, true);
+  substitute(old, uses_, replacement, true);
   if (!graph_.unused(old)) return;
   const NodeId node = graph_.definition(old);
   if (graph_.op(node).role != Role::call && graph_.op(node).role != Role::constant) return;
@@ -82,7 +90,7 @@ void Editor::redirect(std::span<const UseId> uses, ValueId replacement) {
 }
 
 void Editor::retype(ValueId value, const Term& type) {
-  if (const auto fault = type_fault(type, dialects_)) refuse(*fault);
+  if (const auto fault = type_fault(type, *workspace_.module.dialects)) refuse(*fault);
   const NodeId node = graph_.definition(value);
   if (graph_.op(node).role != Role::param && graph_.op(node).role != Role::input) {
     refuse("the type of ", describe(graph_, node), " follows from its operator");
@@ -98,6 +106,7 @@ void Editor::move(NodeId node, NodeId position) {
   safety_.check_move(node, position);
   journal_.moved.push_back({node, graph_.next(node)});
   graph_.move(node, position);
+  workspace_.storage.touched(node);
 }
 
 void Editor::erase(NodeId node) {
@@ -128,16 +137,90 @@ void Editor::roll_back() {
   for (const auto& [node, tags] : journal_.tagged | std::views::reverse)
     graph_.set_tags(node, tags);
   for (const auto& [use, value] : journal_.redirected | std::views::reverse)
-    graph_.set_operand(use, value);
-  for (const auto& [node, next] : journal_.moved | std::views::reverse) graph_.move(node, next);
+    set_operand(use, value);
+  for (const auto& [node, next] : journal_.moved | std::views::reverse) {
+    graph_.move(node, next);
+    workspace_.storage.touched(node);
+  }
   for (const auto& change : journal_.retyped | std::views::reverse) {
     graph_.set_type(change.subject, change.before);
   }
-  for (const NodeId node : journal_.created | std::views::reverse) graph_.erase(node);
+  for (const NodeId node : journal_.created | std::views::reverse) remove(node);
 }
 
 void Editor::require_call(NodeId node, std::string_view edit) const {
   if (graph_.op(node).role != Role::call) refuse("'", graph_.op(node).name, "' cannot be ", edit);
+}
+
+NodeId Editor::insert(const Operator& op, std::span<const Term> arguments,
+                      std::span<const Term> types, NodeId position, const Tags& tags) {
+  const NodeId node = graph_.insert(op, arguments, types, position);
+  journal_.created.push_back(node);
+  graph_.set_tags(node, tags);
+  workspace_.storage.touched(node);
+  for (const UseId use : graph_.operands(node))
+    workspace_.stride_reach.connected(graph_.value(use));
+  return node;
+}
+
+void Editor::set_operand(UseId use, ValueId value) {
+  const ValueId before = graph_.value(use);
+  graph_.set_operand(use, value);
+  workspace_.storage.redirected(use, before);
+  workspace_.stride_reach.connected(value);
+  workspace_.typing.forget_strides(graph_.user(use));
+}
+
+void Editor::remove(NodeId node) {
+  workspace_.storage.touched(node);
+  graph_.erase(node);
+}
+
+/// The argument with each symbolic size replaced by an earlier value that holds it.
+Term Editor::with_values(const Term& argument, NodeId position) {
+  if (const auto* items = argument.get<List>()) {
+    List all;
+    for (const Term& item : *items) all.push_back(with_values(item, position));
+    return all;
+  }
+  if (!argument.is<Size>()) return argument;
+  ValueId& holder = size_holders_[argument];
+  const auto available = [&](NodeId node) {
+    return !graph_.erased(node) && (!position || graph_.precedes(node, position));
+  };
+  if (holder && available(graph_.definition(holder))) return holder;
+  for (const NodeId node : graph_.nodes() | std::views::take_while(available)) {
+    for (const ValueId result : graph_.results(node)) {
+      if (known_size(graph_, result) == argument) return holder = result;
+    }
+  }
+  refuse("no earlier value holds the size ", to_string(argument));
+}
+
+/// Writes all that the call's typing can depend on to `call_`, unless that holds a rare literal.
+bool Editor::describe_call(const Operator& op, std::span<const Term> arguments) {
+  call_.assign(1, op.id);
+  const auto add = [&](const auto& self, const Term& argument) -> bool {
+    const auto note = [this](std::int64_t form, std::int64_t content) {
+      call_.push_back(form);
+      call_.push_back(content);
+      return true;
+    };
+    if (const auto* value = argument.get<ValueId>()) {
+      // Types are interned, so an address stands for one. Which arguments are the same counts too.
+      return note(-1 - (std::ranges::find(arguments, argument) - arguments.begin()),
+                  std::bit_cast<std::int64_t>(&graph_.type(*value)));
+    }
+    if (const auto* whole = argument.get<std::int64_t>()) return note(0, *whole);
+    if (const auto* real = argument.get<double>())
+      return note(1, std::bit_cast<std::int64_t>(*real));
+    if (const auto* flag = argument.get<bool>()) return note(2, *flag ? 1 : 0);
+    if (argument.is<None>()) return note(3, 0);
+    const auto* items = argument.get<List>();
+    return items != nullptr && note(4, std::ssize(*items)) &&
+           std::ranges::all_of(*items, [&](const Term& item) { return self(self, item); });
+  };
+  return std::ranges::all_of(arguments, [&](const Term& argument) { return add(add, argument); });
 }
 
 void Editor::substitute(ValueId old, std::span<const UseId> uses, ValueId replacement, bool whole) {
@@ -158,29 +241,29 @@ void Editor::substitute(ValueId old, std::span<const UseId> uses, ValueId replac
   safety_.check_substitution(old, uses, replacement, whole);
   for (const UseId use : uses) {
     journal_.redirected.push_back({use, old});
-    graph_.set_operand(use, replacement);
+    set_operand(use, replacement);
   }
 }
 
 /// Erases the doomed nodes, and then whatever the firing has left unused and free of effects.
 void Editor::sweep() {
-  std::vector<NodeId> suspects = journal_.created;
+  suspects_ = journal_.created;
   for (const auto& change : journal_.redirected) {
     const NodeId source = graph_.definition(change.before);
-    if (suspects.empty() || suspects.back() != source) suspects.push_back(source);
+    if (suspects_.empty() || suspects_.back() != source) suspects_.push_back(source);
   }
-  const auto remove = [&](NodeId node) {
+  const auto drop = [&](NodeId node) {
     for (const UseId use : graph_.operands(node))
-      suspects.push_back(graph_.definition(graph_.value(use)));
-    graph_.erase(node);
+      suspects_.push_back(graph_.definition(graph_.value(use)));
+    remove(node);
   };
-  for (const NodeId node : journal_.doomed) remove(node);
+  for (const NodeId node : journal_.doomed) drop(node);
   const auto unused = [this](ValueId result) { return graph_.unused(result); };
-  while (!suspects.empty()) {
-    const NodeId node = suspects.back();
-    suspects.pop_back();
+  while (!suspects_.empty()) {
+    const NodeId node = suspects_.back();
+    suspects_.pop_back();
     if (graph_.erased(node) || !graph_.op(node).removable()) continue;
-    if (std::ranges::all_of(graph_.results(node), unused)) remove(node);
+    if (std::ranges::all_of(graph_.results(node), unused)) drop(node);
   }
 }
 

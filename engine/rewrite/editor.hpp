@@ -2,6 +2,7 @@
 // them, and are then either committed or taken back together.
 #pragma once
 
+#include <boost/unordered/unordered_flat_map.hpp>
 #include <span>
 #include <string_view>
 #include <vector>
@@ -9,25 +10,27 @@
 #include "rewrite/journal.hpp"
 #include "rewrite/naming.hpp"
 #include "rewrite/safety.hpp"
-#include "rewrite/typing.hpp"
+#include "rewrite/workspace.hpp"
 
 namespace regraft {
 
 /// Every edit, and `commit`, may throw a `Refusal`, which the caller must follow with `roll_back`.
 class Editor {
  public:
-  Editor(Graph& graph, const Dialects& dialects, Typing& typing)
-      : graph_(graph),
-        dialects_(dialects),
-        typing_(typing),
-        safety_(graph, journal_, typing),
-        naming_(graph) {}
+  /// `observations` is what the rule that is firing has looked at.
+  Editor(Workspace& workspace, const Observations& observations)
+      : workspace_(workspace),
+        graph_(workspace.graph),
+        safety_(workspace, journal_, observations),
+        naming_(graph_) {}
 
   void begin(std::span<const std::string> changes);
-  void note_matched(NodeId node) { journal_.matched.push_back(node); }
+  void note_matched(NodeId node) {
+    if (std::ranges::count(journal_.matched, node) == 0) journal_.matched.push_back(node);
+  }
 
   /// Adds a node before `position`. Gives none if nothing can tell its result types.
-  NodeId build(const Operator& op, List arguments, const std::optional<Term>& annotation,
+  NodeId build(const Operator& op, std::span<Term> arguments, const Term* annotation,
                NodeId position, const Tags& tags);
   NodeId clone(NodeId original, NodeId position);
   /// Asks that a new value be called after `word` and after the name of `source`.
@@ -56,17 +59,31 @@ class Editor {
 
   void require_call(NodeId node, std::string_view edit) const;
   void substitute(ValueId old, std::span<const UseId> uses, ValueId replacement, bool whole);
+  NodeId insert(const Operator& op, std::span<const Term> arguments, std::span<const Term> types,
+                NodeId position, const Tags& tags);
+  void set_operand(UseId use, ValueId value);
+  void remove(NodeId node);
+  Term with_values(const Term& argument, NodeId position);
+  bool describe_call(const Operator& op, std::span<const Term> arguments);
   void sweep();
   void name_new_values();
 
+  Workspace& workspace_;
   Graph& graph_;
-  const Dialects& dialects_;
-  Typing& typing_;
   Journal journal_;
   Safety safety_;
   Naming naming_;
   std::vector<NameHint> hints_;
   std::vector<std::pair<ValueId, ValueId>> heirs_;  // each old value with its new replacement
+
+  /// The result types of calls that were found well typed, by `describe_call`.
+  boost::unordered_flat_map<std::vector<std::int64_t>, List> checked_calls_;
+  /// The last value that was found to hold each symbolic size.
+  boost::unordered_flat_map<Term, ValueId> size_holders_;
+  // Scratch space that keeps its capacity from one firing to the next.
+  std::vector<std::int64_t> call_;
+  std::vector<UseId> uses_;
+  std::vector<NodeId> suspects_;
 };
 
 }  // namespace regraft

@@ -10,15 +10,14 @@
 namespace regraft {
 namespace {
 
-/// Runs `body`, and blames what goes wrong in it on `code`.
-auto blaming(const Code& code, const auto& body) {
-  try {
-    return body();
-  } catch (const Misuse& error) {
-    throw Fault(code.where, error.what());
-  } catch (const ArithmeticError& error) {
-    throw Fault(code.where, error.what());
-  }
+/// One match may do this much work, plus so much for each node of the graph.
+constexpr std::size_t kBaseWork = 5'000'000;
+constexpr std::size_t kWorkPerNode = 100;
+
+using Terms = boost::container::small_vector<Term, 8>;
+
+Term to_term(Outcome outcome) {
+  return outcome == Outcome::undecided ? Term(Unknown()) : Term(outcome == Outcome::yes);
 }
 
 bool unpack(const Step& step, Frame frame) {
@@ -27,7 +26,7 @@ bool unpack(const Step& step, Frame frame) {
   if (!step.open && items->size() != step.count) return false;
   const auto rest = items->begin() + static_cast<std::ptrdiff_t>(step.count);
   std::copy(items->begin(), rest, frame.begin() + step.first);
-  if (step.open) frame[step.first + step.count] = List(rest, items->end());
+  if (step.binds_rest) frame[step.first + step.count] = List(rest, items->end());
   return true;
 }
 
@@ -41,25 +40,40 @@ bool can_commute(const Operator& op, Frame arguments) {
 
 }  // namespace
 
-Term Evaluator::evaluate(const Code& code, Frame frame) const {
-  if (code.form == Code::Form::constant) return code.value;
-  if (code.form == Code::Form::variable) return frame[code.slot];
-  return blaming(code, [&] { return apply(code, frame); });
+void Evaluator::restart() {
+  matched_.clear();
+  budget_ = kBaseWork + (kWorkPerNode * scene_.graph.size());
 }
 
-Term Evaluator::condition(const Code& code, Frame frame) const {
-  return blaming(code, [&]() -> Term { return truth(scene_.graph, evaluate(code, frame)); });
+Outcome Evaluator::condition(const Code& code, Frame frame) {
+  const Term term = evaluate(code, frame);
+  if (const auto* holds = term.get<bool>()) return *holds ? Outcome::yes : Outcome::no;
+  if (term.is<Unknown>()) return Outcome::undecided;
+  throw Fault(code.where, Misuse("true or false", term, scene_.graph).what());
 }
 
-Term Evaluator::apply(const Code& code, Frame frame) const {
+Term Evaluator::compute(const Code& code, Frame frame) try {
+  spend(1, code.where);
+  return apply(code, frame);
+} catch (const Misuse& error) {
+  throw Fault(code.where, error.what());
+} catch (const ArithmeticError& error) {
+  throw Fault(code.where, error.what());
+}
+
+Term Evaluator::apply(const Code& code, Frame frame) {
   using enum Code::Form;
   const auto holds = [&](std::size_t operand) { return condition(code.operands[operand], frame); };
+  const auto operands = [&](std::size_t room) {
+    Terms all;
+    for (const Code& operand : code.operands) all.push_back(evaluate(operand, frame));
+    all.resize(std::max(room, all.size()));
+    return all;
+  };
   switch (code.form) {
     case builtin: return call_builtin(code, frame);
     case function: {
-      boost::container::small_vector<Term, 8> inner(code.function->frame_size);
-      for (std::size_t i = 0; i < code.operands.size(); ++i)
-        inner[i] = evaluate(code.operands[i], frame);
+      Terms inner = operands(code.function->frame_size);
       return evaluate(code.function->body, {inner.data(), inner.size()});
     }
     case word: {
@@ -70,111 +84,140 @@ Term Evaluator::apply(const Code& code, Frame frame) const {
       }
       return Word{code.value.as<Word>().name, std::move(parameters)};
     }
-    case build: return builder_(code, evaluate_all(code, frame));
+    case build: {
+      Terms given = operands(0);
+      return builder_(code, {given.data(), given.size()});
+    }
     case list: return evaluate_all(code, frame);
     case both: {
-      const Term left = holds(0);
-      return left == Term(false) ? left : regraft::both(left, holds(1));
+      const Outcome left = holds(0);
+      return to_term(left == Outcome::no ? left : std::min(left, holds(1)));
     }
     case either: {
-      const Term left = holds(0);
-      return left == Term(true) ? left : regraft::either(left, holds(1));
+      const Outcome left = holds(0);
+      return to_term(left == Outcome::yes ? left : std::max(left, holds(1)));
     }
     case conditional: {
-      const Term choice = holds(1);
-      return choice.is<bool>() ? evaluate(code.operands[choice.as<bool>() ? 0 : 2], frame) : choice;
+      const Outcome choice = holds(1);
+      if (choice == Outcome::undecided) return Unknown();
+      return evaluate(code.operands[choice == Outcome::yes ? 0 : 2], frame);
     }
     case comprehension: {
       List items;
-      const Term outcome = search(code.steps, frame, [&] {
+      const Outcome outcome = search(code.steps, frame, [&] {
         items.push_back(evaluate(code.operands[0], frame));
-        return false;
+        return Outcome::no;
       });
-      return outcome.is<Unknown>() ? outcome : Term(std::move(items));
+      return outcome == Outcome::undecided ? Term(Unknown()) : Term(std::move(items));
     }
-    case test: return search(code.steps, frame, [] { return true; });
+    case test: return to_term(search(code.steps, frame, [] { return Outcome::yes; }));
     default: return evaluate(code, frame);
   }
 }
 
-List Evaluator::evaluate_all(const Code& code, Frame frame) const {
+List Evaluator::evaluate_all(const Code& code, Frame frame) {
   List all;
   all.reserve(code.operands.size());
   for (const Code& operand : code.operands) all.push_back(evaluate(operand, frame));
   return all;
 }
 
-Term Evaluator::call_builtin(const Code& code, Frame frame) const {
-  std::array<Term, 3> arguments;
+Term Evaluator::call_builtin(const Code& code, Frame frame) {
+  std::array<Term, Builtin::kMostArguments> arguments;
   for (std::size_t i = 0; i < code.operands.size(); ++i) {
     arguments.at(i) = evaluate(code.operands[i], frame);
     if (arguments[i].is<Unknown>() && !code.builtin->takes_unknown) return Unknown();
   }
-  return code.builtin->apply(Call(scene_, arguments));
+  Term result = code.builtin->apply(Call(scene_, arguments));
+  if (const auto* items = result.get<List>()) spend(items->size(), code.where);
+  if (const auto* text = result.get<std::string>()) spend(text->size(), code.where);
+  return result;
 }
 
-Term Evaluator::search(std::span<const Step> steps, Frame frame,
-                       const std::function<bool()>& accept) const {
+void Evaluator::spend(std::size_t work, Where where) {
+  if (work > budget_) throw Fault(where, "one match is doing too much work here");
+  budget_ -= work;
+}
+
+Outcome Evaluator::search(std::span<const Step> steps, Frame frame, Continuation accept) {
   for (; !steps.empty(); steps = steps.subspan(1)) {
     const Step& step = steps.front();
     switch (step.form) {
       case Step::Form::call: return try_call(steps, frame, accept);
       case Step::Form::each: return try_each(steps, frame, accept);
+      case Step::Form::choice: return try_choice(steps, frame, accept);
       case Step::Form::equals:
-        if (!equals(step, frame)) return false;
+        if (!equals(step, frame)) return Outcome::no;
         break;
       case Step::Form::unpack:
-        if (!unpack(step, frame)) return false;
+        if (!unpack(step, frame)) return Outcome::no;
         break;
       case Step::Form::where:
-        if (Term holds = condition(step.code, frame); holds != Term(true)) return holds;
+        if (const Outcome holds = condition(step.code, frame); holds != Outcome::yes) return holds;
         break;
       case Step::Form::let:
         frame[step.slot] = evaluate(step.code, frame);
-        if (frame[step.slot].is<Unknown>()) return Unknown();
+        if (frame[step.slot].is<Unknown>()) return Outcome::undecided;
         break;
     }
   }
   return accept();
 }
 
-Term Evaluator::try_call(std::span<const Step> steps, Frame frame,
-                         const std::function<bool()>& accept) const {
+Outcome Evaluator::try_call(std::span<const Step> steps, Frame frame, Continuation accept) {
   const Step& step = steps.front();
   const Graph& graph = scene_.graph;
   const Term& subject = frame[step.slot];
   const NodeId node = node_of(graph, subject);
-  if (!node || &graph.op(node) != step.op) return false;
+  if (!node || &graph.op(node) != step.op) return Outcome::no;
   if (step.result &&
       (!subject.is<ValueId>() || graph.result_index(subject.as<ValueId>()) != step.result)) {
-    return false;
+    return Outcome::no;
   }
+  spend(1, step.code.where);
   const Frame arguments = frame.subspan(step.first, step.op->parameters.size());
-  for (std::size_t i = 0; i < arguments.size(); ++i) {
-    arguments[i] = canonical_argument(graph, node, i, graph.argument(node, i));
+  for (const Step::Load& load : step.loads) {
+    Term& argument = arguments[load.parameter];
+    argument = graph.argument(node, load.parameter);
+    if (load.dimension) argument = canonical_argument(graph, node, load.parameter, argument);
   }
-  Term outcome = search(steps.subspan(1), frame, accept);
-  if (outcome == Term(true) || !can_commute(*step.op, arguments)) return outcome;
-  std::swap(arguments[0], arguments[1]);
-  return either(outcome, search(steps.subspan(1), frame, accept));
+  matched_.push_back(node);
+  Outcome outcome = search(steps.subspan(1), frame, accept);
+  if (outcome != Outcome::yes && can_commute(*step.op, arguments)) {
+    std::swap(arguments[0], arguments[1]);
+    outcome = std::max(outcome, search(steps.subspan(1), frame, accept));
+  }
+  matched_.pop_back();
+  return outcome;
 }
 
-Term Evaluator::try_each(std::span<const Step> steps, Frame frame,
-                         const std::function<bool()>& accept) const {
+Outcome Evaluator::try_each(std::span<const Step> steps, Frame frame, Continuation accept) {
   const Step& step = steps.front();
   const Term items = evaluate(step.code, frame);
-  if (items.is<Unknown>()) return Unknown();
+  if (items.is<Unknown>()) return Outcome::undecided;
   if (!items.is<List>()) throw Fault(step.code.where, Misuse("a list", items, scene_.graph).what());
-  Term outcome = false;
+  Outcome outcome = Outcome::no;
   for (const Term& item : items.as<List>()) {
+    spend(1, step.code.where);
     frame[step.slot] = item;
-    outcome = either(outcome, search(steps.subspan(1), frame, accept));
-    if (outcome == Term(true)) break;
+    outcome = std::max(outcome, search(steps.subspan(1), frame, accept));
+    if (outcome == Outcome::yes) break;
   }
   return outcome;
 }
 
-bool Evaluator::equals(const Step& step, Frame frame) const {
+Outcome Evaluator::try_choice(std::span<const Step> steps, Frame frame, Continuation accept) {
+  const auto rest = [&] { return search(steps.subspan(1), frame, accept); };
+  Outcome outcome = Outcome::no;
+  for (const std::vector<Step>& branch : steps.front().branches) {
+    spend(1, steps.front().code.where);
+    outcome = std::max(outcome, search(branch, frame, rest));
+    if (outcome == Outcome::yes) break;
+  }
+  return outcome;
+}
+
+bool Evaluator::equals(const Step& step, Frame frame) {
   Term expected = evaluate(step.code, frame);
   if (step.dimension) {
     const NodeId node = node_of(scene_.graph, frame[step.dimension->node]);

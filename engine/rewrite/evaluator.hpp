@@ -1,48 +1,68 @@
 // Runs checked expressions and matches on one graph.
 #pragma once
 
+#include <cstdint>
 #include <functional>
 #include <span>
+#include <vector>
 
 #include "rewrite/builtins.hpp"
+#include "rewrite/function_ref.hpp"
 #include "rewrite/program.hpp"
 
 namespace regraft {
 
 using Frame = std::span<Term>;
 
+/// Ordered, so that the outcome of several tries is their maximum.
+enum class Outcome : std::uint8_t { no, undecided, yes };
+
 class Evaluator {
  public:
   /// Makes the node for a `build` expression from its evaluated operands.
-  using Builder = std::function<Term(const Code&, List)>;
+  using Builder = std::function<Term(const Code&, std::span<Term>)>;
+  using Continuation = FunctionRef<Outcome>;
 
   explicit Evaluator(Scene scene, Builder builder = {})
-      : scene_(std::move(scene)), builder_(std::move(builder)) {}
+      : scene_(std::move(scene)), builder_(std::move(builder)) {
+    restart();
+  }
+
+  /// Starts an independent evaluation, with a fresh budget of work.
+  void restart();
 
   /// Throws a `Fault` where the expression itself is at fault.
-  Term evaluate(const Code& code, Frame frame) const;
+  Term evaluate(const Code& code, Frame frame) {
+    if (code.form == Code::Form::variable) return frame[code.slot];
+    return code.form == Code::Form::constant ? code.value : compute(code, frame);
+  }
+  Outcome condition(const Code& code, Frame frame);
 
-  /// True, false or unknown.
-  Term condition(const Code& code, Frame frame) const;
+  /// Calls `accept` for each way that the steps succeed, with the frame filled, until it says yes.
+  Outcome search(std::span<const Step> steps, Frame frame, Continuation accept);
 
-  /// Calls `accept` for each way that the steps succeed, with the frame filled, until it returns
-  /// true. Gives true if it did; else unknown if some condition was undecidable; else false.
-  Term search(std::span<const Step> steps, Frame frame, const std::function<bool()>& accept) const;
+  /// Inside `accept`: the nodes that the patterns have matched.
+  std::span<const NodeId> matched() const { return matched_; }
+  /// After an exception has left a search, returns to the state with so many matched nodes.
+  void unwind(std::size_t depth) { matched_.resize(depth); }
 
  private:
-  Term apply(const Code& code, Frame frame) const;
-  List evaluate_all(const Code& code, Frame frame) const;
-  Term call_builtin(const Code& code, Frame frame) const;
+  Term compute(const Code& code, Frame frame);
+  Term apply(const Code& code, Frame frame);
+  List evaluate_all(const Code& code, Frame frame);
+  Term call_builtin(const Code& code, Frame frame);
+  void spend(std::size_t work, Where where);
 
   // Each of these tries its step, and then the steps that follow it.
-  Term try_call(std::span<const Step> steps, Frame frame,
-                const std::function<bool()>& accept) const;
-  Term try_each(std::span<const Step> steps, Frame frame,
-                const std::function<bool()>& accept) const;
-  bool equals(const Step& step, Frame frame) const;
+  Outcome try_call(std::span<const Step> steps, Frame frame, Continuation accept);
+  Outcome try_each(std::span<const Step> steps, Frame frame, Continuation accept);
+  Outcome try_choice(std::span<const Step> steps, Frame frame, Continuation accept);
+  bool equals(const Step& step, Frame frame);
 
   Scene scene_;
   Builder builder_;
+  std::vector<NodeId> matched_;
+  std::size_t budget_ = 0;
 };
 
 }  // namespace regraft

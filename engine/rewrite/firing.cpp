@@ -7,12 +7,12 @@
 
 namespace regraft {
 
-Firing::Firing(Graph& graph, const Dialects& dialects, Typing& typing, RefusalHandler on_refusal)
-    : graph_(graph),
-      editor_(graph, dialects, typing),
+Firing::Firing(Workspace& workspace, RefusalHandler on_refusal)
+    : graph_(workspace.graph),
+      editor_(workspace, observations_),
       evaluator_(
-          {graph, dialects, [&typing](ValueId value) { return typing.strides(value); }},
-          [this](const Code& code, List operands) { return build(code, std::move(operands)); }),
+          workspace.scene(&observations_),
+          [this](const Code& code, std::span<Term> operands) { return build(code, operands); }),
       on_refusal_(std::move(on_refusal)) {}
 
 bool Firing::attempt(const Rule& rule, NodeId node) {
@@ -22,19 +22,24 @@ bool Firing::attempt(const Rule& rule, NodeId node) {
   root_ = node;
   frame_[Rule::kRoot] =
       rule.root_result ? graph_.result(node, *rule.root_result) : handle(graph_, node);
-  return evaluator_.search(rule.steps, frame_, [this] { return carry_out(); }) == Term(true);
+  evaluator_.restart();
+  observations_.sizes.clear();
+  observations_.nodes.clear();
+  const auto accept = [this] { return carry_out() ? Outcome::yes : Outcome::no; };
+  return evaluator_.search(rule.steps, frame_, accept) == Outcome::yes;
 }
 
 bool Firing::carry_out() {
   editor_.begin(rule_->changes);
-  for (const Step& step : rule_->steps) {
-    if (step.form == Step::Form::call) editor_.note_matched(node_of(graph_, frame_[step.slot]));
-  }
+  editor_.note_matched(root_);
+  note_matches();
+  const std::size_t depth = evaluator_.matched().size();
   try {
     for (const Action& action : rule_->actions) perform(action);
     return editor_.commit();
   } catch (const Refusal& refusal) {
     editor_.roll_back();
+    evaluator_.unwind(depth);
     ++refusals_;
     on_refusal_(*rule_, root_, refusal.what());
     return false;
@@ -42,6 +47,10 @@ bool Firing::carry_out() {
     editor_.roll_back();
     throw;
   }
+}
+
+void Firing::note_matches() {
+  for (const NodeId node : evaluator_.matched()) editor_.note_matched(node);
 }
 
 void Firing::perform(const Action& action) {
@@ -64,6 +73,17 @@ void Firing::perform(const Action& action) {
       break;
     case erase: editor_.erase(node(action.subject)); break;
     case tag: editor_.tag(node(action.subject), action.name, known(action.object)); break;
+    case each: {
+      const auto run_body = [&] {
+        note_matches();
+        for (const Action& inner : action.body) perform(inner);
+        return Outcome::no;
+      };
+      if (evaluator_.search(action.steps, frame_, run_body) == Outcome::undecided) {
+        refuse("what this 'for' goes over is not known here");
+      }
+      break;
+    }
     case error: {
       const Term message = known(action.subject);
       throw Fault(action.where, message.is<std::string>() ? message.as<std::string>()
@@ -124,13 +144,10 @@ void Firing::redirect(const Action& action) {
   editor_.redirect(uses, value(action.object, known(action.object)));
 }
 
-Term Firing::build(const Code& code, List operands) {
-  std::optional<Term> annotation;
-  if (operands.size() > code.op->parameters.size()) {
-    annotation = std::move(operands.back());
-    operands.pop_back();
-  }
-  const NodeId made = editor_.build(*code.op, std::move(operands), annotation, site_, tags_);
+Term Firing::build(const Code& code, std::span<Term> operands) {
+  const std::size_t count = code.op->parameters.size();
+  const Term* annotation = operands.size() > count ? &operands.back() : nullptr;
+  const NodeId made = editor_.build(*code.op, operands.first(count), annotation, site_, tags_);
   if (!made) {
     throw Fault(code.where, concat("nothing tells the type that ", code.op->name, " gives"),
                 concat("annotate the call, as in ", code.op->name,

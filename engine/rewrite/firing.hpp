@@ -14,7 +14,7 @@ class Firing {
   /// Told of each match that could not be carried out, with the reason.
   using RefusalHandler = std::function<void(const Rule&, NodeId, std::string_view)>;
 
-  Firing(Graph& graph, const Dialects& dialects, Typing& typing, RefusalHandler on_refusal);
+  Firing(Workspace& workspace, RefusalHandler on_refusal);
   Firing(const Firing&) = delete;
   Firing& operator=(const Firing&) = delete;
 
@@ -27,11 +27,12 @@ class Firing {
 
  private:
   bool carry_out();
+  void note_matches();
   void perform(const Action& action);
   void replace(const Action& action);
   void clone(const Action& action);
   void redirect(const Action& action);
-  Term build(const Code& code, List operands);
+  Term build(const Code& code, std::span<Term> operands);
 
   /// These evaluate an action's part. They refuse if it is unknown.
   Term known(const Code& code);
@@ -40,6 +41,7 @@ class Firing {
   NodeId position(const Action& action);
 
   Graph& graph_;
+  Observations observations_;
   Editor editor_;
   Evaluator evaluator_;
   RefusalHandler on_refusal_;

@@ -28,7 +28,7 @@ void Naming::name(ValueId value, std::string_view word, ValueId source) {
   std::string chosen = wanted;
   while (graph_.find_value(chosen)) chosen = concat(wanted, "_", ++repeats_[wanted] + 1);
   if (!prefix.empty()) stem_lengths_.emplace(chosen, prefix.size());
-  graph_.set_name(value, std::move(chosen));
+  graph_.set_name(value, chosen);
 }
 
 std::string_view Naming::stem(ValueId value) const {

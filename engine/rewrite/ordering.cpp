@@ -86,6 +86,25 @@ void SetPlan::splice(const SetPlan& used) {
                        [&present](const Entry& entry) { return !present.contains(entry.rule); });
 }
 
+std::vector<Fault> check_relations(std::span<const Relation> relations) {
+  std::vector<Fault> faults;
+  for (const auto& [keyword, name, set] : relations) {
+    if (keyword == "provides") continue;
+    const auto provider = std::ranges::find_if(relations, [&](const Relation& other) {
+      return other.keyword == "provides" && other.set != set &&
+             (other.name.empty() ? Where(other.set) : other.name) == name;
+    });
+    if (keyword == "requires" && provider == relations.end()) {
+      faults.emplace_back(name,
+                          concat("'", set, "' requires '", name, "', which no given set provides"));
+    } else if (keyword == "conflicts" && provider != relations.end()) {
+      faults.emplace_back(name, concat("'", set, "' conflicts with '", name, "', which '",
+                                       provider->set, "' provides"));
+    }
+  }
+  return faults;
+}
+
 Placement check_placement(const ast::StageChange& syntax, std::span<const Where> phases) {
   const auto stage = find_stage(syntax.stage);
   if (!stage) {
@@ -107,9 +126,10 @@ std::vector<Pass> order_passes(std::span<const SetPlan> sets, std::span<const Wh
   for (const std::size_t index : running_order(segments)) {
     const Segment& segment = segments[index];
     for (auto first = segment.rules.begin(); first != segment.rules.end();) {
-      const auto last = (*first)->once
-                            ? first + 1
-                            : std::ranges::find_if(first, segment.rules.end(), &Rule::once);
+      const auto last =
+          (*first)->once ? first + 1
+                         : std::find_if(first + 1, segment.rules.end(),
+                                        [](const Rule* r) { return r->once || r->starts_group; });
       passes.emplace_back(segment.set->name, segment.stage, std::vector(first, last));
       first = last;
     }

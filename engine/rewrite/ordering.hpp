@@ -1,5 +1,5 @@
-// The order in which rules run: by stage, then by `before` and `after`, then by phase, then as
-// given.
+// Which sets may run together, and the order in which their rules run: by stage, then by `before`
+// and `after`, then by phase, then as given.
 #pragma once
 
 #include <span>
@@ -33,6 +33,16 @@ struct SetPlan {
   /// Appends the rules of a used file that are not here yet.
   void splice(const SetPlan& used);
 };
+
+/// One name after `provides`, `requires` or `conflicts`. Without a name, a set provides its own.
+struct Relation {
+  std::string_view keyword;
+  Where name;
+  std::string set;
+};
+
+/// A fault for each requirement that no set provides, and each conflict that another set does.
+std::vector<Fault> check_relations(std::span<const Relation> relations);
 
 /// These throw a `Fault`.
 Placement check_placement(const ast::StageChange& syntax, std::span<const Where> phases);

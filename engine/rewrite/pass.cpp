@@ -12,9 +12,11 @@
 namespace regraft {
 namespace {
 
-/// A pass may fire this often, plus so many times for each node that the graph starts with.
+/// A pass may fire this often, plus so many times for each node that the graph starts with. Far
+/// fewer may follow from one node's visit, which is where a cycle spins, so that it is found early.
 constexpr std::size_t kBaseFirings = 10'000;
 constexpr std::size_t kFiringsPerNode = 20;
+constexpr std::size_t kFiringsPerNodeInOneCascade = 2;
 
 class Worklist {
  public:
@@ -30,15 +32,18 @@ class Worklist {
     while (!stack_.empty()) {
       const NodeId node = stack_.back();
       stack_.pop_back();
-      states_[node.index] = State::done;
+      if (std::exchange(states_[node.index], State::done) == State::unvisited) ++progress_;
       if (!graph_.erased(node)) return node;
     }
     return {};
   }
 
+  /// How many of the nodes that the sweep began with it has reached.
+  std::size_t progress() const { return progress_; }
+
   /// Queues the node and its users, `depth` operators deep in all.
   void push(NodeId node, std::size_t depth) {
-    states_.resize(graph_.node_capacity());
+    if (node.index >= states_.size()) states_.resize(2 * graph_.node_capacity());
     // The users of a node that the sweep has not reached are still ahead of it too.
     if (graph_.erased(node) || states_[node.index] == State::unvisited) return;
     for (const ValueId result : graph_.results(node)) {
@@ -58,15 +63,23 @@ class Worklist {
   const Graph& graph_;
   std::vector<NodeId> stack_;
   std::vector<State> states_;
+  std::size_t progress_ = 0;
 };
 
 /// Ends a pass that would never end, and names the rules that were still firing.
 class Fuel {
  public:
-  explicit Fuel(const Graph& graph) : limit_(kBaseFirings + (kFiringsPerNode * graph.size())) {}
+  explicit Fuel(const Graph& graph)
+      : in_all_(kBaseFirings + (kFiringsPerNode * graph.size())),
+        per_cascade_(kBaseFirings + (kFiringsPerNodeInOneCascade * graph.size())) {}
 
-  void burn(const Rule& rule) {
-    if (++used_ + kWatched <= limit_) return;
+  void burn(const Rule& rule, std::size_t progress) {
+    if (std::exchange(progress_, progress) != progress)
+      limit_ = std::min(in_all_, used_ + per_cascade_);
+    if (++used_ + kWatched <= limit_) {
+      recent_.clear();
+      return;
+    }
     if (std::ranges::find(recent_, &rule) == recent_.end()) recent_.push_back(&rule);
     if (used_ <= limit_) return;
     std::ranges::sort(recent_, {}, &Rule::name);
@@ -79,7 +92,9 @@ class Fuel {
 
  private:
   static constexpr std::size_t kWatched = 1000;
-  std::size_t limit_;
+  std::size_t in_all_, per_cascade_;
+  std::size_t limit_ = 0;
+  std::size_t progress_ = 0;
   std::size_t used_ = 0;
   std::vector<const Rule*> recent_;
 };
@@ -87,45 +102,36 @@ class Fuel {
 }  // namespace
 
 Pass::Pass(std::string set, Stage stage, std::vector<const Rule*> rules)
-    : set_(std::move(set)), stage_(stage), rules_(std::move(rules)) {
-  for (const Rule* rule : rules_) {
-    depth_ = std::max(depth_, rule->depth);
-    local_ = local_ && rule->local;
-    if (rule->root == nullptr) {
-      rootless_.push_back(rule);
-      for (auto& indexed : by_root_) indexed.push_back(rule);
-      continue;
-    }
-    if (rule->root->id >= by_root_.size()) by_root_.resize(rule->root->id + 1, rootless_);
-    by_root_[rule->root->id].push_back(rule);
-  }
-}
+    : set_(std::move(set)),
+      stage_(stage),
+      rules_(std::move(rules)),
+      index_(rules_),
+      local_(std::ranges::all_of(rules_, &Rule::local)) {}
 
 void Pass::run(const Graph& graph, Firing& firing,
                const std::function<void(const Rule&)>& fired) const {
   Fuel fuel(graph);
+  std::vector<std::uint32_t> candidates;
   for (bool again = true; again;) {
     const std::size_t refusals = firing.refusals();
     bool changed = false;
     Worklist worklist(graph);
     while (const NodeId node = worklist.pop()) {
-      const auto& rules = candidates(graph.op(node));
-      const auto rule =
-          std::ranges::find_if(rules, [&](const Rule* r) { return firing.attempt(*r, node); });
-      if (rule == rules.end()) continue;
-      fired(**rule);
+      index_.find(graph, node, candidates);
+      const auto found = std::ranges::find_if(candidates, [&](std::uint32_t position) {
+        return firing.attempt(*rules_[position], node);
+      });
+      if (found == candidates.end()) continue;
+      const Rule& rule = *rules_[*found];
+      fired(rule);
       if (once()) continue;
       changed = true;
-      fuel.burn(**rule);
+      fuel.burn(rule, worklist.progress());
       worklist.push(node, 1);
-      worklist.push(firing.journal(), depth_);
+      worklist.push(firing.journal(), index_.depth());
     }
     again = changed && (!local_ || firing.refusals() != refusals);
   }
-}
-
-const std::vector<const Rule*>& Pass::candidates(const Operator& op) const {
-  return op.id < by_root_.size() ? by_root_[op.id] : rootless_;
 }
 
 }  // namespace regraft

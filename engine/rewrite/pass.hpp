@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "rewrite/firing.hpp"
+#include "rewrite/rule_index.hpp"
 
 namespace regraft {
 
@@ -24,16 +25,11 @@ class Pass {
   void run(const Graph& graph, Firing& firing, const std::function<void(const Rule&)>& fired) const;
 
  private:
-  /// The rules that can match at the operator, the earliest first.
-  const std::vector<const Rule*>& candidates(const Operator& op) const;
-
   std::string set_;
   Stage stage_;
   std::vector<const Rule*> rules_;
-  std::vector<std::vector<const Rule*>> by_root_;  // indexed by operator id
-  std::vector<const Rule*> rootless_;
-  std::size_t depth_ = 0;
-  bool local_ = true;
+  RuleIndex index_;
+  bool local_;
 };
 
 }  // namespace regraft

@@ -9,6 +9,7 @@
 
 #include "ir/operator.hpp"
 #include "ir/stage.hpp"
+#include "rewrite/sort.hpp"
 #include "syntax/ast.hpp"
 
 namespace regraft {
@@ -43,7 +44,8 @@ struct Code {
   const Function* function = nullptr;
   const Operator* op = nullptr;
   std::vector<Code> operands = {};
-  std::vector<Step> steps = {};
+  std::vector<Step> steps;
+  Sort sort = sort::kAny;
 };
 
 /// One test or binding of a match. A match is a way for all steps of a list to succeed in turn.
@@ -54,12 +56,18 @@ struct Step {
     unpack,  // `slot` is a list of `count` items, which go to the slots from `first`
     where,   // `code` holds
     let,     // `slot` takes `code`
+    choice,  // one of `branches` succeeds on `slot`
     each,    // `slot` takes each item of `code` in turn
   };
   /// The argument that a slot was loaded from, where that is a dimension.
   struct Dimension {
     Slot node;
     std::size_t parameter;
+  };
+
+  struct Load {
+    std::size_t parameter;
+    bool dimension;
   };
 
   Form form;
@@ -70,9 +78,12 @@ struct Step {
   std::optional<std::size_t> result = {};
   Slot first = 0;
   std::size_t count = 0;
-  /// For `unpack`: more items may follow, and they go to one more slot as a list.
-  bool open = false;
+  /// For `call`: the arguments that later steps look at.
+  std::vector<Load> loads = {};
+  /// For `unpack`: more items may follow, and may go to one more slot as a list.
+  bool open = false, binds_rest = false;
   std::optional<Dimension> dimension = {};
+  std::vector<std::vector<Step>> branches = {};
 };
 
 struct Function {
@@ -83,13 +94,17 @@ struct Function {
   bool builds = false;
   /// The length of the longest chain of calls that starts here.
   std::size_t call_depth = 1;
+  /// It looks at more of the graph than its arguments' types.
+  bool inspects = false;
 };
 
-/// Expressions over an operator's arguments. `strides` also has the result's type, in the next
-/// slot.
+/// Expressions over an operator's arguments. In the slot after them, `strides` also has the
+/// result's type, and `region` the result's index.
 struct TypeRule {
   std::size_t frame_size = 0;
-  std::optional<Code> condition, type, strides;
+  std::optional<Code> condition, type, strides, region;
+  /// `condition` or `type` looks at more of the graph than the arguments' types.
+  bool inspects = false;
 };
 
 struct Action {
@@ -100,6 +115,9 @@ struct Action {
   Code subject = {};
   Code object = {};
   bool after = false;
+  /// For `each`: the body runs for each way that the steps succeed.
+  std::vector<Step> steps = {};
+  std::vector<Action> body = {};
 };
 
 struct Rule {
@@ -111,11 +129,9 @@ struct Rule {
   bool required = false;
   bool standard = false;
   std::vector<std::string> changes = {};
-  /// The operator at the root of the pattern, or null if any will do.
-  const Operator* root = nullptr;
   std::optional<std::size_t> root_result = {};
-  /// How many operators deep the pattern is.
-  std::size_t depth = 0;
+  /// It does not run together with the rule before it.
+  bool starts_group = false;
   /// Whether the pattern alone decides a match, so that only a nearby edit can create one.
   bool local = true;
   std::size_t frame_size = 0;

@@ -76,14 +76,13 @@ class Rewriter {
 
  private:
   void run_passes(Graph& graph, const auto& selected) {
-    Typing typing(graph, *module_.dialects, rules_.type_rules, settings_.oracle);
-    Firing firing(
-        graph, *module_.dialects, typing, [&](const Rule& rule, NodeId node, std::string_view why) {
-          const std::string message = concat("rule '", rule.name, "' matched ",
-                                             describe(graph, node), " but was refused: ", why);
-          if (rule.required) throw Fault(rule.where, message);
-          first_refusals_.try_emplace(&rule, message);
-        });
+    Workspace workspace(graph, module_, rules_.type_rules, settings_.oracle);
+    Firing firing(workspace, [&](const Rule& rule, NodeId node, std::string_view why) {
+      const std::string message = concat("rule '", rule.name, "' matched ", describe(graph, node),
+                                         " but was refused: ", why);
+      if (rule.required) throw Fault(rule.where, message);
+      first_refusals_.try_emplace(&rule, message);
+    });
     for (const Pass& pass : rules_.passes) {
       if (selected(pass)) pass.run(graph, firing, [this](const Rule& rule) { ++fired_[&rule]; });
     }

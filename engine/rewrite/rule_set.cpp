@@ -9,6 +9,7 @@
 #include "ir/text.hpp"
 #include "rewrite/definitions.hpp"
 #include "rewrite/ordering.hpp"
+#include "rewrite/shadowing.hpp"
 #include "syntax/tokens.hpp"
 
 namespace regraft {
@@ -44,8 +45,8 @@ void add_traits(Traits& traits, const Traits& more) {
 /// A file that has been loaded.
 struct Unit {
   bool standard = false;
-  /// What it defines and what it uses, without what every file sees.
-  Scope exports;
+  /// What it defines; that and what it uses; and all that with what every file sees.
+  Scope own, exports;
   Scope scope;
   /// Its rules, with those of the files that it uses spliced in.
   SetPlan plan;
@@ -65,7 +66,15 @@ class Loader {
     }
     if (diagnostics_.empty()) check_given_options();
     attempt([&] { result_->passes = order_passes(plans, phases_); });
-    if (!diagnostics_.empty()) throw Error(std::move(diagnostics_));
+    for (const Fault& fault : check_relations(relations_))
+      diagnostics_.push_back(result_->sources.diagnose(fault));
+    for (const Pass& pass : result_->passes) {
+      for (const Fault& fault : find_hidden_rules(pass.rules())) warn(fault);
+    }
+    if (!diagnostics_.empty()) {
+      diagnostics_.insert(diagnostics_.end(), result_->warnings.begin(), result_->warnings.end());
+      throw Error(std::move(diagnostics_));
+    }
     return std::move(result_);
   }
 
@@ -79,7 +88,7 @@ class Loader {
     }
     loading_dialects_ = true;
     Scope all;
-    for (const fs::path& file : files) all.import(load_file(file, {}).exports);
+    for (const fs::path& file : files) all.import(load_file(file, {}).own);
     prelude_ = std::move(all);
     loading_dialects_ = false;
   }
@@ -113,8 +122,10 @@ class Loader {
     }
 
     open_.push_back(key);
+    relations_.push_back({"provides", {}, path.stem()});
     Unit unit{
         .standard = loading_dialects_ || key.parent_path() == identity(request_.standard_folder),
+        .own = {},
         .exports = {},
         .scope = prelude_,
         .plan = {.name = path.stem()}};
@@ -157,9 +168,12 @@ class Loader {
                  Unit& unit) {
     Placement placement;
     std::set<Where> names;
+    bool starts_group = false;
     for (const ast::Statement& statement : file) {
       if (const auto* use = std::get_if<ast::Use>(&statement)) {
         unit.plan.splice(used.at(use)->plan);
+      } else if (std::holds_alternative<ast::Then>(statement)) {
+        starts_group = true;
       } else if (const auto* change = std::get_if<ast::StageChange>(&statement)) {
         attempt([&] { placement = check_placement(*change, phases_); });
       } else if (const auto* syntax = std::get_if<ast::Rule>(&statement)) {
@@ -169,6 +183,7 @@ class Loader {
           }
           Rule rule = check_rule(*syntax, placement.stage, environment(unit));
           rule.standard = unit.standard;
+          rule.starts_group = std::exchange(starts_group, false);
           unit.plan.rules.push_back({&result_->rules.emplace_back(std::move(rule)), placement});
         });
       }
@@ -199,7 +214,20 @@ class Loader {
         result_->functions.emplace_back(check_function(syntax, environment(unit)));
     const std::string name(syntax.name);
     unit.scope.functions[name] = &function;
-    if (!name.starts_with('_')) unit.exports.functions[name] = &function;
+    if (!name.starts_with('_')) unit.own.functions[name] = unit.exports.functions[name] = &function;
+  }
+
+  void declare_in(Unit& unit, const ast::Pattern& syntax) {
+    const auto pattern = std::make_shared<const NamedPattern>(NamedPattern{syntax, unit.scope});
+    check_pattern(*pattern, environment(unit));
+    const std::string name(syntax.name);
+    unit.scope.patterns[name] = pattern;
+    if (!name.starts_with('_')) unit.exports.patterns[name] = pattern;
+  }
+
+  void declare_in(Unit& unit, const ast::Relation& syntax) {
+    for (const Where name : syntax.names)
+      relations_.push_back({syntax.keyword, name, unit.plan.name});
   }
 
   void declare_in(Unit& unit, const ast::Option& syntax) {
@@ -208,8 +236,8 @@ class Loader {
     const auto text = given == request_.options.end() ? std::nullopt : std::optional(given->second);
     // Bound even if its value is refused, so that one mistake gives one message.
     unit.scope.options[name] = unit.exports.options[name] = Unknown();
-    result_->options[name] = unit.scope.options[name] = unit.exports.options[name] =
-        check_option(syntax, text, environment(unit));
+    result_->options[name] = unit.own.options[name] = unit.scope.options[name] =
+        unit.exports.options[name] = check_option(syntax, text, environment(unit));
   }
 
   void declare_in(Unit& /*unit*/, const ast::Phases& syntax) {
@@ -224,10 +252,11 @@ class Loader {
   // These are handled in a file's second round, or by `load_used`.
   static void declare_in(Unit& /*unit*/, const ast::Rule& /*syntax*/) {}
   static void declare_in(Unit& /*unit*/, const ast::StageChange& /*syntax*/) {}
+  static void declare_in(Unit& /*unit*/, const ast::Then& /*syntax*/) {}
   static void declare_in(Unit& /*unit*/, const ast::Use& /*syntax*/) {}
 
   void describe(const Unit& unit, const Operator& op, const ast::TypeRule& syntax) {
-    if (!syntax.condition && !syntax.type && !syntax.strides) return;
+    if (!syntax.condition && !syntax.type && !syntax.strides && !syntax.region) return;
     result_->type_rules.resize(result_->dialects->operator_count());
     check_type_rule(syntax, op, environment(unit), result_->type_rules[op.id]);
   }
@@ -250,7 +279,8 @@ class Loader {
 
   Environment environment(const Unit& unit) {
     return {unit.scope, *result_->dialects,
-            [this](Where name) -> const Operator& { return find_operator(name); }};
+            [this](Where name) -> const Operator& { return find_operator(name); },
+            [this](const Fault& fault) { warn(fault); }};
   }
 
   void check_given_options() {
@@ -262,6 +292,12 @@ class Loader {
       diagnostics_.push_back({.message = concat("no given rule set has an option '", name, "'"),
                               .hint = hint.empty() ? "the options are " + join(names) : hint});
     }
+  }
+
+  /// A named pattern is checked at each use, but each place is reported once.
+  void warn(const Fault& fault) {
+    if (warned_.size() >= kMostDiagnostics || !warned_.insert(fault.where.data()).second) return;
+    result_->warnings.push_back(result_->sources.diagnose(fault, Severity::warning));
   }
 
   /// Notes a mistake in one statement and goes on to the next.
@@ -289,6 +325,8 @@ class Loader {
   bool loading_dialects_ = false;
   Scope prelude_;
   std::vector<Where> phases_;
+  std::vector<Relation> relations_;
+  std::set<const char*> warned_;
 };
 
 }  // namespace

@@ -37,6 +37,8 @@ struct RuleSet {
   /// In the order in which they run.
   std::vector<Pass> passes;
   std::map<std::string, Term> options;
+  /// What is probably a mistake, but does not stop the rules from running.
+  std::vector<Diagnostic> warnings;
 };
 
 /// Throws an `Error` with all the mistakes that it finds.

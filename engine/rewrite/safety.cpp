@@ -1,33 +1,15 @@
 #include "rewrite/safety.hpp"
 
 #include <algorithm>
-#include <boost/unordered/unordered_flat_set.hpp>
 #include <vector>
 
 #include "analysis/order.hpp"
 #include "analysis/shapes.hpp"
-#include "analysis/storage.hpp"
 #include "ir/verifier.hpp"
 #include "rewrite/refusal.hpp"
 
 namespace regraft {
 namespace {
-
-/// A node that depends on strides and that the uses lead to, if there is one.
-NodeId strided_consumer(const Graph& graph, std::span<const UseId> uses) {
-  std::vector<UseId> pending(uses.begin(), uses.end());
-  boost::unordered_flat_set<NodeId> seen;
-  while (!pending.empty()) {
-    const NodeId node = graph.user(pending.back());
-    pending.pop_back();
-    if (graph.op(node).traits.strided) return node;
-    if (!seen.insert(node).second) continue;
-    for (const ValueId result : graph.results(node)) {
-      std::ranges::copy(graph.uses(result), std::back_inserter(pending));
-    }
-  }
-  return {};
-}
 
 bool is_gradient(const Graph& graph, UseId use) {
   return graph.op(graph.user(use)).role == Role::grad;
@@ -41,10 +23,12 @@ void Safety::check_substitution(ValueId old, std::span<const UseId> uses, ValueI
   check_sharing(old, replacement, whole);
   check_strides(old, uses, replacement);
   // The new nodes compute from the match's operands what the matched nodes computed earlier.
-  for (const NodeId reader : journal_.matched) {
+  const auto check_reader = [&](NodeId reader) {
     check_inputs_unchanged(reader, graph_.definition(old));
     for (const NodeId site : journal_.created) check_inputs_unchanged(reader, site);
-  }
+  };
+  std::ranges::for_each(journal_.matched, check_reader);
+  std::ranges::for_each(observations_.nodes, check_reader);
 }
 
 void Safety::check_types(ValueId old, std::span<const UseId> uses, ValueId replacement) const {
@@ -69,7 +53,8 @@ void Safety::check_types(ValueId old, std::span<const UseId> uses, ValueId repla
 
 void Safety::check_strides(ValueId old, std::span<const UseId> uses, ValueId replacement) const {
   const bool recorded = graph_.header().exact_strides;
-  if (!recorded && graph_.strided_nodes() == 0 && !typing_.remembers_strides()) return;
+  const NodeId consumer = recorded ? NodeId() : stride_reach_.consumer(uses);
+  if (!recorded && !consumer) return;
   const auto* tensor = graph_.type(replacement).get<TensorType>();
   if (tensor == nullptr ||
       std::ranges::all_of(uses, [this](UseId u) { return is_gradient(graph_, u); })) {
@@ -93,23 +78,20 @@ void Safety::check_strides(ValueId old, std::span<const UseId> uses, ValueId rep
     refuse("the strides of ", name(old), " would change from ", to_string(before), " to ",
            to_string(after), ", and the graph records strides");
   }
-  if (const NodeId consumer = strided_consumer(graph_, uses)) {
-    refuse("the strides of ", name(old), " may change, and ", name(consumer), " depends on them");
-  }
-  typing_.forget_strides();
+  refuse("the strides of ", name(old), " may change, and ", name(consumer), " depends on them");
 }
 
 void Safety::check_sharing(ValueId old, ValueId replacement, bool whole) const {
   if (!graph_.type(replacement).is<TensorType>() && graph_.mutating_nodes() == 0) return;
-  if (same_storage(graph_, old, replacement)) return;
-  const ValueId old_base = base(graph_, old);
-  const ValueId new_base = base(graph_, replacement);
+  if (storage_.same(old, replacement)) return;
+  const ValueId old_base = storage_.base(old);
+  const ValueId new_base = storage_.base(replacement);
 
   // One buffer simply takes over from another, unless a second result has already claimed it.
   const bool takes_over = whole && old_base == old &&
                           journal_.is_new(graph_.definition(new_base)) &&
                           std::ranges::none_of(journal_.redirected, [&](const auto& change) {
-                            return base(graph_, graph_.value(change.subject)) == new_base;
+                            return storage_.base(graph_.value(change.subject)) == new_base;
                           });
   if (takes_over) return;
   // New nodes that stand after a write have seen it. A clone has not: it repeats the original.
@@ -119,11 +101,11 @@ void Safety::check_sharing(ValueId old, ValueId replacement, bool whole) const {
                        depends_on(graph_, graph_.definition(new_base), source);
   check_unwritten(old, derived ? journal_.created.front() : source, {});
   check_unwritten(replacement, source, {});
-  if (!graph_.type(replacement).is<TensorType>() || !escapes(graph_, old)) return;
-  if (external(graph_, replacement) || escapes(graph_, replacement)) {
+  if (!graph_.type(replacement).is<TensorType>() || !escapes(old)) return;
+  if (storage_.external(replacement) || escapes(replacement)) {
     refuse("the output ", name(old), " would share storage with an input or another output");
   }
-  if (whole && old_base != old && external(graph_, old)) {
+  if (whole && old_base != old && (storage_.external(old) || storage_.escapes(old).size() > 1)) {
     refuse("the output ", name(old), " would stop sharing storage with ", name(old_base));
   }
 }
@@ -147,20 +129,25 @@ void Safety::check_inputs_unchanged(NodeId reader, NodeId site) const {
 /// No node from before the firing writes the storage between `from` and `to`, or the end.
 void Safety::check_unwritten(ValueId value, NodeId from, NodeId to) const {
   if (to && graph_.precedes(to, from)) std::swap(from, to);
-  for (const NodeId writer : writers(graph_, value)) {
-    if (journal_.is_new(writer) || !graph_.precedes(from, writer)) continue;
-    if (!to || graph_.precedes(writer, to)) {
-      refuse(name(writer), " writes the storage of ", name(value), to ? " in between" : " later");
-    }
+  const std::span<const UseId> writes = storage_.writes(value);
+  const auto later = std::ranges::partition_point(
+      writes, [&](UseId write) { return !graph_.precedes(from, graph_.user(write)); });
+  for (const UseId write : std::span(later, writes.end())) {
+    const NodeId writer = graph_.user(write);
+    if (to && !graph_.precedes(writer, to)) return;
+    if (journal_.is_new(writer) || typing_.apart(value, graph_.value(write))) continue;
+    refuse(name(writer), " writes the storage of ", name(value), to ? " in between" : " later");
   }
 }
 
 void Safety::check_move(NodeId node, NodeId position) const {
   const auto check = [&](NodeId other) {
     if (effects_conflict(graph_.op(node), graph_.op(other), journal_.changes) ||
-        storage_conflicts(graph_, node, other)) {
+        storage_conflicts(graph_, storage_, node, other)) {
       refuse(name(node), " cannot move across ", name(other));
     }
+    if (graph_.op(node).traits.collective && graph_.op(other).traits.collective)
+      check_ranks_agree(node);
   };
   if (!position) position = graph_.last();
   for (const NodeId other : between(graph_, node, position)) check(other);
@@ -191,6 +178,12 @@ void Safety::check_outcome() const {
   }
   check_retyped_uses();
   check_effects();
+  for (const auto* nodes : {&journal_.created, &journal_.doomed}) {
+    for (const NodeId node : *nodes) {
+      if (graph_.op(node).traits.collective || graph_.op(node).traits.waits)
+        check_ranks_agree(node);
+    }
+  }
   if (graph_.mutating_nodes() == 0) return;
   check_writes(journal_.created, journal_.doomed);
   check_writes(journal_.doomed, journal_.created);
@@ -213,7 +206,7 @@ void Safety::check_placement(NodeId node) const {
   for (const UseId pending : graph_.operands(node)) {
     const NodeId start = graph_.definition(graph_.value(pending));
     for (const NodeId other : between(graph_, start, node)) {
-      if (storage_conflicts(graph_, start, other)) {
+      if (storage_conflicts(graph_, storage_, start, other)) {
         refuse(name(other), " would change what ", name(start), " is still reading");
       }
     }
@@ -221,14 +214,13 @@ void Safety::check_placement(NodeId node) const {
 }
 
 void Safety::check_lifetime(ValueId value) const {
-  const std::vector<UseId> uses = storage_uses(graph_, value);
-  for (const UseId candidate : uses) {
+  for (const UseId candidate : storage_.releases(value)) {
     const NodeId release = graph_.user(candidate);
-    if (!graph_.op(release).traits.releases || !stays(release)) continue;
-    if (external(graph_, value) || escapes(graph_, value)) {
+    if (!stays(release)) continue;
+    if (storage_.external(value) || !storage_.escapes(value).empty()) {
       refuse(name(value), " cannot be released: its storage is the caller's");
     }
-    for (const UseId use : uses) {
+    for (const UseId use : storage_.uses(value)) {
       const NodeId user = graph_.user(use);
       if (stays(user) && graph_.precedes(release, user)) {
         refuse(name(user), " would use ", name(value), " after its release");
@@ -243,9 +235,11 @@ void Safety::check_writes(std::span<const NodeId> nodes, std::span<const NodeId>
     for (const UseId written : graph_.operands(node)) {
       if (!graph_.parameter(written).kind.written) continue;
       const ValueId target = graph_.value(written);
-      const auto balanced = [&](NodeId writer) { return std::ranges::count(others, writer) > 0; };
-      if (journal_.is_new(graph_.definition(base(graph_, target))) ||
-          std::ranges::any_of(writers(graph_, target), balanced)) {
+      const auto balanced = [&](UseId write) {
+        return std::ranges::count(others, graph_.user(write)) > 0 && graph_.value(write) == target;
+      };
+      if (journal_.is_new(graph_.definition(storage_.base(target))) ||
+          std::ranges::any_of(storage_.writes(target), balanced)) {
         continue;
       }
       const auto sees_it = [&](UseId use) {
@@ -255,7 +249,7 @@ void Safety::check_writes(std::span<const NodeId> nodes, std::span<const NodeId>
                                     (source == node || depends_on(graph_, source, node));
         return stays(user) && graph_.precedes(node, user) && !through_result;
       };
-      if (external(graph_, target) || std::ranges::any_of(storage_uses(graph_, target), sees_it)) {
+      if (storage_.external(target) || std::ranges::any_of(storage_.uses(target), sees_it)) {
         refuse("the write of ", graph_.op(node).name, " to ", name(target), " is visible later");
       }
     }
@@ -294,6 +288,19 @@ void Safety::check_effects() const {
       }
     }
   }
+}
+
+void Safety::check_ranks_agree(NodeId collective) const {
+  for (const ValueId value : observations_.sizes) {
+    if (sized_alike_on_all_ranks(graph_, value)) continue;
+    refuse("whether ", name(collective), " runs, or when, would depend on the size of ",
+           name(value), ", which may differ between ranks");
+  }
+}
+
+bool Safety::escapes(ValueId value) const {
+  return std::ranges::any_of(storage_.escapes(value),
+                             [&](UseId use) { return !typing_.apart(value, graph_.value(use)); });
 }
 
 void Safety::check_retyped_uses() const {

@@ -7,14 +7,19 @@
 #include <span>
 
 #include "rewrite/journal.hpp"
-#include "rewrite/typing.hpp"
+#include "rewrite/workspace.hpp"
 
 namespace regraft {
 
 class Safety {
  public:
-  Safety(const Graph& graph, const Journal& journal, Typing& typing)
-      : graph_(graph), journal_(journal), typing_(typing) {}
+  Safety(Workspace& workspace, const Journal& journal, const Observations& observations)
+      : graph_(workspace.graph),
+        storage_(workspace.storage),
+        stride_reach_(workspace.stride_reach),
+        typing_(workspace.typing),
+        journal_(journal),
+        observations_(observations) {}
 
   /// Before `uses`, which are all of the uses of `old` if `whole`, turn to `replacement`.
   void check_substitution(ValueId old, std::span<const UseId> uses, ValueId replacement,
@@ -36,14 +41,20 @@ class Safety {
   void check_writes(std::span<const NodeId> nodes, std::span<const NodeId> others) const;
   void check_effects() const;
   void check_retyped_uses() const;
+  void check_ranks_agree(NodeId collective) const;
+  /// Whether an output or a gradient may have an element in common with the value.
+  bool escapes(ValueId value) const;
 
   bool stays(NodeId node) const { return !journal_.is_doomed(node); }
   std::string name(NodeId node) const { return describe(graph_, node); }
   std::string name(ValueId value) const { return name(graph_.definition(value)); }
 
   const Graph& graph_;
-  const Journal& journal_;
+  Storage& storage_;
+  StrideReach& stride_reach_;
   Typing& typing_;
+  const Journal& journal_;
+  const Observations& observations_;
 };
 
 }  // namespace regraft

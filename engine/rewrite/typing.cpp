@@ -27,15 +27,11 @@ std::optional<List> declared_types(const Operator& op) {
 
 }  // namespace
 
-Typing::Typing(const Graph& graph, const Dialects& dialects, std::span<const TypeRule> rules,
-               const TypeOracle& oracle)
-    : graph_(graph),
-      rules_(rules),
-      oracle_(oracle),
-      evaluator_({graph, dialects, [this](ValueId value) { return strides(value); }}) {}
+Typing::Typing(Scene scene, std::span<const TypeRule> rules, const TypeOracle& oracle)
+    : graph_(scene.graph), rules_(rules), oracle_(oracle), evaluator_(std::move(scene)) {}
 
 std::optional<List> Typing::infer(const Operator& op, const List& arguments,
-                                  const std::optional<Term>& annotation) {
+                                  const Term* annotation) {
   const TypeRule* rule = rule_for(op);
   if (rule != nullptr && rule->condition &&
       apply(*rule, *rule->condition, arguments) != Term(true)) {
@@ -50,10 +46,17 @@ std::optional<List> Typing::infer(const Operator& op, const List& arguments,
     return types;
   }
   if (auto types = oracle_ ? oracle_(graph_, op, arguments) : std::nullopt) return types;
-  return annotation ? as_list(*annotation) : declared_types(op);
+  return annotation != nullptr ? as_list(*annotation) : declared_types(op);
+}
+
+bool Typing::types_suffice(const Operator& op) const {
+  const TypeRule* rule = rule_for(op);
+  return rule != nullptr && rule->type && !rule->inspects &&
+         (graph_.header().exact_strides || !op.traits.strided);
 }
 
 Term Typing::strides(ValueId value) {
+  if (auto known = settled_strides(value)) return *std::move(known);
   // Operands come first, on an explicit stack, as a chain of views can be as long as the graph.
   std::vector<ValueId> pending{value};
   while (!pending.empty()) {
@@ -73,18 +76,83 @@ Term Typing::strides(ValueId value) {
   return settled_strides(value).value_or(Unknown());
 }
 
+void Typing::forget_strides(NodeId node) {
+  if (inferred_.empty()) return;
+  std::vector<NodeId> pending{node};
+  while (!pending.empty()) {
+    const NodeId next = pending.back();
+    pending.pop_back();
+    for (const ValueId result : graph_.results(next)) {
+      if (inferred_.erase(result) == 0) continue;  // then nothing was inferred from it either
+      for (const UseId use : graph_.uses(result)) pending.push_back(graph_.user(use));
+    }
+  }
+}
+
+// They are apart if their chains of views fork at one value whose elements are all distinct, into
+// views that cover different ranges of one dimension.
+bool Typing::apart(ValueId a, ValueId b) {
+  const std::vector<ValueId> left = views_above(a);
+  const std::vector<ValueId> right = views_above(b);
+  const auto fork = std::ranges::find_first_of(left, right);
+  if (fork == left.end() || fork == left.begin() || *fork == b) return false;
+  const auto first = region(*(fork - 1));
+  const auto second = region(*(std::ranges::find(right, *fork) - 1));
+  if (!first || !second || (*first)[0] != (*second)[0]) return false;
+  const auto* whole = graph_.type(*fork).get<TensorType>();
+  const Term steps = strides(*fork);
+  if (whole == nullptr || !steps.is<List>() || !overlap_free({whole->shape, steps.as<List>()}))
+    return false;
+  return ((*second)[1] - (*first)[2]).provably_nonnegative() ||
+         ((*first)[1] - (*second)[2]).provably_nonnegative();
+}
+
+/// The value, and those that it lies within, innermost first.
+std::vector<ValueId> Typing::views_above(ValueId value) const {
+  constexpr std::size_t kLongestChain = 32;
+  std::vector<ValueId> chain{value};
+  while (const UseId use = aliased_use(graph_, chain.back())) {
+    // One that depends on strides and has no type rule may reach outside of its operand.
+    const Operator& op = graph_.op(graph_.user(use));
+    const TypeRule* rule = rule_for(op);
+    if (chain.size() == kLongestChain || (op.traits.strided && (rule == nullptr || !rule->type)))
+      break;
+    chain.push_back(graph_.value(use));
+  }
+  return chain;
+}
+
+/// The dimension, start and end of the part of its operand that a view covers.
+std::optional<std::array<Size, 3>> Typing::region(ValueId view) {
+  const NodeId node = graph_.definition(view);
+  const TypeRule* rule = rule_for(graph_.op(node));
+  if (rule == nullptr || !rule->region) return std::nullopt;
+  List arguments = graph_.arguments(node);
+  arguments.emplace_back(static_cast<std::int64_t>(graph_.result_index(view)));
+  const Term covered = apply(*rule, *rule->region, std::move(arguments));
+  std::array<Size, 3> bounds;
+  if (!covered.is<List>() || covered.as<List>().size() != bounds.size()) return std::nullopt;
+  for (std::size_t i = 0; i < bounds.size(); ++i) {
+    const auto bound = to_size(known_size(graph_, covered.as<List>()[i]));
+    if (!bound) return std::nullopt;
+    bounds.at(i) = *bound;
+  }
+  return bounds;
+}
+
 const TypeRule* Typing::rule_for(const Operator& op) const {
   return op.id < rules_.size() ? &rules_[op.id] : nullptr;
 }
 
-Term Typing::apply(const TypeRule& rule, const Code& code, List arguments) const {
+Term Typing::apply(const TypeRule& rule, const Code& code, List arguments) {
+  evaluator_.restart();
   arguments.resize(rule.frame_size);
   return evaluator_.evaluate(code, arguments);
 }
 
-Term Typing::infer_strides(const Operator& op, List arguments, const Term& type) const {
+Term Typing::infer_strides(const Operator& op, List arguments, const Term& type) {
   const TypeRule* rule = rule_for(op);
-  if (rule == nullptr || !rule->strides) return Unknown();
+  if (rule == nullptr || !rule->strides || !type.is<TensorType>()) return Unknown();
   arguments.push_back(type);
   Term found = apply(*rule, *rule->strides, std::move(arguments));
   const auto* steps = found.get<List>();
@@ -95,7 +163,7 @@ Term Typing::infer_strides(const Operator& op, List arguments, const Term& type)
 }
 
 /// The type with the strides that the graph should record for it.
-Term Typing::with_strides(const Operator& op, const List& arguments, const Term& type) const {
+Term Typing::with_strides(const Operator& op, const List& arguments, const Term& type) {
   const auto* tensor = type.get<TensorType>();
   if (tensor == nullptr) return type;
   const bool recorded = graph_.header().exact_strides;

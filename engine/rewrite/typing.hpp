@@ -1,6 +1,8 @@
-// The types of new nodes, and the strides of all values.
+// What the dialects' type rules say: the types of new nodes, the strides of all values, and which
+// views of one storage are apart.
 #pragma once
 
+#include <array>
 #include <boost/unordered/unordered_flat_map.hpp>
 #include <functional>
 #include <optional>
@@ -17,28 +19,33 @@ using TypeOracle = std::function<std::optional<List>(const Graph&, const Operato
 class Typing {
  public:
   /// `rules` is indexed by operator id.
-  Typing(const Graph& graph, const Dialects& dialects, std::span<const TypeRule> rules,
-         const TypeOracle& oracle);
+  Typing(Scene scene, std::span<const TypeRule> rules, const TypeOracle& oracle);
   Typing(const Typing&) = delete;
   Typing& operator=(const Typing&) = delete;
 
   /// The result types from the dialect, else from the host, else from the annotation, if any of
   /// them knows. Throws a `Refusal` if the call is ill typed.
-  std::optional<List> infer(const Operator& op, const List& arguments,
-                            const std::optional<Term>& annotation);
+  std::optional<List> infer(const Operator& op, const List& arguments, const Term* annotation);
+  /// Whether `infer` depends on nothing but the arguments' types and literals.
+  bool types_suffice(const Operator& op) const;
 
   /// A list of sizes, or unknown. Where the graph does not record them, they are inferred from the
   /// operands and remembered.
   Term strides(ValueId value);
-  bool remembers_strides() const { return !inferred_.empty(); }
-  void forget_strides() { inferred_.clear(); }
+  /// After the strides of one of the node's operands may have changed.
+  void forget_strides(NodeId node);
+
+  /// Whether two values of one storage provably have no element in common.
+  bool apart(ValueId a, ValueId b);
 
  private:
   const TypeRule* rule_for(const Operator& op) const;
-  Term apply(const TypeRule& rule, const Code& code, List arguments) const;
-  Term infer_strides(const Operator& op, List arguments, const Term& type) const;
-  Term with_strides(const Operator& op, const List& arguments, const Term& type) const;
+  Term apply(const TypeRule& rule, const Code& code, List arguments);
+  Term infer_strides(const Operator& op, List arguments, const Term& type);
+  Term with_strides(const Operator& op, const List& arguments, const Term& type);
   std::optional<Term> settled_strides(ValueId value) const;
+  std::vector<ValueId> views_above(ValueId value) const;
+  std::optional<std::array<Size, 3>> region(ValueId view);
 
   const Graph& graph_;
   std::span<const TypeRule> rules_;

@@ -25,6 +25,8 @@ struct Expr {
     comprehension,  // [children[0] for children[1] in children[2] if children[3]]
     test,           // children[0] is children[1]
     typed,          // children[0] : children[1]
+    either,         // children[0] | children[1]
+    optional,       // `where`?(children…)
     named,          // `where` @ children[0]
     rest,           // `..`, or `..children[0]`
   };
@@ -55,7 +57,8 @@ enum class Verb : std::uint8_t {
   retype,
   erase,
   tag,
-  error
+  error,
+  each
 };
 
 struct Action {
@@ -68,12 +71,16 @@ struct Action {
   /// The new value, type or position.
   std::optional<Expr> object;
   bool after = false;
+  /// For `each`, whose subject is a pattern and whose object is a list.
+  std::vector<Action> body;
 };
 
 struct Rule {
   Where name;
   bool once = false;
   bool required = false;
+  /// Its one action's object is not a replacement, but a condition that every match must meet.
+  bool ensures = false;
   std::vector<Where> changes;
   Expr pattern;
   std::vector<Clause> clauses;
@@ -82,7 +89,7 @@ struct Rule {
 
 /// How the results of an operator follow from its arguments.
 struct TypeRule {
-  std::optional<Expr> condition, type, strides;
+  std::optional<Expr> condition, type, strides, region;
 };
 
 struct OperatorDeclaration {
@@ -100,6 +107,13 @@ struct Function {
   Where name;
   std::vector<Where> parameters;
   Expr body;
+};
+
+struct Pattern {
+  Where name;
+  std::vector<Where> parameters;
+  Expr body;
+  std::vector<Clause> clauses;
 };
 
 struct Option {
@@ -128,8 +142,19 @@ struct Ordering {
   std::vector<Where> sets;
 };
 
+/// What one file offers, needs or cannot stand beside.
+struct Relation {
+  Where keyword;
+  std::vector<Where> names;
+};
+
+/// Ends the group of rules that run to a fixpoint together.
+struct Then {
+  Where where;
+};
+
 using Statement = std::variant<Rule, OperatorDeclaration, WordsSyntax, Description, Function,
-                               Option, Use, StageChange, Phases, Ordering>;
+                               Option, Use, StageChange, Phases, Ordering, Pattern, Relation, Then>;
 using File = std::vector<Statement>;
 
 /// These throw a `Fault`. A dialect file is a rule file without rules, stages and orderings.

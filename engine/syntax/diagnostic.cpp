@@ -1,6 +1,7 @@
 #include "syntax/diagnostic.hpp"
 
 #include <algorithm>
+#include <array>
 #include <utility>
 
 #include "ir/text.hpp"
@@ -38,7 +39,8 @@ std::string excerpt(const Diagnostic& diagnostic) {
 std::string render(const Diagnostic& diagnostic) {
   std::string out = diagnostic.file.empty() ? "regraft" : diagnostic.file;
   if (diagnostic.line != 0) out += concat(":", diagnostic.line, ":", diagnostic.column);
-  out += diagnostic.severity == Severity::error ? ": error: " : ": note: ";
+  constexpr std::array kLabels{": error: ", ": warning: ", ": note: "};
+  out += kLabels.at(static_cast<std::size_t>(diagnostic.severity));
   out += diagnostic.message;
   if (diagnostic.line != 0) out += excerpt(diagnostic);
   if (!diagnostic.hint.empty()) out += "\n  hint: " + diagnostic.hint;

@@ -10,7 +10,7 @@
 
 namespace regraft {
 
-enum class Severity : std::uint8_t { error, note };
+enum class Severity : std::uint8_t { error, warning, note };
 
 struct Diagnostic {
   std::string message;

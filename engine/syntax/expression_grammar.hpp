@@ -1,6 +1,7 @@
 // The grammar of expressions and patterns, from the loosest binding to the tightest:
 //
-//   a if c else b   or   and   not   == != < <= > >= in is   + -   * / // %   -a   a[i] a[i : j]
+//   a if c else b   or   and   not   == != < <= > >= in is   + -   * / // %   |   -a   a[i] a[i :
+//   j]
 //
 // and then literals, names, calls, `name @ pattern`, lists and comprehensions.
 #pragma once
@@ -22,6 +23,7 @@ inline constexpr x3::rule<struct NegationRule, Expr> negation{"negation"};
 inline constexpr x3::rule<struct ComparisonRule, Expr> comparison{"comparison"};
 inline constexpr x3::rule<struct SumRule, Expr> sum{"sum"};
 inline constexpr x3::rule<struct ProductRule, Expr> product{"product"};
+inline constexpr x3::rule<struct AlternativesRule, Expr> alternatives{"alternatives"};
 inline constexpr x3::rule<struct SignedRule, Expr> signed_operand{"signed_operand"};
 inline constexpr x3::rule<struct OperandRule, Expr> operand{"operand"};
 inline constexpr x3::rule<struct PrimaryRule, Expr> primary{"primary"};
@@ -71,7 +73,7 @@ constexpr auto prefix(const auto& sign, const auto& item) {
 }
 
 inline constexpr auto an_expression = need("an expression", expression);
-inline constexpr auto a_pattern = need("a pattern", signed_operand);
+inline constexpr auto a_pattern = need("a pattern", alternatives);
 
 inline const auto expression_def =
     nested(disjunction[assign] >>
@@ -89,7 +91,10 @@ inline const auto comparison_def = sum[assign] >>
                                      (keyword("is")[wrap(Form::test)] >> a_pattern[child]));
 
 inline const auto sum_def = chain(product, token(x3::lit('+') | '-'));
-inline const auto product_def = chain(signed_operand, token(x3::lit('*') | "//" | '/' | '%'));
+inline const auto alternatives_def = signed_operand[assign] >>
+                                     *(token('|')[wrap(Form::either)] >>
+                                       need("a pattern", signed_operand)[child]);
+inline const auto product_def = chain(alternatives, token(x3::lit('*') | "//" | '/' | '%'));
 inline const auto signed_operand_def = operand[assign] | prefix(token('-'), signed_operand);
 
 inline constexpr auto bound = expression[child] | here[literal_child(None())];
@@ -103,14 +108,15 @@ inline const auto operand_def = primary[assign] >>
 inline constexpr auto arguments = '(' >> items_until(')', "an argument", call_argument[child]);
 
 inline const auto primary_def =
-    (dotted_name[start(Form::call)] >> need("'(' and the operator's arguments", arguments) >>
+    (dotted_name[start(Form::call)] >> -x3::lit('?')[set(&Expr::form, Form::optional)] >>
+     need("'(' and the operator's arguments", arguments) >>
      -(token(':')[wrap(Form::typed)] >> need("a type", nested(operand))[child])) |
     (&(variable >> '(') >> variable[start(Form::call)] >> arguments) |
     (here[start(Form::literal)] >>
      (literal[set(&Expr::value)] | x3::lit('?')[set(&Expr::value, Unknown())] |
       (&compound_word >> word[set(&Expr::value)]))) |
-    (variable[start(Form::name)] >>
-     -(x3::lit('@')[set(&Expr::form, Form::named)] >> nested(a_pattern)[child])) |
+    (variable[start(Form::name)] >> -(x3::lit('@')[set(&Expr::form, Form::named)] >>
+                                      nested(need("a pattern", signed_operand))[child])) |
     brackets[assign] | ('(' >> an_expression[assign] >> need("')'", ')'));
 
 inline constexpr auto comprehension_tail =
@@ -150,6 +156,7 @@ inline const auto call_argument_def = (&(name >> '=' >> !(x3::lit('=') | '>')) >
                                       element[assign];
 
 BOOST_SPIRIT_DEFINE(expression, disjunction, conjunction, negation, comparison, sum, product,
-                    signed_operand, operand, primary, brackets, element, call_argument)
+                    alternatives, signed_operand, operand, primary, brackets, element,
+                    call_argument)
 
 }  // namespace regraft::grammar

@@ -10,6 +10,8 @@
 namespace regraft {
 namespace {
 
+constexpr std::size_t kLongLine = 160;  // bytes
+
 /// The declarations that a module's text needs: its own, and then those that rules brought in.
 class Needed {
  public:
@@ -141,6 +143,10 @@ void print_graph(std::string& out, const Graph& graph) {
 
 std::string print(const Module& module) {
   std::string out = concat("regraft ", kGraphFormat, "\n", Needed(module).text());
+  // Growing would copy the text and so double the peak. Pages that stay untouched cost nothing.
+  std::size_t nodes = 0;
+  for (const Graph& graph : module.graphs) nodes += graph.size();
+  out.reserve(out.size() + (nodes * kLongLine));
   for (const Graph& graph : module.graphs) print_graph(out, graph);
   return out;
 }

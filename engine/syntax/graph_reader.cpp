@@ -10,6 +10,8 @@
 namespace regraft {
 namespace {
 
+constexpr std::size_t kShortLine = 24;  // bytes
+
 class Lines {
  public:
   explicit Lines(Where text) : rest_(text) {}
@@ -49,6 +51,9 @@ class BodyReader {
       : module_(module), lines_(lines), name_(header.name), graph_(read_header(header)) {}
 
   Graph read() && {
+    // Room for the whole file and its rewriting, so that the arenas need not move. Pages that stay
+    // untouched cost nothing.
+    if (module_.graphs.empty()) graph_.reserve(lines_.rest().size() / kShortLine);
     while (!lines_.done()) {
       BodyLine line = parse_body_line(lines_.take(), [this](Where name) { return resolve(name); });
       if (auto* node = std::get_if<NodeLine>(&line)) add(*node);
@@ -126,7 +131,7 @@ class BodyReader {
     for (std::size_t i = 0; i < names.size(); ++i) {
       const Where name = names[i].substr(1);
       if (graph_.find_value(name)) throw Fault(names[i], concat(names[i], " is already defined"));
-      graph_.set_name(graph_.result(node, i), std::string(name));
+      graph_.set_name(graph_.result(node, i), name);
     }
   }
 

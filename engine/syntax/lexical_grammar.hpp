@@ -96,11 +96,11 @@ constexpr auto act(auto function) {
   };
 }
 
-inline constexpr auto assign = act([](auto& value, auto&& part) { value = std::move(part); });
-inline constexpr auto collect = act([](auto& all, auto&& part) { all.push_back(std::move(part)); });
+inline constexpr auto assign = act([](auto& value, auto part) { value = std::move(part); });
+inline constexpr auto collect = act([](auto& all, auto part) { all.push_back(std::move(part)); });
 
 constexpr auto set(auto member) {
-  return act([member](auto& value, auto&& part) { value.*member = std::move(part); });
+  return act([member](auto& value, auto part) { value.*member = std::move(part); });
 }
 
 constexpr auto set(auto member, auto constant) {
@@ -108,7 +108,7 @@ constexpr auto set(auto member, auto constant) {
 }
 
 constexpr auto push(auto member) {
-  return act([member](auto& value, auto&& part) { (value.*member).emplace_back(std::move(part)); });
+  return act([member](auto& value, auto part) { (value.*member).emplace_back(std::move(part)); });
 }
 
 /// One byte that passes a test. X3's own classes assert on bytes outside ASCII.
@@ -166,7 +166,7 @@ constexpr auto items_until(char close, std::string_view what, const auto& item) 
 
 /// Parses all of `state.text` or throws a `Fault`.
 template <class Rule>
-typename Rule::attribute_type parse_all(State& state, const Rule& rule, std::string_view what) {
+Rule::attribute_type parse_all(State& state, const Rule& rule, std::string_view what) {
   typename Rule::attribute_type result;
   const char* first = state.text.data();
   const auto whole = need(what, rule)[([&result](auto& c) { result = std::move(x3::_attr(c)); })];

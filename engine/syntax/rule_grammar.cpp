@@ -9,7 +9,7 @@ namespace {
 
 using namespace ast;
 
-constexpr x3::rule<struct TypeRuleRule, ast::TypeRule> type_rule{"type_rule"};
+constexpr x3::rule<struct TypeClausesRule, ast::TypeRule> type_rule{"type_rule"};
 constexpr x3::rule<struct OperatorRule, OperatorDeclaration> operator_declaration{
     "operator_declaration"};
 constexpr x3::rule<struct DescriptionRule, Description> description{"description"};
@@ -22,7 +22,8 @@ constexpr x3::rule<struct DialectFileRule, File> dialect_file{"dialect_file"};
 
 const auto type_rule_def = -(keyword("where") >> an_expression[set(&ast::TypeRule::condition)]) >>
                            -(keyword("gives") >> an_expression[set(&ast::TypeRule::type)]) >>
-                           -(keyword("strides") >> an_expression[set(&ast::TypeRule::strides)]);
+                           -(keyword("strides") >> an_expression[set(&ast::TypeRule::strides)]) >>
+                           -(keyword("covers") >> an_expression[set(&ast::TypeRule::region)]);
 
 const auto operator_declaration_def =
     signature[set(&OperatorDeclaration::signature)] >> type_rule[set(&OperatorDeclaration::rule)];
@@ -65,6 +66,9 @@ constexpr x3::rule<struct ReplacementRule, Action> replacement{"replacement"};
 constexpr x3::rule<struct RuleRule, Rule> rule{"rule"};
 constexpr x3::rule<struct StageRule, StageChange> stage_change{"stage_change"};
 constexpr x3::rule<struct OrderingRule, Ordering> ordering{"ordering"};
+constexpr x3::rule<struct PatternRule, Pattern> named_pattern{"named_pattern"};
+constexpr x3::rule<struct RelationRule, Relation> relation{"relation"};
+constexpr x3::rule<struct ThenRule, Then> then{"then"};
 constexpr x3::rule<struct RuleFileRule, File> rule_file{"rule_file"};
 
 const auto condition_def = keyword("where") >> need("a condition", expression)[set(&Clause::value)];
@@ -93,6 +97,9 @@ constexpr auto position =
 
 const auto action_def =
     (verb("let", Verb::let) >> binding) |
+    (verb("for", Verb::each) >> a_pattern[set(&Action::subject)] >> need("'in'", keyword("in")) >>
+     object >> need("'{'", '{') >> *nested(action[push(&Action::body)]) >>
+     need("an edit or '}'", '}')) |
     (verb("insert", Verb::insert) >> ((&(variable >> '=') >> binding) | subject) >> position) |
     (verb("clone", Verb::clone) >> binding >> position) |
     (verb("move", Verb::move) >> subject >> position) |
@@ -106,7 +113,8 @@ const auto action_def =
 const auto replacement_def = here[set(&Action::where)] >> expression[set(&Action::object)];
 
 const auto rule_def =
-    keyword("rule") >> need("the rule's name", name)[set(&Rule::name)] >>
+    (keyword("rule") | keyword("ensure")[set(&Rule::ensures, true)]) >>
+    need("the rule's name", name)[set(&Rule::name)] >>
     *(keyword("once")[set(&Rule::once, true)] | keyword("required")[set(&Rule::required, true)] |
       (keyword("changes") >> need("a class of effects", name)[push(&Rule::changes)] % ',')) >>
     need("':'", ':') >> a_pattern[set(&Rule::pattern)] >> *clause[push(&Rule::clauses)] >>
@@ -120,11 +128,25 @@ const auto stage_change_def = keyword("stage") >> need("a stage", name)[set(&Sta
 const auto ordering_def = (keyword("before") | keyword("after")[set(&Ordering::after, true)]) >>
                           need("a rule set's name", name)[push(&Ordering::sets)] % ',';
 
-const auto rule_file_def = *(!x3::eoi >> need("'rule' or a declaration",
-                                              rule[collect] | stage_change[collect] |
-                                                  ordering[collect] | dialect_statement[collect]));
+const auto named_pattern_def =
+    keyword("pattern") >> need("the pattern's name", variable)[set(&Pattern::name)] >>
+    need("'('", '(') >> items_until(')', "a parameter", variable[push(&Pattern::parameters)]) >>
+    need("'='", '=') >> a_pattern[set(&Pattern::body)] >> *clause[push(&Pattern::clauses)];
 
-BOOST_SPIRIT_DEFINE(condition, clause, action, replacement, rule, stage_change, ordering, rule_file)
+const auto relation_def = token((x3::lit("provides") | "requires" | "conflicts") >>
+                                !word_byte)[set(&Relation::keyword)] >>
+                          need("a name", name)[push(&Relation::names)] % ',';
+
+const auto then_def = keyword("then")[set(&Then::where)];
+
+const auto rule_file_def =
+    *(!x3::eoi >>
+      need("'rule' or a declaration", rule[collect] | stage_change[collect] | ordering[collect] |
+                                          named_pattern[collect] | relation[collect] |
+                                          then[collect] | dialect_statement[collect]));
+
+BOOST_SPIRIT_DEFINE(condition, clause, action, replacement, rule, stage_change, ordering,
+                    named_pattern, relation, then, rule_file)
 
 }  // namespace
 }  // namespace grammar

@@ -18,6 +18,7 @@ namespace {
 namespace utf = boost::locale::utf;
 
 constexpr std::size_t kLargestFile = std::size_t{1} << 30;
+constexpr std::string_view kTooLarge = "it is larger than 1 GiB";
 constexpr utf::code_point kReplacement = 0xfffd;
 
 bool invalid(utf::code_point point) { return point == utf::illegal || point == utf::incomplete; }
@@ -87,6 +88,8 @@ std::string_view Sources::add(std::string name, std::string bytes) {
 std::string_view Sources::read(const std::filesystem::path& path) {
   std::error_code ignored;
   if (std::filesystem::is_directory(path, ignored)) throw unreadable(path, "it is a folder");
+  const auto size = std::filesystem::file_size(path, ignored);
+  if (!ignored && size > kLargestFile) throw unreadable(path, kTooLarge);
   std::ifstream stream(path, std::ios::binary);
   if (!stream) throw unreadable(path, std::generic_category().message(errno));
   return read(path, stream);
@@ -97,7 +100,7 @@ std::string_view Sources::read(std::string name, std::istream& stream) {
   std::array<char, std::size_t{1} << 16> chunk{};
   while (stream.read(chunk.data(), chunk.size()).gcount() > 0) {
     bytes.append(chunk.data(), static_cast<std::size_t>(stream.gcount()));
-    if (bytes.size() > kLargestFile) throw unreadable(std::move(name), "it is larger than 1 GiB");
+    if (bytes.size() > kLargestFile) throw unreadable(std::move(name), kTooLarge);
   }
   if (stream.bad()) throw unreadable(std::move(name), std::generic_category().message(errno));
   return add(std::move(name), std::move(bytes));

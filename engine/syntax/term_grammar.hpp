@@ -17,7 +17,7 @@ inline constexpr x3::rule<struct SizeFactorRule, Term> size_factor{"size_factor"
 inline constexpr x3::rule<struct SizesRule, List> sizes{"sizes"};
 inline constexpr x3::rule<struct WordRule, Word> word{"word"};
 inline constexpr x3::rule<struct TensorRule, TensorType> tensor_type{"tensor_type"};
-inline constexpr x3::rule<struct TypeRule, Term> type{"type"};
+inline constexpr x3::rule<struct AnyTypeRule, Term> type{"type"};
 inline constexpr x3::rule<struct LiteralRule, Term> literal{"literal"};
 inline constexpr x3::rule<struct TermListRule, List> term_list{"term_list"};
 inline constexpr x3::rule<struct TermRule, Term> term{"term"};

@@ -111,6 +111,8 @@ class Rules {
     return names;
   }
 
+  std::string warnings() const { return join(set_->warnings, "\n", render); }
+
   bool is_standard(std::string_view name) const {
     const Operator* op = set_->dialects->find_operator(name);
     return op != nullptr && op->standard;
@@ -146,6 +148,7 @@ PYBIND11_MODULE(_engine, module) {
                     std::function<std::string(std::string_view)>>())
       .def("read", &Rules::read_text)
       .def("rewrite", &Rules::apply)
+      .def("warnings", &Rules::warnings)
       .def("rules_at", &Rules::rules_at)
       .def("is_standard", &Rules::is_standard);
 }

@@ -156,8 +156,9 @@ TEST_CASE("a rule's own mistake at run time is located") {
   const std::string graph =
       graph_file("%x = input : f32[2]\n%y = aten.sin(%x) : f32[2]\nreturn %y");
   const auto [rule, message] = GENERATE(table<std::string, std::string>({
-      {"rule r: aten.sin(x) => x where first(x)", "1:32: error: expected a list, but got %x"},
-      {"rule r: aten.sin(x) => x where rank(x)", "1:32: error: expected true or false, but got 1"},
+      {"rule r: aten.sin(x) => x where first([x][0])", "1:32: error: expected a list, but got %x"},
+      {"rule r: aten.sin(x) => x where first([1])",
+       "1:32: error: expected true or false, but got 1"},
       {"rule r: aten.sin(x) => aten.digamma(x)", "1:24: error: nothing tells the type"},
       {"rule r: y @ aten.sin(x) => error \"no \" + name(y)", "1:28: error: no %y"},
       {"rule r required: aten.sin(x) => x", "1:6: error: rule 'r' matched %y but was refused"},

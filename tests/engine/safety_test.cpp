@@ -101,7 +101,7 @@ TEST_CASE("a replacement is well typed and keeps the type") {
   refused("rule r: aten.mul.Tensor(x, y) => y where rank(y) == 0",
           "%y = aten.mul.Tensor(%x, 2) : T\nreturn %y", "not a value");
   fires("rule r: aten.sin(x) => aten.digamma(x) : type(x)", lines);
-  refused("rule r: p @ input() => retype p to reshaped(p, [4]) where not [] == uses(p)", lines,
+  refused("rule r: p @ input() => retype p to reshaped(p, [4]) where uses(p) != []", lines,
           "%y still needs %x");
 }
 

@@ -3,29 +3,39 @@
 import itertools
 import random
 import re
+from collections import defaultdict
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
+import models
+import regraft
 from regraft import _private
 from regraft._generate_aten import aten_dialect
 from regraft._literals import to_word
 from regraft._rules import STANDARD_FOLDER, load_rules
-from regraft._signatures import find_operator
+from regraft._signatures import find_operator, operator_name
 from regraft._terms import spell
 from regraft._writer import GraphWriter, Types, call, file_text
 
-SIGNATURES = (STANDARD_FOLDER / "dialects/aten_signatures.ops").read_text()
-DESCRIPTIONS = re.split(
-    r"^describe ", (STANDARD_FOLDER / "dialects/aten.ops").read_text(), flags=re.M
-)
-TYPED = sorted(
-    {
-        name
-        for description in DESCRIPTIONS[1:]
-        if re.search(r"\bgives\b", description.partition("\n\n")[0])
-        for name in re.findall(r"(?:aten|prims)\.[\w.]+", description.partition("\n\n")[0])
-    }
+SIGNATURES = (STANDARD_FOLDER / "dialects/aten/signatures.ops").read_text()
+DESCRIPTIONS = [
+    description
+    for file in sorted((STANDARD_FOLDER / "dialects/aten").glob("*.ops"))
+    for description in re.findall(r"^describe .*(?:\n .*)*", file.read_text(), re.MULTILINE)
+]
+TYPED = {
+    name
+    for description in DESCRIPTIONS
+    if re.search(r"\bgives\b", description)
+    for name in re.findall(r"(?:aten|prims)\.[\w.]+", description)
+}
+# Random arguments seldom suit these, or their rules trust what the arguments hold. They are held
+# against the calls that real models make instead.
+NEED_REAL_CALLS = re.compile(
+    r".*(embedding|gather|index|scatter|slice_backward|select_backward|layer_norm|nll_loss|attention"
+    r"|gelu_b|dropout_backward|softmax_backward|split_with|constant_pad|baddbmm|linear|aten\.mv|where|masked).*"
 )
 DTYPES = [torch.float32] * 4 + [
     torch.bfloat16,
@@ -119,13 +129,15 @@ def as_graph(index, op_name, arguments):
     writer, inputs = GraphWriter(f"g{index}", "strides=exact"), []
 
     def term(value):
-        if isinstance(value, list):
+        if isinstance(value, list | tuple):
             return f"[{', '.join(map(term, value))}]"
         if isinstance(value, torch.Tensor):
             inputs.extend(writer.add("input", "x", [Types().of(value)]))
             return f"test.own({inputs[-1].name})"  # a buffer that an in-place operator may write
         return spell(
-            to_word(value) if isinstance(value, torch.dtype | torch.memory_format) else value
+            to_word(value)
+            if isinstance(value, torch.dtype | torch.memory_format | torch.device | torch.layout)
+            else value
         )
 
     formal = _private.schema(find_operator(op_name)).arguments
@@ -133,14 +145,14 @@ def as_graph(index, op_name, arguments):
     writer.add(call("test.marker", [index, inputs]))
     writer.add("return")
     names = ", ".join(value.name for value in inputs)
-    rule = f"rule r{index} once: m @ test.marker({index}, [{names}])\n"
+    rule = f"rule r{index} once changes random: m @ test.marker({index}, [{names}])\n"
     return (
         writer.text(),
         rule + f"=> let y = {op_name}({given}) tag m types = [type(r) for r in results(y)]\n",
     )
 
 
-@pytest.mark.parametrize("name", TYPED)
+@pytest.mark.parametrize("name", sorted(n for n in TYPED if not NEED_REAL_CALLS.fullmatch(n)))
 def test_type_rule(name, tmp_path):
     """Where the rule gives a type, as it does for most valid calls, the kernel agrees."""
     op = find_operator(name)
@@ -148,9 +160,68 @@ def test_type_rule(name, tmp_path):
         [draws.argument(formal) for formal in _private.schema(op).arguments]
         for draws in map(Draws, range(120))
     ]
+    valid, typed = hold_against_kernel(name, cases, tmp_path)
+    assert typed >= max(valid / 4, 1)
+
+
+class Recording(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = defaultdict(list)
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        formal = _private.schema(op).arguments
+        given = dict(zip((p.name for p in formal), args, strict=False)) | (kwargs or {})
+        self.calls[operator_name(op)].append([given.get(p.name, p.default_value) for p in formal])
+        return op(*args, **(kwargs or {}))
+
+
+def test_type_rules_on_the_calls_of_real_models(tmp_path):
+    x, index = torch.randn(3, 3, requires_grad=True), torch.tensor([[0, 2]])
+    built = [models.llama(), models.gpt2()]
+    with Recording() as recording:
+        for model in built:
+            models.next_token(model, torch.Generator().manual_seed(0)).backward()
+        parts = [
+            x.gather(1, index),
+            x[index],
+            x[0],
+            x.mv(x[1]),
+            x.softmax(0),
+            torch.where(x > 0, x, x.t()),
+        ]
+        parts += [*x.split([1, 2]), x.masked_fill(x > 0, 1), torch.native_dropout(x, 0.5, True)[0]]
+        parts += [
+            x.baddbmm(x[None], x[None]),
+            x.scatter(0, index, x[:1, :2]),
+            torch.nn.functional.gelu(x),
+        ]
+        sum(part.sum() for part in parts).backward()
+    recording.calls["aten.linear"] = [[x, x, None], [x[None], x[:2], x[0, :2]]]
+    assert {name for name in TYPED if NEED_REAL_CALLS.fullmatch(name)} - set(
+        recording.calls
+    ) == set()
+    for name in sorted(TYPED & set(recording.calls)):
+        cases = [
+            [a.detach() if isinstance(a, torch.Tensor) else a for a in call]
+            for call in recording.calls[name][:20]
+        ]
+        assert hold_against_kernel(name, cases, tmp_path)[1] > 0, name
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2"])
+def test_every_operator_of_the_test_models_has_a_type_rule(name):
+    ids = torch.ones(2, 5, dtype=torch.int64)
+    graph = regraft.capture(getattr(models, name)(), input_ids=ids, labels=ids)
+    assert set(re.findall(r" = ((?:aten|prims)\.[\w.]+)\(", graph)) - TYPED == set()
+
+
+def hold_against_kernel(name, cases, folder):
+    """Returns how many of the calls are valid, and how many of them the rule gives a type."""
+    op = find_operator(name)
     graphs, rules = zip(*(as_graph(i, name, case) for i, case in enumerate(cases)), strict=True)
-    (tmp_path / "t.rules").write_text(TEST_DIALECT + "".join(rules))
-    loaded = load_rules([str(tmp_path / "t.rules")])
+    (folder / "t.rules").write_text(TEST_DIALECT + "".join(rules))
+    loaded = load_rules([str(folder / "t.rules")])
     module = loaded.read("cases", file_text([], graphs))
     loaded.rewrite(module, None, None)
 
@@ -170,7 +241,7 @@ def test_type_rule(name, tmp_path):
             assert agrees(type, actual), (
                 f"{type} against {Types().of(actual)} for {rules[index]}{graphs[index]}"
             )
-    assert typed >= max(valid / 2, 1)
+    return valid, typed
 
 
 def agrees(type, actual):

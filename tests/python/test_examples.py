@@ -71,6 +71,21 @@ def test_the_manuals_graphs_are_canonical(text, command):
     assert command("rewrite", "-", input=text).stdout == text
 
 
+def test_the_tutorial_prints_what_it_shows(root, tmp_path):
+    """A block that follows a file's name is saved as that file, and each console block is run."""
+    page = (root / "docs/tutorial.md").read_text()
+    commands = 0
+    for name, language, text in re.findall(r"(?:`(\S+)`:\n\n)?```(\w+)\n(.*?)```", page, re.DOTALL):
+        if language != "console":
+            (tmp_path / name).write_text(text)
+            continue
+        line, _, shown = text.partition("\n")
+        done = subprocess.run(line.split()[1:], cwd=tmp_path, capture_output=True, text=True)
+        assert done.stderr + done.stdout == shown
+        commands += 1
+    assert commands >= 4
+
+
 def test_the_manual_shows_the_nodes_that_zero3_makes(command, root):
     shown = re.search(
         r"```\n(%w = .*?)```", (root / "docs/standard-sets.md").read_text(), re.DOTALL
@@ -82,7 +97,7 @@ def test_the_manual_shows_the_nodes_that_zero3_makes(command, root):
 def test_the_manual_lists_every_function(root):
     sources = "".join(file.read_text() for file in (root / "engine/rewrite").glob("builtins_*.cpp"))
     dialects = "".join(file.read_text() for file in (root / "rules/dialects").glob("*.ops"))
-    names = re.findall(r'\{"([a-z_]{3,})", \d', sources) + re.findall(
+    names = re.findall(r'\{"([a-z_]{3,})",\s+\{', sources) + re.findall(
         r"^def ([a-z]\w*)", dialects, re.M
     )
     manual = (root / "docs/rules.md").read_text()

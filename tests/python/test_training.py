@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.tensor import Partial
 from torch.utils.checkpoint import checkpoint
 
 import models
@@ -160,6 +161,25 @@ def test_an_edited_copy_of_zero3_changes_the_diff_and_the_placements(command, ro
         assert "comm.all_gather(%b_weight" in diff
         assert ("comm.all_gather(%a_weight" in diff) == gathers_a
     on_ranks(2, train_with_edited_rules, tmp_path / "mine.rules")
+
+
+def train_with_hooks():
+    model, seen = Pair(), []
+    model.a.weight.register_hook(torch.zeros_like)
+    model.b.weight.register_post_accumulate_grad_hook(seen.append)
+    squared(regraft.compile(model, options=SHARD_ALL), None).backward()
+    assert not whole(model.a.weight.grad).any()
+    assert [id(parameter) for parameter in seen] == [id(model.b.weight)]
+
+    # The manual's way to use a weight outside forward.
+    model.zero_grad()
+    weight = model.b.weight.full_tensor(grad_placements=[Partial("avg")])
+    (weight.sum() * dist.get_rank()).backward()
+    assert whole(model.b.weight.grad).unique().tolist() == [0.5]
+
+
+def test_gradient_hooks_are_kept_and_weights_can_be_used_outside_forward():
+    on_ranks(2, train_with_hooks)
 
 
 def use_between_steps():

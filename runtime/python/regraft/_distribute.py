@@ -12,6 +12,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
+from regraft import _private
 from regraft._errors import Error
 from regraft._placement import take_shard
 
@@ -47,6 +48,7 @@ def _distribute(parameter: nn.Parameter, mesh: DeviceMesh, sharded: bool) -> nn.
     )
     result = nn.Parameter(spread, parameter.requires_grad)
     vars(result).update(vars(parameter))
+    _private.copy_gradient_hooks(parameter, result)
     return result
 
 

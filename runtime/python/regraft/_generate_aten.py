@@ -13,10 +13,10 @@ from regraft._signatures import declare_by_name, find_operator
 def aten_dialect() -> str:
     lines = [
         f"# Generated from PyTorch {torch.__version__.split('+')[0]}. Do not edit, but run:",
-        "#   ./dev run python -m regraft._generate_aten rules/dialects/aten_signatures.ops",
+        "#   ./dev run python -m regraft._generate_aten rules/dialects/aten/signatures.ops",
         "# Left out: operators with `out=` arguments, and those on storages, streams or classes.",
         "",
-        'use "core.ops"',
+        'use "../core.ops"',
         "",
     ]
     for name in [*sorted(_private.operator_names("aten")), "prims.convert_element_type"]:

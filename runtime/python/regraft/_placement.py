@@ -6,6 +6,7 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
+from regraft._errors import Error
 from regraft._runtime import Transport
 
 
@@ -73,6 +74,8 @@ class _Whole(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(context: Any, gradient: torch.Tensor) -> Any:
+        if gradient.is_sparse:
+            raise Error("regraft cannot average a sparse gradient: use sparse=False")
         return _average(gradient, context.group, context.held), None, None, None
 
 

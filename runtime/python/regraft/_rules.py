@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import warnings
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
@@ -28,7 +29,10 @@ def set_names(rules: RuleSets) -> list[str]:
 
 def load_rules(sets: list[str], options: Mapping[str, object] | None = None) -> Rules:
     texts = {name: str(value) for name, value in (options or {}).items()}
-    return Rules(STANDARD_FOLDER, sets, texts, declare_by_name)
+    rules = Rules(STANDARD_FOLDER, sets, texts, declare_by_name)
+    if rules.warnings():
+        warnings.warn(rules.warnings(), stacklevel=3)
+    return rules
 
 
 def plan_layout(
