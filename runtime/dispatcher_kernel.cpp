@@ -33,7 +33,7 @@ void conform(c10::IValue& value, const c10::Type& type) {
       conform(item, *list->getElementType());
       typed.push_back(std::move(item));
     }
-    value = std::move(typed);
+    value = typed;
   } else if (type.kind() == c10::TypeKind::TensorType && !value.isTensor()) {
     // As a wrapped number it takes no part in type promotion, so f32 * 2.0 stays f32.
     value = at::native::wrapped_scalar_tensor(value.toScalar());

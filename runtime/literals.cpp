@@ -112,10 +112,10 @@ std::optional<std::string> mismatch(const c10::IValue& value, const Term& type) 
     if (type.is<TensorType>() && tensor_matches(tensor, type.as<TensorType>())) return std::nullopt;
     return concat(dtype_name(tensor.scalar_type()), "[", join(tensor.sizes()), "]");
   }
-  const std::string actual = value.isInt()      ? "int"
-                             : value.isDouble() ? "float"
-                             : value.isBool()   ? "bool"
-                                                : "none";
+  std::string actual = value.isInt()      ? "int"
+                       : value.isDouble() ? "float"
+                       : value.isBool()   ? "bool"
+                                          : "none";
   if (type.is<Word>() && type.as<Word>().name == actual) return std::nullopt;
   return actual;
 }

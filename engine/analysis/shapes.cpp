@@ -1,7 +1,7 @@
 #include "analysis/shapes.hpp"
 
 #include <algorithm>
-#include <numeric>
+#include <ranges>
 #include <vector>
 
 namespace regraft {
@@ -118,8 +118,8 @@ std::optional<List> elementwise_strides(std::span<const Layout> operands, const 
     if (&operand != operands.data() || order->size() != spanned) return std::nullopt;
     List strides(shape.size(), Term(1));
     Size step(1);
-    for (auto d = order->rbegin(); d != order->rend(); ++d) {
-      const std::size_t dimension = *d + shape.size() - operand.shape.size();
+    for (const std::size_t d : *order | std::views::reverse) {
+      const std::size_t dimension = d + shape.size() - operand.shape.size();
       strides[dimension] = step;
       step = step * size_of(shape[dimension]);
     }

@@ -50,8 +50,13 @@ std::span<const UseId> Storage::releases(ValueId value) {
   return summary(value).releases;
 }
 
+std::span<const UseId> Storage::strided_uses(ValueId value) {
+  if (graph_.strided_nodes() == 0) return {};
+  return summary(value).strided;
+}
+
 void Storage::touched(NodeId node) {
-  if (summaries_.empty() || !graph_.op(node).mutates()) return;
+  if (summaries_.empty()) return;
   for (const UseId use : graph_.operands(node)) {
     if (notable(use)) summaries_.erase(base(graph_.value(use)));
   }
@@ -117,8 +122,12 @@ const Storage::Summary& Storage::summary(ValueId value) {
     if (graph_.parameter(use).kind.written) found.writes.push_back(use);
     if (op.traits.releases) found.releases.push_back(use);
     if (op.role != Role::call) found.escapes.push_back(use);
+    const auto same_op = [&](UseId other) { return &graph_.op(graph_.user(other)) == &op; };
+    if (op.traits.strided && std::ranges::none_of(found.strided, same_op))
+      found.strided.push_back(use);
   });
-  const bool empty = found.writes.empty() && found.releases.empty() && found.escapes.empty();
+  const bool empty = found.writes.empty() && found.releases.empty() && found.escapes.empty() &&
+                     found.strided.empty();
   if (empty && visited < kWorthRemembering) return nothing;
   std::ranges::sort(found.writes, [this](UseId a, UseId b) {
     return graph_.precedes(graph_.user(a), graph_.user(b));
@@ -128,7 +137,8 @@ const Storage::Summary& Storage::summary(ValueId value) {
 
 bool Storage::notable(UseId use) const {
   const Operator& op = graph_.op(graph_.user(use));
-  return graph_.parameter(use).kind.written || op.traits.releases || op.role != Role::call;
+  return graph_.parameter(use).kind.written || op.traits.releases || op.traits.strided ||
+         op.role != Role::call;
 }
 
 }  // namespace regraft

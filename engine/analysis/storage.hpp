@@ -39,6 +39,9 @@ class Storage {
   /// As an output or a gradient.
   std::span<const UseId> escapes(ValueId value) { return summary(value).escapes; }
 
+  /// One for each operator that is `strided`.
+  std::span<const UseId> strided_uses(ValueId value);
+
   /// After the node was inserted or moved, and before it is erased.
   void touched(NodeId node);
   /// After the use turned away from `before`.
@@ -49,7 +52,7 @@ class Storage {
     ValueId possible, certain;
   };
   struct Summary {
-    std::vector<UseId> writes, releases, escapes;
+    std::vector<UseId> writes, releases, escapes, strided;
   };
 
   Roots roots(ValueId value);

@@ -38,7 +38,7 @@ class Graph {
   };
 
   explicit Graph(Header header) : header_(std::move(header)) {}
-  Graph(Graph&&) = default;
+  Graph(Graph&&) noexcept = default;
   Graph& operator=(Graph&&) = default;
 
   const Header& header() const { return header_; }

@@ -117,25 +117,29 @@ constexpr std::array kBuiltins = std::to_array<Builtin>({
      {kArithmetic, kArithmetic},
      kNumber,
      [](const Call& c) {
-       return whole_division(c, [](auto a, auto b) { return floordiv(a, b); });
+       return whole_division(c, [](const Size& a, const Size& b) { return floordiv(a, b); });
      }},
     {"%",
      {kArithmetic, kArithmetic},
      kNumber,
-     [](const Call& c) { return whole_division(c, [](auto a, auto b) { return mod(a, b); }); }},
+     [](const Call& c) {
+       return whole_division(c, [](const Size& a, const Size& b) { return mod(a, b); });
+     }},
     {"min",
      {kArithmetic, kArithmetic},
      kNumber,
      [](const Call& c) {
        return numeric(
-           c.graph(), c[0], c[1], [](auto a, auto b) { return min(a, b); }, std::ranges::min);
+           c.graph(), c[0], c[1], [](const Size& a, const Size& b) { return min(a, b); },
+           std::ranges::min);
      }},
     {"max",
      {kArithmetic, kArithmetic},
      kNumber,
      [](const Call& c) {
        return numeric(
-           c.graph(), c[0], c[1], [](auto a, auto b) { return max(a, b); }, std::ranges::max);
+           c.graph(), c[0], c[1], [](const Size& a, const Size& b) { return max(a, b); },
+           std::ranges::max);
      }},
     {"==", {kAny, kAny}, kTruth, [](const Call& c) { return equal(c.graph(), c[0], c[1]); }},
     {"!=",

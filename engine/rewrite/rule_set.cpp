@@ -131,6 +131,7 @@ class Loader {
         .plan = {.name = path.stem()}};
     const Where text = result_->sources.read(path);
     ast::File file = parse(text, path.extension() == ".ops");
+    if (file.empty()) warn({text.substr(0, 0), "this file holds no rule and no declaration"});
     std::map<const ast::Use*, const Unit*> used;
     for (ast::Statement& statement : file) {
       if (const auto* use = std::get_if<ast::Use>(&statement)) {

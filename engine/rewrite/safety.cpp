@@ -83,7 +83,13 @@ void Safety::check_strides(ValueId old, std::span<const UseId> uses, ValueId rep
 
 void Safety::check_sharing(ValueId old, ValueId replacement, bool whole) const {
   if (!graph_.type(replacement).is<TensorType>() && graph_.mutating_nodes() == 0) return;
+  check_layout_is_fixed(old);
+  check_layout_is_fixed(replacement);
   if (storage_.same(old, replacement)) return;
+  for (const UseId use : whole ? storage_.strided_uses(old) : std::span<const UseId>()) {
+    if (!typing_.sees_storage(graph_.op(graph_.user(use)))) continue;
+    refuse(name(graph_.user(use)), " depends on where ", name(old), " lies in its storage");
+  }
   const ValueId old_base = storage_.base(old);
   const ValueId new_base = storage_.base(replacement);
 
@@ -112,7 +118,11 @@ void Safety::check_sharing(ValueId old, ValueId replacement, bool whole) const {
 
 void Safety::check_inputs_unchanged(NodeId reader, NodeId site) const {
   const Operator& op = graph_.op(reader);
-  if (reader == site || op.traits.view) return;
+  if (reader == site) return;
+  if (op.traits.view) {
+    for (const UseId use : graph_.operands(reader)) check_layout_is_fixed(graph_.value(use));
+    return;
+  }
   if (graph_.mutating_nodes() > 0) {
     for (const UseId use : graph_.operands(reader))
       check_unwritten(graph_.value(use), reader, site);
@@ -138,6 +148,41 @@ void Safety::check_unwritten(ValueId value, NodeId from, NodeId to) const {
     if (journal_.is_new(writer) || typing_.apart(value, graph_.value(write))) continue;
     refuse(name(writer), " writes the storage of ", name(value), to ? " in between" : " later");
   }
+}
+
+/// An operator that is `strided` and writes may reshape one tensor in place, and not its views. So
+/// no two values of that storage can be taken for each other.
+void Safety::check_layout_is_fixed(ValueId value) const {
+  if (graph_.mutating_nodes() == 0) return;
+  for (const UseId use : storage_.strided_uses(value)) {
+    if (!graph_.op(graph_.user(use)).mutates()) continue;
+    refuse(name(graph_.user(use)), " changes the layout of ", name(value), " or of a view of it");
+  }
+}
+
+void Safety::check_no_overlap(UseId write) const {
+  const ValueId target = graph_.value(write);
+  const auto* tensor = graph_.type(target).get<TensorType>();
+  if (tensor == nullptr) return;
+  const Term steps = typing_.strides(target);
+  bool overlaps = steps.is<List>() ? !overlap_free({tensor->shape, steps.as<List>()})
+                                   : storage_.base(target) != target;
+  for (const UseId use : graph_.operands(graph_.user(write))) {
+    const ValueId other = graph_.value(use);
+    overlaps = overlaps || (other != target && storage_.base(other) == storage_.base(target) &&
+                            !typing_.apart(other, target));
+  }
+  if (overlaps)
+    refuse(graph_.op(graph_.user(write)).name, " may overwrite elements of ", name(target),
+           " that it has yet to read");
+}
+
+NodeId Safety::last_reader(UseId use) const {
+  const NodeId user = graph_.user(use);
+  if (!graph_.op(user).traits.async || graph_.result_count(user) == 0 ||
+      graph_.unused(graph_.result(user)))
+    return user;
+  return graph_.user(graph_.first_use(graph_.result(user)));
 }
 
 void Safety::check_move(NodeId node, NodeId position) const {
@@ -222,7 +267,7 @@ void Safety::check_lifetime(ValueId value) const {
     }
     for (const UseId use : storage_.uses(value)) {
       const NodeId user = graph_.user(use);
-      if (stays(user) && graph_.precedes(release, user)) {
+      if (stays(user) && graph_.precedes(release, last_reader(use))) {
         refuse(name(user), " would use ", name(value), " after its release");
       }
     }
@@ -234,6 +279,7 @@ void Safety::check_writes(std::span<const NodeId> nodes, std::span<const NodeId>
   for (const NodeId node : nodes) {
     for (const UseId written : graph_.operands(node)) {
       if (!graph_.parameter(written).kind.written) continue;
+      if (journal_.is_new(node)) check_no_overlap(written);
       const ValueId target = graph_.value(written);
       const auto balanced = [&](UseId write) {
         return std::ranges::count(others, graph_.user(write)) > 0 && graph_.value(write) == target;
@@ -247,7 +293,7 @@ void Safety::check_writes(std::span<const NodeId> nodes, std::span<const NodeId>
         const NodeId source = graph_.definition(graph_.value(use));
         const bool through_result = journal_.is_new(node) && !graph_.precedes(source, node) &&
                                     (source == node || depends_on(graph_, source, node));
-        return stays(user) && graph_.precedes(node, user) && !through_result;
+        return stays(user) && graph_.precedes(node, last_reader(use)) && !through_result;
       };
       if (storage_.external(target) || std::ranges::any_of(storage_.uses(target), sees_it)) {
         refuse("the write of ", graph_.op(node).name, " to ", name(target), " is visible later");
@@ -280,6 +326,12 @@ void Safety::check_effects() const {
   for (std::size_t i = 0; i < gone.size(); ++i) {
     if (classes(gone[i]) != classes(come[i])) {
       refuse(graph_.op(come[i]).name, " has other effects than ", graph_.op(gone[i]).name);
+    }
+    // Among several, only an equal call shows which one a new node stands for.
+    if (gone.size() > 1 && (&graph_.op(gone[i]) != &graph_.op(come[i]) ||
+                            graph_.arguments(gone[i]) != graph_.arguments(come[i]))) {
+      refuse("it may reorder the effects of ", name(gone[i]),
+             " and of other nodes, and the rule does not say 'changes ", classes(gone[i]), "'");
     }
     for (const NodeId other : between(graph_, gone[i], come[i])) {
       if (stays(other) && !journal_.is_new(other) &&

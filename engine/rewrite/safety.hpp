@@ -36,6 +36,10 @@ class Safety {
   void check_sharing(ValueId old, ValueId replacement, bool whole) const;
   void check_inputs_unchanged(NodeId reader, NodeId site) const;
   void check_unwritten(ValueId value, NodeId from, NodeId to) const;
+  void check_layout_is_fixed(ValueId value) const;
+  void check_no_overlap(UseId write) const;
+  /// The node after which a use is over: its user, or that one's wait.
+  NodeId last_reader(UseId use) const;
   void check_placement(NodeId node) const;
   void check_lifetime(ValueId value) const;
   void check_writes(std::span<const NodeId> nodes, std::span<const NodeId> others) const;

@@ -12,6 +12,13 @@ namespace {
 
 List as_list(const Term& types) { return types.is<List>() ? types.as<List>() : List{types}; }
 
+std::string shown(const Graph& graph, const List& arguments) {
+  return join(arguments, ", ", [&graph](const Term& argument) {
+    return to_string(argument.is<ValueId>() ? graph.type(argument.as<ValueId>()) : argument,
+                     graph.namer());
+  });
+}
+
 /// The result types, where the signature alone settles them, as in `-> i32` or `-> ()`.
 std::optional<List> declared_types(const Operator& op) {
   List types;
@@ -35,12 +42,12 @@ std::optional<List> Typing::infer(const Operator& op, const List& arguments,
   const TypeRule* rule = rule_for(op);
   if (rule != nullptr && rule->condition &&
       apply(*rule, *rule->condition, arguments) != Term(true)) {
-    refuse(op.name, " does not accept these arguments");
+    refuse(op.name, " does not accept (", shown(graph_, arguments), ")");
   }
   if (rule != nullptr && rule->type) {
     List types = as_list(apply(*rule, *rule->type, arguments));
     if (std::ranges::any_of(types, &Term::is<Unknown>)) {
-      refuse(op.name, " has no provable type for these arguments");
+      refuse(op.name, " has no provable type for (", shown(graph_, arguments), ")");
     }
     for (Term& type : types) type = with_strides(op, arguments, type);
     return types;
@@ -89,6 +96,11 @@ void Typing::forget_strides(NodeId node) {
   }
 }
 
+bool Typing::sees_storage(const Operator& op) const {
+  const TypeRule* rule = rule_for(op);
+  return op.traits.strided && (rule == nullptr || !rule->type);
+}
+
 // They are apart if their chains of views fork at one value whose elements are all distinct, into
 // views that cover different ranges of one dimension.
 bool Typing::apart(ValueId a, ValueId b) {
@@ -112,11 +124,7 @@ std::vector<ValueId> Typing::views_above(ValueId value) const {
   constexpr std::size_t kLongestChain = 32;
   std::vector<ValueId> chain{value};
   while (const UseId use = aliased_use(graph_, chain.back())) {
-    // One that depends on strides and has no type rule may reach outside of its operand.
-    const Operator& op = graph_.op(graph_.user(use));
-    const TypeRule* rule = rule_for(op);
-    if (chain.size() == kLongestChain || (op.traits.strided && (rule == nullptr || !rule->type)))
-      break;
+    if (chain.size() == kLongestChain || sees_storage(graph_.op(graph_.user(use)))) break;
     chain.push_back(graph_.value(use));
   }
   return chain;

@@ -35,6 +35,10 @@ class Typing {
   /// After the strides of one of the node's operands may have changed.
   void forget_strides(NodeId node);
 
+  /// Whether the operator may see its operand's storage beyond the elements:
+  /// it depends on strides, and no type rule says how.
+  bool sees_storage(const Operator& op) const;
+
   /// Whether two values of one storage provably have no element in common.
   bool apart(ValueId a, ValueId b);
 

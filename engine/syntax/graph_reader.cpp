@@ -118,6 +118,7 @@ class BodyReader {
 
   static std::vector<std::optional<std::size_t>> bind(const Operator& op, const NodeLine& line) {
     std::vector<std::string_view> labels;
+    labels.reserve(line.arguments.size());
     for (const Item& argument : line.arguments) labels.push_back(argument.label);
     try {
       return bind_arguments(op, labels);

@@ -79,7 +79,7 @@ struct Nested : x3::unary_parser<Subject, Nested<Subject>> {
 
   bool parse(const char*& first, const char* last, const auto& context, auto& rule,
              auto& attribute) const {
-    if (++state(context).depth > kDeepestNesting) throw too_deep(Where(first, 0));
+    if (++state(context).depth > kDeepestNesting) throw too_deep(Where(first, first));
     const bool matched = this->subject.parse(first, last, context, rule, attribute);
     --state(context).depth;
     return matched;

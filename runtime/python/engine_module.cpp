@@ -98,6 +98,7 @@ class Rules {
     const Report report = rewrite(
         module, *set_, {layout != nullptr ? layout->graphs.data() : nullptr, oracle_from(oracle)});
     std::vector<std::string> refusals;
+    refusals.reserve(report.refusals.size());
     for (const Diagnostic& note : report.refusals) refusals.push_back(render(note));
     return py::make_tuple(report.fired, refusals);
   }

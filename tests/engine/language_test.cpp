@@ -172,6 +172,7 @@ TEST_CASE("an ill-typed rule is refused while loading") {
 TEST_CASE("unused variables and hidden rules get warnings") {
   CHECK_CONTAINS(warnings_of("rule r: aten.mm(a, b) => a"), "1:20: warning: 'b' is never used");
   CHECK(warnings_of("rule r: aten.mm(a, _b) => a rule s: aten.sub.Tensor(a, a) => a").empty());
+  CHECK_CONTAINS(warnings_of("# empty"), "holds no rule");
   const auto hides = [](std::string_view earlier, std::string_view later) {
     return warnings_of(concat("rule a: ", earlier, " => x rule b: ", later, " => x"))
                .find("hidden") != std::string::npos;

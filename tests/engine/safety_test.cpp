@@ -166,6 +166,52 @@ TEST_CASE("nothing reads a buffer before its wait or after its release") {
       "cannot move across %m");
 }
 
+TEST_CASE("a tensor that is reshaped in place is not taken for its view") {
+  const auto with = [](const std::string& write) {
+    return "%a = aten.t(%x) : T\n%m = " + write +
+           " : T\n%b = aten.t(%a) : T\n%y = aten.exp(%b) : T\nreturn %y";
+  };
+  fires("rule r: aten.t(aten.t(x)) => x", with("aten.zero_(%x)"));
+  refused("rule r: aten.t(aten.t(x)) => x", with("aten.t_(%x)"), "%m changes the layout");
+}
+
+TEST_CASE("storage stays the same under an operator that sees all of it") {
+  refused("rule r: aten.clone(x) => x",
+          "%s = aten.select.int(%x, 0, 1) : f32[2]\n%c = aten.clone(%s) : f32[2]\n"
+          "%v = aten.as_strided(%c, [2], [1], 0) : f32[2]\n%y = aten.exp(%v) : f32[2]\nreturn %y",
+          "%v depends on where %c lies");
+}
+
+TEST_CASE("a new write overlaps neither itself nor its other operands") {
+  const std::string rule =
+      "rule r: aten.add.Tensor(a, b) => aten.add_.Tensor(a, b) where name(b) != \"%e\" and rank(b) "
+      "== 2";
+  const auto adding = [](const std::string& operands) {
+    return "%e = aten.exp(%x) : T\n%t = aten.t(%e) : T\n%row = aten.select.int(%e, 0, 0) : f32[2]\n"
+           "%rows = aten.expand(%row, [2, 2]) : T\n%y = aten.add.Tensor(" +
+           operands + ") : T\nreturn %y";
+  };
+  fires(rule, adding("%e, %w"));
+  refused(rule, adding("%e, %t"), "has yet to read");
+  refused(rule, adding("%rows, %w"), "has yet to read");
+}
+
+TEST_CASE("effects are not reordered by copying them") {
+  refused(
+      "rule r once: b @ aten.rand_like(_) let a @ aten.rand_like(_) = previous(b)"
+      " => clone c = b before a clone d = a after b replace a with d replace b with c",
+      "%a = aten.rand_like(%x) : T\n%b = aten.rand_like(%w) : T\nreturn %a, %b", "may reorder");
+}
+
+TEST_CASE("an unfinished operation reads its operand until its wait") {
+  const std::string lines =
+      "%a = aten.exp(%x) : T\n%p = comm.all_reduce(%a) : T\n%y = comm.wait(%p) : T\nreturn %y";
+  const std::string head = "rule r once: _y @ comm.wait(_p @ comm.all_reduce(a)) => insert ";
+  fires(head + "comm.release(a) after _y", lines);
+  refused(head + "comm.release(a) after _p", lines, "after its release");
+  refused(head + "aten.zero_(a) after _p", lines, "is visible later");
+}
+
 TEST_CASE("a clone reads what its original read") {
   const std::string rule =
       "rule r once: y @ aten.neg(a) => clone b = a before y redirect uses(a) to b";

@@ -32,7 +32,11 @@ def test_output_diff_and_stats(command, linear, tmp_path):
 @pytest.mark.parametrize(
     ("graph", "rules", "message"),
     [
-        ("regraft 1\ngraph g {\n  %x = input f32[2]\n", "", "in.graph:3:14: error: expected ':'"),
+        (
+            "regraft 1\ngraph g {\n  %x = input f32[2]\n",
+            "use ddp",
+            "in.graph:3:14: error: expected ':'",
+        ),
         (None, "\nrule r: aten.t(x) => y", "my.rules:2:22: error: 'y' is not bound"),
         (None, 'rule r: aten.t(x) => error "no"', "my.rules:1:22: error: no"),
     ],

@@ -126,6 +126,8 @@ def _traits(op: Operator, base: str) -> str:
     aliases = any(result.alias_info is not None for result in schema.returns)
     if base in _VIEWS or (base and aliases and not schema.is_mutable and _always_aliases(op, base)):
         traits.append("view")
+    if torch.Tag.inplace_view in op.tags:
+        traits.append("strided")  # it changes the shape or the strides of the tensor that it writes
     if op.namespace not in ("aten", "prims"):
         traits.append("reads(device)")  # a custom kernel may launch on the current device
     return ", ".join(traits)
