@@ -74,6 +74,7 @@ void rewrite_command(const RewriteArguments& arguments) {
   Stopwatch clock;
   Module module = read_module(sources, text, rules->dialects);
   stats["parse_seconds"] = clock.lap();
+  sources = {};  // the graph does not point into its text, which is a fifth of the memory
   const std::string before = arguments.diff ? print(module) : "";
   clock.lap();
   const Report report = rewrite(module, *rules);

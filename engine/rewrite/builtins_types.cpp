@@ -58,8 +58,9 @@ Term shape_of(const Graph& graph, const Term& term) {
 }
 
 Term rank(const Call& call) {
-  const Term shape = shape_of(call.graph(), call[0]);
-  return shape.is<List>() ? Term(std::ssize(shape.as<List>())) : shape;
+  const Term type = type_of(call.graph(), call[0]);
+  if (const auto* tensor = type.get<TensorType>()) return std::ssize(tensor->shape);
+  return shape_of(call.graph(), type).is<List>() ? Term(0) : Unknown();
 }
 
 /// A list of sizes, with each value replaced by the size that it holds, if all are known.

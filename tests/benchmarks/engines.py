@@ -103,9 +103,10 @@ def run_inductor(nodes, rules):
     for i, (op, operands) in enumerate(nodes):
         values[i] = graph.call_function(target(op), tuple(values[operand] for operand in operands))
     graph.output(values[len(nodes) - 1])
+    module = torch.fx.GraphModule(torch.nn.Module(), graph)
     gc.collect()
     start = time.perf_counter()
-    fired = patterns.apply(graph)
+    fired = patterns.apply(module)
     return {"rewrite_seconds": time.perf_counter() - start, "fired": fired}
 
 
