@@ -38,7 +38,7 @@ def test_output_diff_and_stats(command, linear, tmp_path):
             "in.graph:3:14: error: expected ':'",
         ),
         (None, "\nrule r: aten.t(x) => y", "my.rules:2:22: error: 'y' is not bound"),
-        (None, 'rule r: aten.t(x) => error "no"', "my.rules:1:22: error: no"),
+        (None, 'rule r: aten.t(_) => error "no"', "my.rules:1:22: error: no"),
     ],
 )
 def test_bad_input_leaves_the_output_as_it_was(command, linear, tmp_path, graph, rules, message):
