@@ -1,5 +1,5 @@
 find_path(REGRAFT_BOOST_INCLUDE_DIR boost/unordered/unordered_flat_map.hpp REQUIRED
-  DOC "The headers of Boost 1.81 or later")
+  DOC "The folder that holds Boost's headers")
 add_library(regraft_boost INTERFACE)
 target_include_directories(regraft_boost SYSTEM INTERFACE ${REGRAFT_BOOST_INCLUDE_DIR})
 
