@@ -33,7 +33,9 @@ std::string suggest(std::string_view name, std::span<const std::string> candidat
   if (name.size() > kLongestName) return {};
   std::pair<std::size_t, std::string_view> best{std::min<std::size_t>(name.size() / 3, 2) + 2, {}};
   for (const std::string_view candidate : candidates) {
-    if (candidate == name || candidate.size() > kLongestName) continue;
+    const std::size_t gap =
+        std::max(name.size(), candidate.size()) - std::min(name.size(), candidate.size());
+    if (candidate == name || gap > best.first) continue;  // the distance is at least the gap
     const std::size_t distance = edit_distance(name, candidate);
     if (distance < name.size()) best = std::min(best, {distance, candidate});
   }
