@@ -7,8 +7,6 @@
 namespace regraft {
 namespace {
 
-Size size_of(const Term& term) { return to_size(term).value_or(Size()); }
-
 bool is_one(const Term& size) { return size == Term(1); }
 
 /// Whether `a` is at least `b` while no symbol is 0. An empty tensor's strides are irrelevant.

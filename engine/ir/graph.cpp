@@ -11,11 +11,6 @@ namespace {
 /// The distance between the order labels of nodes that are appended one after another.
 constexpr std::uint64_t kOrderGap = std::uint64_t{1} << 32;
 
-bool holds_values(const Term& term) {
-  const auto* items = term.get<List>();
-  return term.is<ValueId>() || (items != nullptr && std::ranges::any_of(*items, holds_values));
-}
-
 }  // namespace
 
 List Graph::arguments(NodeId node) const {

@@ -86,9 +86,7 @@ bool type_fits(const Kind& kind, const Term& type) {
   if (name == "Any") return true;
   const auto* word = type.get<Word>();
   if (word == nullptr) return kind.optional || kind.optional_items;
-  if (word->name == "int" || word->name == "float" || word->name == "bool") {
-    return number_fits(kind, word->name);
-  }
+  if (is_number_type(type)) return number_fits(kind, word->name);
   return kind.base.parameters.empty() ? word->name == name : *word == kind.base;
 }
 

@@ -1,5 +1,6 @@
 #include "ir/term.hpp"
 
+#include <algorithm>
 #include <array>
 #include <bit>
 #include <boost/container_hash/hash.hpp>
@@ -118,6 +119,18 @@ std::optional<Size> to_size(const Term& term) {
   if (const auto* number = term.get<std::int64_t>()) return Size(*number);
   if (const auto* size = term.get<Size>()) return *size;
   return std::nullopt;
+}
+
+Size size_of(const Term& term) { return to_size(term).value_or(Size()); }
+
+bool is_number_type(const Term& type) {
+  const auto* word = type.get<Word>();
+  return word != nullptr && (word->name == "int" || word->name == "float" || word->name == "bool");
+}
+
+bool holds_values(const Term& term) {
+  const auto* items = term.get<List>();
+  return term.is<ValueId>() || (items != nullptr && std::ranges::any_of(*items, holds_values));
 }
 
 bool same_type(const Term& a, const Term& b) {

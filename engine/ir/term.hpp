@@ -131,6 +131,15 @@ struct TensorType {
 /// The term as a size, if it is an integer or a symbolic one.
 std::optional<Size> to_size(const Term& term);
 
+/// The size that the term must be.
+Size size_of(const Term& term);
+
+/// Whether the type is `int`, `float` or `bool`.
+bool is_number_type(const Term& type);
+
+/// Whether the term is a value, or a list with a value in it.
+bool holds_values(const Term& term);
+
 /// Whether a value of one type can stand for a value of the other, strides aside.
 bool same_type(const Term& a, const Term& b);
 

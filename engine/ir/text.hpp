@@ -7,6 +7,7 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <vector>
 
 namespace regraft {
 
@@ -31,6 +32,15 @@ std::string join(const Range& items, std::string_view separator = ", ", Show sho
   }
   return out;
 }
+
+/// The lines of a text, each with its newline.
+std::vector<std::string_view> split_lines(std::string_view text);
+
+/// The text without the white space at its ends.
+std::string_view trimmed(std::string_view text);
+
+/// The text with each control character spelled as an escape, such as \x1b.
+std::string printable(std::string_view text);
 
 /// "1 result", "2 results".
 std::string counted(std::size_t count, std::string_view noun);

@@ -103,8 +103,7 @@ Term all_equal(const Graph& graph, const List& a, const List& b) {
 
 /// A value that holds a number, whose content is therefore not known from its identity.
 bool scalar_value(const Graph& graph, const Term& term) {
-  const auto* word = term.is<ValueId>() ? graph.type(term.as<ValueId>()).get<Word>() : nullptr;
-  return word != nullptr && (word->name == "int" || word->name == "float" || word->name == "bool");
+  return term.is<ValueId>() && is_number_type(graph.type(term.as<ValueId>()));
 }
 
 constexpr std::array kBuiltins = std::to_array<Builtin>({

@@ -51,10 +51,7 @@ Term strides(const Call& call, const TensorType& /*type*/) {
 Term shape_of(const Graph& graph, const Term& term) {
   const Term type = type_of(graph, term);
   if (const auto* tensor = type.get<TensorType>()) return tensor->shape;
-  const auto* word = type.get<Word>();
-  const bool number =
-      word && (word->name == "int" || word->name == "float" || word->name == "bool");
-  return number ? Term(List()) : Unknown();
+  return is_number_type(type) ? Term(List()) : Unknown();
 }
 
 Term rank(const Call& call) {

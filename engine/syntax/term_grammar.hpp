@@ -28,8 +28,6 @@ struct SizeCall {
 };
 inline constexpr x3::rule<struct SizeCallRule, SizeCall> size_call{"size_call"};
 
-inline Size size_of(const Term& term) { return to_size(term).value_or(Size()); }
-
 constexpr auto combine(auto operation) {
   return act([operation](Term& a, const Term& b) { a = operation(size_of(a), size_of(b)); });
 }
