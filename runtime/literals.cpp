@@ -3,6 +3,7 @@
 #include <ATen/core/Tensor.h>
 #include <ATen/core/jit_type.h>
 #include <ATen/ops/empty.h>
+#include <ATen/ops/empty_strided.h>
 
 #include <algorithm>
 #include <array>
@@ -68,6 +69,15 @@ std::string dtype_name(at::ScalarType dtype) {
   return found == kDtypes.end() ? c10::toString(dtype) : std::string(found->first);
 }
 
+std::vector<std::int64_t> integers(const List& sizes) {
+  std::vector<std::int64_t> all;
+  for (const Term& size : sizes) {
+    if (!size.is<std::int64_t>()) throw foreign(size);
+    all.push_back(size.as<std::int64_t>());
+  }
+  return all;
+}
+
 bool tensor_matches(const at::Tensor& tensor, const TensorType& type) {
   const auto size_matches = [](std::int64_t actual, const Term& size) {
     return !size.is<std::int64_t>() || size.as<std::int64_t>() == actual;
@@ -100,9 +110,22 @@ c10::IValue make_constant(const Term& elements, const Term& type) {
   for (std::size_t i = 0; i < items.size(); ++i) {
     flat.select(0, static_cast<std::int64_t>(i)).fill_(to_ivalue(items[i]).toScalar());
   }
-  std::vector<std::int64_t> shape;
-  for (const Term& size : tensor->shape) shape.push_back(size.as<std::int64_t>());
-  return flat.view(shape).to(c10::Device(tensor->device));
+  const at::Tensor dense = flat.view(integers(tensor->shape)).to(c10::Device(tensor->device));
+  const auto* strides = tensor->strides.get<List>();
+  return strides == nullptr ? dense : copy_with_strides(dense, integers(*strides));
+}
+
+at::Tensor copy_with_strides(const at::Tensor& tensor, at::IntArrayRef strides) {
+  at::Tensor copy = at::empty_strided(tensor.sizes(), strides, tensor.options());
+  at::Tensor target = copy;
+  at::Tensor source = tensor;
+  for (std::int64_t d = 0; d < tensor.dim(); ++d) {
+    if (copy.stride(d) != 0) continue;
+    target = target.slice(d, 0, 1);
+    source = source.slice(d, 0, 1);
+  }
+  target.copy_(source);
+  return copy;
 }
 
 std::optional<std::string> mismatch(const c10::IValue& value, const Term& type) {

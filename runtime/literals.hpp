@@ -16,6 +16,9 @@ c10::IValue to_ivalue(const Term& literal);
 /// The value of a `constant` node.
 c10::IValue make_constant(const Term& elements, const Term& type);
 
+/// A copy in a new buffer. Along a stride of 0, it repeats the first element.
+at::Tensor copy_with_strides(const at::Tensor& tensor, at::IntArrayRef strides);
+
 /// What the value is, if it is not of the type. Symbolic sizes match any size.
 std::optional<std::string> mismatch(const c10::IValue& value, const Term& type);
 

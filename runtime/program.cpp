@@ -107,20 +107,22 @@ class Lowering {
     const Operator& op = graph_.op(node);
     if (op.role == Role::constant) return constant(node);
     if (op.name == "control.cond") return conditional(node);
+    if (op.name == "autograd.set_enabled") return [](Context& /*context*/, Stack& s) { s.clear(); };
     for (const auto find : {comm_kernel, device_kernel, sym_kernel}) {
       if (Kernel found = find(op.name)) return found;
     }
     if (Kernel found = dispatcher_kernel(op)) return found;
     throw Error(
         {.message = concat("the runtime has no kernel for ", op.name),
-         .hint = "an operator that is not PyTorch's own must be registered with torch.library"});
+         .hint = "register it with torch.library, in a module that is given with --import"});
   }
 
   /// Each run gets a copy, which the graph or its caller may then write.
   Kernel constant(NodeId node) const {
     return [value = make_constant(graph_.argument(node, 0), graph_.type(graph_.result(node)))](
                Context& /*context*/, Stack& stack) {
-      stack = {value.isTensor() ? value.toTensor().clone() : value};
+      stack = {value.isTensor() ? copy_with_strides(value.toTensor(), value.toTensor().strides())
+                                : value};
     };
   }
 
@@ -142,7 +144,7 @@ class Lowering {
 
   static Operand operand(const Term& argument) {
     if (const auto* value = argument.get<ValueId>()) return {.source = value->index};
-    if (!argument.is<List>() || Tags::can_hold(argument)) return {.constant = to_ivalue(argument)};
+    if (!holds_values(argument)) return {.constant = to_ivalue(argument)};
     Operand list;
     for (const Term& item : argument.as<List>()) list.items.push_back(operand(item));
     return list;
