@@ -60,6 +60,7 @@ class Checker {
   };
 
   Code check(const ast::Expr& expr);
+  Code check_form(const ast::Expr& expr);
   Code check_name(Where name);
   Code check_literal(const ast::Expr& expr) const;
   Code check_call(const ast::Expr& expr);

@@ -34,7 +34,7 @@ void require_comparable(const Code& comparison) {
 }
 
 Code constant(Where where, const Term& value) {
-  return {.where = where, .value = value, .sort = sort_of(value)};
+  return {.where = where, .value = value, .sort = sort_of(value), .text = where};
 }
 
 /// A negative number is a minus sign before a number, and patterns need it as one constant.
@@ -120,6 +120,12 @@ Code Checker::check(const ast::Expr& expr) {
     throw Fault(expr.where,
                 concat("a rule holds at most ", kLargestFrame, " variables and arguments"));
   }
+  Code code = check_form(expr);
+  code.text = expr.text;
+  return code;
+}
+
+Code Checker::check_form(const ast::Expr& expr) {
   switch (expr.form) {
     case Form::literal: return check_literal(expr);
     case Form::name: return check_name(expr.where);
@@ -153,7 +159,8 @@ std::optional<Code> Checker::find_name(Where name) {
     return Code{.form = Code::Form::variable,
                 .where = name,
                 .slot = variable.slot,
-                .sort = slots_[variable.slot].sort};
+                .sort = slots_[variable.slot].sort,
+                .text = name};
   }
   if (const auto option = scope_->options.find(name); option != scope_->options.end()) {
     return constant(name, option->second);

@@ -113,7 +113,7 @@ void Checker::match_call(const ast::Expr& expr, Slot slot, std::optional<std::si
   const Slot first = reserve(given.size());
   Step call{.form = Step::Form::call,
             .slot = slot,
-            .code = {.where = expr.where},
+            .code = {.where = expr.where, .text = expr.text},
             .op = &op,
             .result = result,
             .first = first};
@@ -145,6 +145,7 @@ void Checker::match_list(const ast::Expr& expr, Slot slot, std::vector<Step>& st
   const Slot first = reserve(expr.children.size());
   steps.push_back({.form = Step::Form::unpack,
                    .slot = slot,
+                   .code = {.where = expr.where, .text = expr.text},
                    .first = first,
                    .count = expr.children.size() - (open ? 1 : 0),
                    .open = open,

@@ -131,6 +131,7 @@ Rule check_rule(const ast::Rule& syntax, Stage stage, const Environment& environ
   if (syntax.ensures) return check_rule(as_rule(syntax), stage, environment);
   Rule rule{std::string(syntax.name), syntax.name, syntax.once, syntax.required};
   rule.changes = {syntax.changes.begin(), syntax.changes.end()};
+  rule.tolerance = syntax.tolerance;
   Checker checker(environment);
   checker.match(syntax.pattern, checker.reserve(1, sort::kNode), rule.steps);
   check_root(rule.steps, syntax.pattern.where, false);

@@ -1,7 +1,6 @@
 #include "rewrite/editor.hpp"
 
 #include <algorithm>
-#include <bit>
 #include <ranges>
 #include <utility>
 
@@ -14,18 +13,16 @@ namespace regraft {
 void Editor::begin(std::span<const std::string> changes) {
   const auto clear = [](auto&... lists) { (lists.clear(), ...); };  // keeps their capacity
   clear(journal_.matched, journal_.created, journal_.copies, journal_.doomed, journal_.redirected,
-        journal_.moved, journal_.retyped, journal_.tagged, hints_, heirs_);
+        journal_.moved, journal_.retyped, journal_.tagged, journal_.heirs, journal_.erased, hints_);
   journal_.changes = changes;
   journal_.first_new = graph_.node_capacity();
 }
 
 NodeId Editor::build(const Operator& op, std::span<Term> arguments, const Term* annotation,
                      NodeId position, const Tags& tags) {
-  const bool repeatable = workspace_.typing.types_suffice(op) && describe_call(op, arguments);
-  if (const auto known = repeatable ? checked_calls_.find(call_) : checked_calls_.end();
-      known != checked_calls_.end()) {
-    return insert(op, arguments, known->second, position, tags);
-  }
+  const bool repeatable = workspace_.typing.types_suffice(op) && typed_calls_.select(op, arguments);
+  if (const List* known = repeatable ? typed_calls_.types() : nullptr)
+    return insert(op, arguments, *known, position, tags);
   const Dialects& dialects = *workspace_.module.dialects;
   List given;
   for (const Parameter& parameter : op.parameters) {
@@ -35,15 +32,11 @@ NodeId Editor::build(const Operator& op, std::span<Term> arguments, const Term* 
              ", not ", to_string(given.back(), graph_.namer()));
     }
   }
-  auto types = workspace_.typing.infer(op, given, annotation);
+  const auto types = workspace_.typing.infer(op, given, annotation);
   if (!types) return {};
   const NodeId node = insert(op, given, *types, position, tags);
   if (const auto fault = verify_results(graph_, node, dialects)) refuse(fault->message);
-  if (repeatable && std::ranges::equal(given, arguments)) {
-    for (const ValueId result : graph_.results(node))
-      (*types)[graph_.result_index(result)] = graph_.type(result);
-    checked_calls_.emplace(call_, *std::move(types));
-  }
+  if (repeatable && std::ranges::equal(given, arguments)) typed_calls_.remember(node);
   return node;
 }
 
@@ -74,7 +67,8 @@ void Editor::replace(ValueId old, ValueId replacement) {
   if (!graph_.unused(old)) return;
   const NodeId node = graph_.definition(old);
   if (graph_.op(node).role != Role::call && graph_.op(node).role != Role::constant) return;
-  if (journal_.is_new(graph_.definition(replacement))) heirs_.emplace_back(old, replacement);
+  if (journal_.is_new(graph_.definition(replacement)))
+    journal_.heirs.emplace_back(old, replacement);
   const auto unused = [this](ValueId result) { return graph_.unused(result); };
   if (std::ranges::all_of(graph_.results(node), unused)) erase(node);
 }
@@ -131,6 +125,13 @@ bool Editor::commit() {
   const auto survives = [this](NodeId node) { return !graph_.erased(node); };
   std::erase_if(journal_.created, std::not_fn(survives));
   return !journal_.empty();
+}
+
+bool Editor::rehearse() {
+  const bool changed = !journal_.empty();
+  if (changed) safety_.check_outcome();
+  roll_back();
+  return changed;
 }
 
 void Editor::roll_back() {
@@ -197,32 +198,6 @@ Term Editor::with_values(const Term& argument, NodeId position) {
   refuse("no earlier value holds the size ", to_string(argument));
 }
 
-/// Writes all that the call's typing can depend on to `call_`, unless that holds a rare literal.
-bool Editor::describe_call(const Operator& op, std::span<const Term> arguments) {
-  call_.assign(1, op.id);
-  const auto add = [&](const auto& self, const Term& argument) -> bool {
-    const auto note = [this](std::int64_t form, std::int64_t content) {
-      call_.push_back(form);
-      call_.push_back(content);
-      return true;
-    };
-    if (const auto* value = argument.get<ValueId>()) {
-      // Types are interned, so an address stands for one. Which arguments are the same counts too.
-      return note(-1 - (std::ranges::find(arguments, argument) - arguments.begin()),
-                  std::bit_cast<std::int64_t>(&graph_.type(*value)));
-    }
-    if (const auto* whole = argument.get<std::int64_t>()) return note(0, *whole);
-    if (const auto* real = argument.get<double>())
-      return note(1, std::bit_cast<std::int64_t>(*real));
-    if (const auto* flag = argument.get<bool>()) return note(2, *flag ? 1 : 0);
-    if (argument.is<None>()) return note(3, 0);
-    const auto* items = argument.get<List>();
-    return items != nullptr && note(4, std::ssize(*items)) &&
-           std::ranges::all_of(*items, [&](const Term& item) { return self(self, item); });
-  };
-  return std::ranges::all_of(arguments, [&](const Term& argument) { return add(add, argument); });
-}
-
 void Editor::substitute(ValueId old, std::span<const UseId> uses, ValueId replacement, bool whole) {
   // Checked first, because a cycle would trap the analyses that the other checks rely on.
   const NodeId definition = graph_.definition(replacement);
@@ -256,6 +231,7 @@ void Editor::sweep() {
     for (const UseId use : graph_.operands(node))
       suspects_.push_back(graph_.definition(graph_.value(use)));
     remove(node);
+    journal_.erased.push_back(node);
   };
   for (const NodeId node : journal_.doomed) drop(node);
   const auto unused = [this](ValueId result) { return graph_.unused(result); };
@@ -268,7 +244,7 @@ void Editor::sweep() {
 }
 
 void Editor::name_new_values() {
-  for (const auto& [old, heir] : heirs_) {
+  for (const auto& [old, heir] : journal_.heirs) {
     if (!graph_.name(heir).empty() || graph_.name(old).empty()) continue;
     graph_.transfer_name(old, heir);
     // Its node may live on for the sake of another result.

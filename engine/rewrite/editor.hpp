@@ -10,6 +10,7 @@
 #include "rewrite/journal.hpp"
 #include "rewrite/naming.hpp"
 #include "rewrite/safety.hpp"
+#include "rewrite/typed_calls.hpp"
 #include "rewrite/workspace.hpp"
 
 namespace regraft {
@@ -47,6 +48,8 @@ class Editor {
   /// Checks the outcome, erases what is left unused and names what is new. Gives false if the
   /// firing changed nothing. The journal stays readable until the next `begin`.
   bool commit();
+  /// Checks the outcome as `commit` does, but then takes the edits back.
+  bool rehearse();
   void roll_back();
   const Journal& journal() const { return journal_; }
 
@@ -64,7 +67,6 @@ class Editor {
   void set_operand(UseId use, ValueId value);
   void remove(NodeId node);
   Term with_values(const Term& argument, NodeId position);
-  bool describe_call(const Operator& op, std::span<const Term> arguments);
   void sweep();
   void name_new_values();
 
@@ -74,14 +76,11 @@ class Editor {
   Safety safety_;
   Naming naming_;
   std::vector<NameHint> hints_;
-  std::vector<std::pair<ValueId, ValueId>> heirs_;  // each old value with its new replacement
 
-  /// The result types of calls that were found well typed, by `describe_call`.
-  boost::unordered_flat_map<std::vector<std::int64_t>, List> checked_calls_;
+  TypedCalls typed_calls_{graph_};
   /// The last value that was found to hold each symbolic size.
   boost::unordered_flat_map<Term, ValueId> size_holders_;
   // Scratch space that keeps its capacity from one firing to the next.
-  std::vector<std::int64_t> call_;
   std::vector<UseId> uses_;
   std::vector<NodeId> suspects_;
 };

@@ -7,13 +7,14 @@
 
 namespace regraft {
 
-Firing::Firing(Workspace& workspace, RefusalHandler on_refusal)
+Firing::Firing(Workspace& workspace, RefusalHandler on_refusal, Mode mode)
     : graph_(workspace.graph),
       editor_(workspace, observations_),
       evaluator_(
           workspace.scene(&observations_),
           [this](const Code& code, std::span<Term> operands) { return build(code, operands); }),
-      on_refusal_(std::move(on_refusal)) {}
+      on_refusal_(std::move(on_refusal)),
+      mode_(mode) {}
 
 bool Firing::attempt(const Rule& rule, NodeId node) {
   if (rule.root_result && *rule.root_result >= graph_.result_count(node)) return false;
@@ -36,7 +37,7 @@ bool Firing::carry_out() {
   const std::size_t depth = evaluator_.matched().size();
   try {
     for (const Action& action : rule_->actions) perform(action);
-    return editor_.commit();
+    return mode_ == Mode::real ? editor_.commit() : editor_.rehearse();
   } catch (const Refusal& refusal) {
     editor_.roll_back();
     evaluator_.unwind(depth);
@@ -86,8 +87,9 @@ void Firing::perform(const Action& action) {
     }
     case error: {
       const Term message = known(action.subject);
-      throw Fault(action.where, message.is<std::string>() ? message.as<std::string>()
-                                                          : to_string(message, graph_.namer()));
+      throw Raised(*rule_, action.where,
+                   message.is<std::string>() ? message.as<std::string>()
+                                             : to_string(message, graph_.namer()));
     }
   }
 }

@@ -9,12 +9,22 @@
 
 namespace regraft {
 
+/// A rule's own `error`, or an `ensure` that does not hold.
+struct Raised : Fault {
+  Raised(const Rule& by, Where place, const std::string& message)
+      : Fault(place, message), rule(&by) {}
+  const Rule* rule;
+};
+
 class Firing {
  public:
   /// Told of each match that could not be carried out, with the reason.
   using RefusalHandler = std::function<void(const Rule&, NodeId, std::string_view)>;
 
-  Firing(Workspace& workspace, RefusalHandler on_refusal);
+  /// A rehearsal takes each firing back, and so only tells whether the rule would fire.
+  enum class Mode : std::uint8_t { real, rehearsal };
+
+  Firing(Workspace& workspace, RefusalHandler on_refusal, Mode mode = Mode::real);
   Firing(const Firing&) = delete;
   Firing& operator=(const Firing&) = delete;
 
@@ -45,6 +55,7 @@ class Firing {
   Editor editor_;
   Evaluator evaluator_;
   RefusalHandler on_refusal_;
+  Mode mode_;
   std::size_t refusals_ = 0;
 
   const Rule* rule_ = nullptr;

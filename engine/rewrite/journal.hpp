@@ -39,6 +39,10 @@ struct Journal {
   std::vector<Change<NodeId, NodeId>> moved;
   std::vector<Retyping> retyped;
   std::vector<Change<NodeId, Tags>> tagged;
+  /// Each replaced value with the new one that takes its name.
+  std::vector<std::pair<ValueId, ValueId>> heirs;
+  /// After the commit: the doomed nodes, and those that the firing left unused.
+  std::vector<NodeId> erased;
 
   bool is_new(NodeId node) const { return node.index >= first_new; }
   bool is_doomed(NodeId node) const { return std::ranges::find(doomed, node) != doomed.end(); }

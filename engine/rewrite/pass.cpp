@@ -108,8 +108,8 @@ Pass::Pass(std::string set, Stage stage, std::vector<const Rule*> rules)
       index_(rules_),
       local_(std::ranges::all_of(rules_, &Rule::local)) {}
 
-void Pass::run(const Graph& graph, Firing& firing,
-               const std::function<void(const Rule&)>& fired) const {
+void Pass::run(const Graph& graph, Firing& firing, const RuleFilter& disabled,
+               const Listener& fired) const {
   Fuel fuel(graph);
   std::vector<std::uint32_t> candidates;
   for (bool again = true; again;) {
@@ -119,11 +119,12 @@ void Pass::run(const Graph& graph, Firing& firing,
     while (const NodeId node = worklist.pop()) {
       index_.find(graph, node, candidates);
       const auto found = std::ranges::find_if(candidates, [&](std::uint32_t position) {
-        return firing.attempt(*rules_[position], node);
+        const Rule& rule = *rules_[position];
+        return !(disabled && disabled(rule)) && firing.attempt(rule, node);
       });
       if (found == candidates.end()) continue;
       const Rule& rule = *rules_[*found];
-      fired(rule);
+      if (!fired(rule, node)) return;
       if (once()) continue;
       changed = true;
       fuel.burn(rule, worklist.progress());

@@ -11,6 +11,8 @@
 
 namespace regraft {
 
+using RuleFilter = std::function<bool(const Rule&)>;
+
 /// Either one rule that visits each node once, or several rules that run to a fixpoint.
 class Pass {
  public:
@@ -21,8 +23,13 @@ class Pass {
   const std::vector<const Rule*>& rules() const { return rules_; }
   bool once() const { return rules_.front()->once; }
 
-  /// Calls `fired` after each firing. Throws a `Fault` if rewriting does not end.
-  void run(const Graph& graph, Firing& firing, const std::function<void(const Rule&)>& fired) const;
+  /// Told of each firing and its root. Gives false to stop the pass there.
+  using Listener = std::function<bool(const Rule&, NodeId)>;
+
+  /// Skips the rules that are `disabled`, which may be empty. Throws a `Fault` if rewriting does
+  /// not end.
+  void run(const Graph& graph, Firing& firing, const RuleFilter& disabled,
+           const Listener& fired) const;
 
  private:
   std::string set_;

@@ -46,6 +46,8 @@ struct Code {
   std::vector<Code> operands = {};
   std::vector<Step> steps;
   Sort sort = sort::kAny;
+  /// All of the expression's text. Empty for code that no file spelled out.
+  Where text = {};
 };
 
 /// One test or binding of a match. A match is a way for all steps of a list to succeed in turn.
@@ -129,6 +131,8 @@ struct Rule {
   bool required = false;
   bool standard = false;
   std::vector<std::string> changes = {};
+  /// The error that it allows itself, if it is approximate.
+  std::optional<double> tolerance = {};
   std::optional<std::size_t> root_result = {};
   /// It does not run together with the rule before it.
   bool starts_group = false;

@@ -6,47 +6,12 @@
 
 #include "ir/text.hpp"
 #include "ir/verifier.hpp"
+#include "rewrite/layout.hpp"
 
 namespace regraft {
 namespace {
 
-bool applies(const Pass& pass, const Graph& graph) {
-  return graph.header().stage.value_or(pass.stage()) == pass.stage();
-}
-
-/// Calls `visit` with each parameter's node and name.
-void for_each_parameter(const Graph& graph, const auto& visit) {
-  for (const NodeId node : graph.nodes()) {
-    if (graph.op(node).role == Role::param) visit(node, graph.argument(node, 0).as<std::string>());
-  }
-}
-
-/// The parameters of all the module's graphs, alone.
-Graph parameters_of(const Module& module) {
-  Graph layout({.name = "layout", .stage = Stage::layout});
-  for (const Graph& graph : module.graphs) {
-    for_each_parameter(graph, [&](NodeId node, const std::string& name) {
-      if (layout.find_value(name)) return;
-      const NodeId copy = layout.insert(graph.op(node), graph.arguments(node),
-                                        List{graph.type(graph.result(node))});
-      layout.set_tags(copy, graph.tags(node));
-      layout.set_name(layout.result(copy), name);
-    });
-  }
-  return layout;
-}
-
-void copy_tags(const Graph& layout, Module& module) {
-  std::map<std::string, Tags> tags;
-  for_each_parameter(layout,
-                     [&](NodeId node, const std::string& name) { tags[name] = layout.tags(node); });
-  for (Graph& graph : module.graphs) {
-    for_each_parameter(graph, [&](NodeId node, const std::string& name) {
-      if (const auto found = tags.find(name); found != tags.end())
-        graph.set_tags(node, found->second);
-    });
-  }
-}
+bool is_layout(const Pass& pass) { return pass.stage() == Stage::layout; }
 
 class Rewriter {
  public:
@@ -54,16 +19,15 @@ class Rewriter {
       : module_(module), rules_(rules), settings_(settings) {}
 
   Report run() && {
-    const auto is_layout = [](const Pass& pass) { return pass.stage() == Stage::layout; };
-    if (settings_.layout != nullptr) {
-      copy_tags(*settings_.layout, module_);
-    } else if (std::ranges::any_of(rules_.passes, is_layout)) {
-      Graph layout = parameters_of(module_);
-      run_passes(layout, is_layout);
-      copy_tags(layout, module_);
-    }
+    if (settings_.layout != nullptr || std::ranges::any_of(rules_.passes, is_layout)) lay_out();
     for (Graph& graph : module_.graphs) {
-      run_passes(graph, [&](const Pass& pass) { return !is_layout(pass) && applies(pass, graph); });
+      run_passes(
+          graph, [&](const Pass& pass) { return !is_layout(pass) && applies(pass, graph); },
+          [&](const Rule& rule, NodeId root, const Journal& journal) {
+            if (settings_.on_firing)
+              settings_.on_firing(make_record(rule, {&graph, root}, journal));
+          });
+      if (stopped()) break;
       if (const auto fault = verify_gradients(graph)) {
         throw Error(
             {.message =
@@ -75,7 +39,32 @@ class Rewriter {
   }
 
  private:
-  void run_passes(Graph& graph, const auto& selected) {
+  bool stopped() const { return firings_ >= settings_.max_firings; }
+
+  void lay_out() {
+    const Layout layout(module_);
+    const auto publish_all = [&layout](const Graph& tagged) {
+      for (const NodeId node : tagged.nodes()) layout.publish(tagged, node);
+    };
+    if (settings_.layout != nullptr) {
+      publish_all(*settings_.layout);
+      return;
+    }
+    Graph parameters = layout.extract();
+    publish_all(parameters);
+    run_passes(parameters, is_layout, [&](const Rule& rule, NodeId root, const Journal& journal) {
+      const auto [graph, node] = layout.originals(parameters, root).front();
+      Record record{&rule, {graph, node}, describe(*graph, node), {node}};
+      for (const auto& change : journal.tagged) {
+        layout.publish(parameters, change.subject);
+        for (const auto& original : layout.originals(parameters, change.subject))
+          record.changes.push_back({Record::Edit::changed, {original.graph, original.node}});
+      }
+      if (settings_.on_firing) settings_.on_firing(record);
+    });
+  }
+
+  void run_passes(Graph& graph, const auto& selected, const auto& announce) {
     Workspace workspace(graph, module_, rules_.type_rules, settings_.oracle);
     Firing firing(workspace, [&](const Rule& rule, NodeId node, std::string_view why) {
       const std::string message = concat("rule '", rule.name, "' matched ", describe(graph, node),
@@ -84,7 +73,14 @@ class Rewriter {
       first_refusals_.try_emplace(&rule, message);
     });
     for (const Pass& pass : rules_.passes) {
-      if (selected(pass)) pass.run(graph, firing, [this](const Rule& rule) { ++fired_[&rule]; });
+      if (stopped() || !selected(pass)) continue;
+      pass.run(graph, firing, settings_.disabled, [&](const Rule& rule, NodeId root) {
+        ++fired_[&rule];
+        ++firings_;
+        announce(rule, root, firing.journal());
+        return !stopped();
+      });
+      if (settings_.after_pass) settings_.after_pass(pass, graph);
     }
   }
 
@@ -96,7 +92,7 @@ class Rewriter {
     };
     for (const Pass& pass : rules_.passes) {
       const auto takes_it = [&pass](const Graph& graph) { return applies(pass, graph); };
-      if (pass.stage() != Stage::layout && std::ranges::none_of(module_.graphs, takes_it)) {
+      if (std::ranges::none_of(module_.graphs, takes_it)) {
         report.skipped.push_back(note(
             *pass.rules()[0],
             concat("no graph is at the stage '", to_string(pass.stage()),
@@ -114,14 +110,21 @@ class Rewriter {
   Module& module_;
   const RuleSet& rules_;
   const RewriteSettings& settings_;
+  std::size_t firings_ = 0;
   boost::unordered_flat_map<const Rule*, std::size_t> fired_;
   boost::unordered_flat_map<const Rule*, std::string> first_refusals_;
 };
 
 }  // namespace
 
+bool applies(const Pass& pass, const Graph& graph) {
+  return is_layout(pass) || graph.header().stage.value_or(pass.stage()) == pass.stage();
+}
+
 Report rewrite(Module& module, const RuleSet& rules, const RewriteSettings& settings) try {
   return Rewriter(module, rules, settings).run();
+} catch (const Raised& raised) {
+  throw RuleError(*raised.rule, rules.sources.diagnose(raised));
 } catch (const Fault& fault) {
   throw Error(rules.sources.diagnose(fault));
 } catch (const ArithmeticError& error) {

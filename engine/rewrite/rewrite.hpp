@@ -1,11 +1,14 @@
 // Applies a rule set to the graphs of a module.
 #pragma once
 
+#include <functional>
+#include <limits>
 #include <map>
 #include <string>
 #include <vector>
 
 #include "ir/module.hpp"
+#include "rewrite/record.hpp"
 #include "rewrite/rule_set.hpp"
 
 namespace regraft {
@@ -15,6 +18,13 @@ struct RewriteSettings {
   /// module's own parameters.
   const Graph* layout = nullptr;
   TypeOracle oracle = {};
+  RuleFilter disabled = {};
+  /// Rewriting stops after so many firings. The gradients may then not fit their parameters yet.
+  std::size_t max_firings = std::numeric_limits<std::size_t>::max();
+  /// Called after each firing, with the module as that firing left it.
+  std::function<void(const Record&)> on_firing = {};
+  /// Called when a pass is done with a graph. It must leave the graph as it finds it.
+  std::function<void(const Pass&, Graph&)> after_pass = {};
 };
 
 struct Report {
@@ -25,6 +35,19 @@ struct Report {
   /// Notes on users' rules that matched but were refused every time.
   std::vector<Diagnostic> refusals;
 };
+
+/// What a rule's `error` or `ensure` ends rewriting with.
+class RuleError : public Error {
+ public:
+  RuleError(const Rule& rule, Diagnostic diagnostic) : Error(std::move(diagnostic)), rule_(&rule) {}
+  const Rule& rule() const { return *rule_; }
+
+ private:
+  const Rule* rule_;
+};
+
+/// Whether the graph is at the pass's stage, or at none.
+bool applies(const Pass& pass, const Graph& graph);
 
 /// The module must have been read with the set's dialects. Throws an `Error`, and then leaves the
 /// module partly rewritten.

@@ -93,9 +93,8 @@ class Loader {
     loading_dialects_ = false;
   }
 
-  /// A bare name is a standard set, and anything else a path.
   fs::path find_set(const std::string& set, Where where = {}) const {
-    if (set.find_first_of("./") != std::string::npos) return set;
+    if (is_path(set)) return set;
     fs::path path = request_.standard_folder / (set + ".rules");
     if (std::error_code missing; fs::exists(path, missing)) return path;
     std::vector<std::string> names;
@@ -331,6 +330,19 @@ class Loader {
 };
 
 }  // namespace
+
+std::vector<const Rule*> find_rules(const RuleSet& rules, Where name) {
+  std::vector<const Rule*> found;
+  std::vector<std::string> names;
+  for (const Rule& rule : rules.rules) {
+    if (rule.name == name) found.push_back(&rule);
+    names.push_back(rule.name);
+  }
+  if (!found.empty()) return found;
+  const std::string hint = suggest(name, names);
+  throw Fault(name, concat("no given set has a rule '", name, "'"),
+              hint.empty() ? "'regraft check SET' lists a set's rules" : hint);
+}
 
 std::shared_ptr<const RuleSet> load_rules(const LoadRequest& request) {
   return Loader(request).load();

@@ -27,6 +27,11 @@ struct LoadRequest {
   std::function<std::string(std::string_view)> declare_operator = {};
 };
 
+/// A bare name is a standard set, and anything else a path.
+inline bool is_path(std::string_view set) {
+  return set.find_first_of("./") != std::string_view::npos;
+}
+
 struct RuleSet {
   Sources sources;
   std::shared_ptr<Dialects> dialects = std::make_shared<Dialects>();
@@ -40,6 +45,10 @@ struct RuleSet {
   /// What is probably a mistake, but does not stop the rules from running.
   std::vector<Diagnostic> warnings;
 };
+
+/// The rules of that name, of which each file may have one. Throws a `Fault` at `name` if there is
+/// none.
+std::vector<const Rule*> find_rules(const RuleSet& rules, Where name);
 
 /// Throws an `Error` with all the mistakes that it finds.
 std::shared_ptr<const RuleSet> load_rules(const LoadRequest& request);

@@ -37,6 +37,8 @@ struct Expr {
   Term value = {};
   /// The name under which it is passed as an argument.
   Where label = {};
+  /// All of its text.
+  Where text = {};
   int height = 0;
 };
 
@@ -82,6 +84,8 @@ struct Rule {
   /// Its one action's object is not a replacement, but a condition that every match must meet.
   bool ensures = false;
   std::vector<Where> changes;
+  /// The error that it allows itself, if it is approximate.
+  std::optional<double> tolerance;
   Expr pattern;
   std::vector<Clause> clauses;
   std::vector<Action> actions;
@@ -158,7 +162,8 @@ using Statement = std::variant<Rule, OperatorDeclaration, WordsSyntax, Descripti
 using File = std::vector<Statement>;
 
 /// These throw a `Fault`. A dialect file is a rule file without rules, stages and orderings.
-File parse_rules(Where text);
+/// `starts` is given the place of each statement's keyword.
+File parse_rules(Where text, std::vector<const char*>* starts = nullptr);
 File parse_dialect(Where text);
 
 }  // namespace regraft::ast

@@ -13,33 +13,19 @@
 namespace regraft {
 namespace {
 
-using Lines = std::vector<std::string_view>;
+using Lines = std::span<const std::string_view>;
 constexpr std::size_t kContext = 3;
-
-/// A line number in each text.
-struct Point {
-  std::size_t before = 0, after = 0;
-};
 
 /// Lines from `begin` up to `end` differ.
 struct Change {
-  Point begin, end;
+  LinePair begin, end;
 };
 
-Lines split(std::string_view text) {
-  Lines lines;
-  while (!text.empty()) {
-    lines.push_back(text.substr(0, std::min(text.find('\n'), text.size() - 1) + 1));
-    text.remove_prefix(lines.back().size());
-  }
-  return lines;
-}
-
 /// Pairs the n-th occurrence of a line in one text with its n-th occurrence in the other.
-std::vector<Point> equal_lines(const Lines& before, const Lines& after) {
+std::vector<LinePair> equal_lines(Lines before, Lines after) {
   boost::unordered_flat_map<std::string_view, std::vector<std::size_t>> places;
   for (std::size_t i = after.size(); i-- > 0;) places[after[i]].push_back(i);
-  std::vector<Point> pairs;
+  std::vector<LinePair> pairs;
   for (std::size_t i = 0; i < before.size(); ++i) {
     const auto found = places.find(before[i]);
     if (found == places.end() || found->second.empty()) continue;
@@ -49,7 +35,7 @@ std::vector<Point> equal_lines(const Lines& before, const Lines& after) {
   return pairs;
 }
 
-std::vector<Point> longest_increasing(const std::vector<Point>& pairs) {
+std::vector<LinePair> longest_increasing(const std::vector<LinePair>& pairs) {
   std::vector<std::size_t> tops;  // of each pile
   std::vector<std::size_t> previous(pairs.size());
   for (std::size_t i = 0; i < pairs.size(); ++i) {
@@ -58,36 +44,39 @@ std::vector<Point> longest_increasing(const std::vector<Point>& pairs) {
     if (pile != tops.begin()) previous[i] = *(pile - 1);
     (pile == tops.end() ? tops.emplace_back() : *pile) = i;
   }
-  std::vector<Point> run(tops.size());
+  std::vector<LinePair> run(tops.size());
   for (std::size_t k = run.size(), i = tops.empty() ? 0 : tops.back(); k-- > 0; i = previous[i]) {
     run[k] = pairs[i];
   }
   return run;
 }
 
-std::vector<Change> changes(const Lines& before, const Lines& after) {
-  std::vector<Point> kept = longest_increasing(equal_lines(before, after));
+std::vector<Change> changes(Lines before, Lines after) {
+  std::vector<LinePair> kept = common_lines(before, after);
   kept.push_back({before.size(), after.size()});
   std::vector<Change> all;
-  Point next;
-  for (const Point& point : kept) {
+  LinePair next;
+  for (const LinePair& point : kept) {
     if (point.before > next.before || point.after > next.after) all.push_back({next, point});
     next = {point.before + 1, point.after + 1};
   }
   return all;
 }
 
-void print_hunk(std::string& out, const Lines& before, const Lines& after,
-                std::span<const Change> hunk) {
-  const auto print = [&out](char mark, const Lines& lines, std::size_t from, std::size_t to) {
+void print_hunk(std::string& out, Lines before, Lines after, std::span<const Change> hunk) {
+  const auto print = [&out](char mark, Lines lines, std::size_t from, std::size_t to) {
     for (; from < to; ++from) (out += mark) += lines[from];
   };
-  const Point begin = hunk.front().begin;
-  const Point end = hunk.back().end;
+  const LinePair begin = hunk.front().begin;
+  const LinePair end = hunk.back().end;
   const std::size_t lead = std::min(kContext, begin.before);
   const std::size_t trail = std::min(kContext, before.size() - end.before);
-  out += concat("@@ -", begin.before - lead + 1, ",", end.before - begin.before + lead + trail,
-                " +", begin.after - lead + 1, ",", end.after - begin.after + lead + trail, " @@\n");
+  const auto range = [&](std::size_t from, std::size_t to) {
+    const std::size_t count = to - from + lead + trail;
+    return concat(from - lead + (count == 0 ? 0 : 1), ",", count);
+  };
+  out +=
+      concat("@@ -", range(begin.before, end.before), " +", range(begin.after, end.after), " @@\n");
   std::size_t line = begin.before - lead;
   for (const Change& change : hunk) {
     print(' ', before, line, change.begin.before);
@@ -100,10 +89,29 @@ void print_hunk(std::string& out, const Lines& before, const Lines& after,
 
 }  // namespace
 
+std::vector<LinePair> common_lines(Lines before, Lines after) {
+  // One firing changes few lines, so what lies between the equal ends is usually short.
+  const auto head =
+      static_cast<std::size_t>(std::ranges::mismatch(before, after).in1 - before.begin());
+  std::size_t tail = 0;
+  while (head + tail < std::min(before.size(), after.size()) &&
+         before[before.size() - 1 - tail] == after[after.size() - 1 - tail]) {
+    ++tail;
+  }
+  const auto middle = [&](Lines lines) { return lines.subspan(head, lines.size() - head - tail); };
+  std::vector<LinePair> kept;
+  kept.reserve(before.size());
+  for (std::size_t i = 0; i < head; ++i) kept.push_back({i, i});
+  for (const LinePair& pair : longest_increasing(equal_lines(middle(before), middle(after))))
+    kept.push_back({head + pair.before, head + pair.after});
+  for (; tail > 0; --tail) kept.push_back({before.size() - tail, after.size() - tail});
+  return kept;
+}
+
 std::string unified_diff(std::string_view before, std::string_view after,
                          std::string_view before_name, std::string_view after_name) {
-  const Lines old_lines = split(before);
-  const Lines new_lines = split(after);
+  const auto old_lines = split_lines(before);
+  const auto new_lines = split_lines(after);
   const std::vector<Change> all = changes(old_lines, new_lines);
   if (all.empty()) return {};
   std::string out = concat("--- ", before_name, "\n+++ ", after_name, "\n");

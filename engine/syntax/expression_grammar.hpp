@@ -31,7 +31,33 @@ inline constexpr x3::rule<struct BracketsRule, Expr> brackets{"brackets"};
 inline constexpr x3::rule<struct ElementRule, Expr> element{"element"};
 inline constexpr x3::rule<struct CallArgumentRule, Expr> call_argument{"call_argument"};
 
+inline void extend(Expr& expr, Where more) {
+  if (expr.text.data() == nullptr) expr.text = expr.where;
+  expr.text =
+      Where(std::min(expr.text.begin(), more.begin()), std::max(expr.text.end(), more.end()));
+}
+
+/// Matches its subject, and adds all that it matched to the expression's text.
+template <class Subject>
+struct Spanned : x3::unary_parser<Subject, Spanned<Subject>> {
+  static constexpr bool is_pass_through_unary = true;
+  constexpr explicit Spanned(const Subject& subject)
+      : x3::unary_parser<Subject, Spanned>(subject) {}
+
+  bool parse(const char*& first, const char* last, const auto& context, Expr& expr,
+             auto& attribute) const {
+    x3::skip_over(first, last, context);
+    const char* start = first;
+    if (!this->subject.parse(first, last, context, expr, attribute)) return false;
+    extend(expr, Where(start, first));
+    return true;
+  }
+};
+
+constexpr auto spanned(const auto& subject) { return Spanned(subject); }
+
 inline void adopt(Expr& parent, Expr child) {
+  extend(parent, child.text.data() == nullptr ? child.where : child.text);
   parent.height = std::max(parent.height, child.height + 1);
   if (parent.height > kDeepestNesting) throw too_deep(child.where);
   parent.children.push_back(std::move(child));
@@ -52,17 +78,6 @@ inline constexpr auto child = act(adopt);
 constexpr auto literal_child(auto value) {
   return act([value](Expr& expr, Where where) { adopt(expr, {Form::literal, where, {}, value}); });
 }
-
-inline constexpr auto reserved =
-    token((x3::lit("insert") | "and" | "or" | "not" | "if" | "else" | "in" | "is" | "for" | "let" |
-           "where" | "rule" | "clone" | "move" | "replace" | "redirect" | "retype" | "erase" |
-           "tag" | "error") >>
-          !word_byte);
-inline constexpr auto variable = token(!reserved >> identifier);
-
-/// `ptr<i32>` and `cuda:1`, told from comparisons and slices by having no spaces.
-inline constexpr auto compound_word =
-    token(identifier >> ((':' >> digit) | ('<' >> +(word_byte | ", " | ',' | '<') >> '>')));
 
 constexpr auto chain(const auto& item, const auto& sign) {
   return item[assign] >> *(sign[wrap(Form::call)] >> need("an expression", item)[child]);
@@ -103,21 +118,21 @@ inline const auto operand_def = primary[assign] >>
                                 *(token('[')[wrap(Form::index)] >>
                                   need("an index", !x3::lit(']')) >> bound >>
                                   -(x3::lit(':')[set(&Expr::form, Form::slice)] >> bound) >>
-                                  need("']'", ']'));
+                                  need("']'", token(']'))[act(extend)]);
 
 inline constexpr auto arguments = '(' >> items_until(')', "an argument", call_argument[child]);
 
 inline const auto primary_def =
-    (dotted_name[start(Form::call)] >> -x3::lit('?')[set(&Expr::form, Form::optional)] >>
-     need("'(' and the operator's arguments", arguments) >>
-     -(token(':')[wrap(Form::typed)] >> need("a type", nested(operand))[child])) |
-    (&(variable >> '(') >> variable[start(Form::call)] >> arguments) |
-    (here[start(Form::literal)] >>
-     (literal[set(&Expr::value)] | x3::lit('?')[set(&Expr::value, Unknown())] |
-      (&compound_word >> word[set(&Expr::value)]))) |
-    (variable[start(Form::name)] >> -(x3::lit('@')[set(&Expr::form, Form::named)] >>
-                                      nested(need("a pattern", signed_operand))[child])) |
-    brackets[assign] | ('(' >> an_expression[assign] >> need("')'", ')'));
+    spanned((dotted_name[start(Form::call)] >> -x3::lit('?')[set(&Expr::form, Form::optional)] >>
+             need("'(' and the operator's arguments", arguments) >>
+             -(token(':')[wrap(Form::typed)] >> need("a type", nested(operand))[child])) |
+            (&(variable >> '(') >> variable[start(Form::call)] >> arguments) |
+            (here[start(Form::literal)] >>
+             (literal[set(&Expr::value)] | x3::lit('?')[set(&Expr::value, Unknown())] |
+              (&compound_word >> word[set(&Expr::value)]))) |
+            (variable[start(Form::name)] >> -(x3::lit('@')[set(&Expr::form, Form::named)] >>
+                                              nested(need("a pattern", signed_operand))[child])) |
+            brackets[assign] | ('(' >> an_expression[assign] >> need("')'", ')')));
 
 inline constexpr auto comprehension_tail =
     need("'in'", keyword("in"))[set(&Expr::form, Form::comprehension)] >>

@@ -157,4 +157,10 @@ std::string print(const Graph& graph, NodeId node) {
   return out;
 }
 
+std::string print(const Tags& tags) {
+  std::string out;
+  print_tags(out, tags);
+  return out;
+}
+
 }  // namespace regraft

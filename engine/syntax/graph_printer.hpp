@@ -13,4 +13,7 @@ std::string print(const Module& module);
 /// The node's line, without indentation and tags.
 std::string print(const Graph& graph, NodeId node);
 
+/// The tags as they end a node's line, with the space before them.
+std::string print(const Tags& tags);
+
 }  // namespace regraft

@@ -9,6 +9,7 @@
 #include <functional>
 #include <string_view>
 #include <utility>
+#include <vector>
 
 #include "ir/id.hpp"
 #include "syntax/diagnostic.hpp"
@@ -22,6 +23,8 @@ struct State {
   Where text;
   /// Finds the value that a `%name` stands for. Empty where there are no values.
   std::function<ValueId(Where)> resolve = {};
+  /// Collects the places at which statements start, if it is given.
+  std::vector<const char*>* starts = nullptr;
   int depth = 0;
 };
 
@@ -138,8 +141,9 @@ inline constexpr auto letter =
 inline constexpr auto word_byte = letter | digit;
 inline constexpr auto identifier = letter >> *word_byte;
 
-inline constexpr auto skipper = byte([](int c) { return c == ' ' || (c >= '\t' && c <= '\r'); }) |
-                                ('#' >> *in_line) | no_break_space;
+inline constexpr auto space =
+    byte([](int c) { return c == ' ' || (c >= '\t' && c <= '\r'); }) | no_break_space;
+inline constexpr auto skipper = space | ('#' >> *in_line);
 
 constexpr auto keyword(const char* text) { return token(x3::lit(text) >> !(word_byte | '.')); }
 
@@ -156,6 +160,17 @@ inline constexpr auto unsigned_number = (digit >> *(((x3::lit('e') | 'E') >> (x3
                                         ((x3::lit("inf") | "nan") >> !word_byte);
 inline constexpr auto quoted =
     token('"' >> *(('\\' >> in_line) | (in_line - '"' - '\\')) >> -x3::lit('"'));
+
+inline constexpr auto reserved =
+    token((x3::lit("insert") | "and" | "or" | "not" | "if" | "else" | "in" | "is" | "for" | "let" |
+           "where" | "rule" | "clone" | "move" | "replace" | "redirect" | "retype" | "erase" |
+           "tag" | "error") >>
+          !word_byte);
+inline constexpr auto variable = token(!reserved >> identifier);
+
+/// `ptr<i32>` and `cuda:1`, told from comparisons and slices by having no spaces.
+inline constexpr auto compound_word =
+    token(identifier >> ((':' >> digit) | ('<' >> +(word_byte | ", " | ',' | '<') >> '>')));
 
 /// Items between commas, with an optional last comma, and then the closing bracket.
 constexpr auto items_until(char close, std::string_view what, const auto& item) {

@@ -112,15 +112,24 @@ const auto action_def =
 
 const auto replacement_def = here[set(&Action::where)] >> expression[set(&Action::object)];
 
-const auto rule_def =
-    (keyword("rule") | keyword("ensure")[set(&Rule::ensures, true)]) >>
-    need("the rule's name", name)[set(&Rule::name)] >>
-    *(keyword("once")[set(&Rule::once, true)] | keyword("required")[set(&Rule::required, true)] |
-      (keyword("changes") >> need("a class of effects", name)[push(&Rule::changes)] % ',')) >>
-    need("':'", ':') >> a_pattern[set(&Rule::pattern)] >> *clause[push(&Rule::clauses)] >>
-    need("'=>'", "=>") >> need("a replacement or an edit",
-                               +action[push(&Rule::actions)] | replacement[push(&Rule::actions)]) >>
-    *condition[push(&Rule::clauses)];
+constexpr auto set_tolerance = act([](Rule& parsed, Where token) {
+  const Term number = normalized({{"float"}}, read_number(token));
+  if (!(number.as<double>() < 1)) throw Fault(token, "a tolerance must be below 1");
+  parsed.tolerance = number.as<double>();
+});
+
+constexpr auto modifier =
+    keyword("once")[set(&Rule::once, true)] | keyword("required")[set(&Rule::required, true)] |
+    (keyword("changes") >> need("a class of effects", name)[push(&Rule::changes)] % ',') |
+    (keyword("approximate")[set(&Rule::tolerance, 0.0)] >> -token(unsigned_number)[set_tolerance]);
+
+const auto rule_def = (keyword("rule") | keyword("ensure")[set(&Rule::ensures, true)]) >>
+                      need("the rule's name", name)[set(&Rule::name)] >> *modifier >>
+                      need("':'", ':') >> a_pattern[set(&Rule::pattern)] >>
+                      *clause[push(&Rule::clauses)] >> need("'=>'", "=>") >>
+                      need("a replacement or an edit",
+                           +action[push(&Rule::actions)] | replacement[push(&Rule::actions)]) >>
+                      *condition[push(&Rule::clauses)];
 
 const auto stage_change_def = keyword("stage") >> need("a stage", name)[set(&StageChange::stage)] >>
                               -(',' >> need("a phase", name)[set(&StageChange::phase)]);
@@ -139,8 +148,12 @@ const auto relation_def = token((x3::lit("provides") | "requires" | "conflicts")
 
 const auto then_def = keyword("then")[set(&Then::where)];
 
+constexpr auto note_start = [](const auto& context) {
+  if (auto* starts = state(context).starts) starts->push_back(x3::_attr(context).data());
+};
+
 const auto rule_file_def =
-    *(!x3::eoi >>
+    *(!x3::eoi >> here[note_start] >>
       need("'rule' or a declaration", rule[collect] | stage_change[collect] | ordering[collect] |
                                           named_pattern[collect] | relation[collect] |
                                           then[collect] | dialect_statement[collect]));
@@ -151,8 +164,8 @@ BOOST_SPIRIT_DEFINE(condition, clause, action, replacement, rule, stage_change, 
 }  // namespace
 }  // namespace grammar
 
-ast::File ast::parse_rules(Where text) {
-  grammar::State state{text};
+ast::File ast::parse_rules(Where text, std::vector<const char*>* starts) {
+  grammar::State state{.text = text, .starts = starts};
   return grammar::parse_all(state, grammar::rule_file, "rules");
 }
 

@@ -19,6 +19,7 @@ namespace utf = boost::locale::utf;
 
 constexpr std::size_t kLargestFile = std::size_t{1} << 30;
 constexpr std::string_view kTooLarge = "it is larger than 1 GiB";
+constexpr std::string_view kMark = "\xef\xbb\xbf";
 constexpr utf::code_point kReplacement = 0xfffd;
 
 bool invalid(utf::code_point point) { return point == utf::illegal || point == utf::incomplete; }
@@ -77,11 +78,12 @@ Error unreadable(std::string name, std::string_view cause) {
 }  // namespace
 
 std::string_view Sources::add(std::string name, std::string bytes) {
-  constexpr std::string_view kMark = "\xef\xbb\xbf";
   std::string text = to_utf8(std::move(bytes));
+  const bool marked = text.starts_with(kMark);
+  const bool crlf = Where(text).substr(0, text.find('\n')).ends_with('\r');
   while (text.starts_with(kMark)) text.erase(0, kMark.size());
   unify_line_ends(text);
-  files_.push_back({std::move(name), std::move(text)});
+  files_.push_back({std::move(name), std::move(text), marked, crlf});
   return files_.back().text;
 }
 
@@ -108,10 +110,8 @@ std::string_view Sources::read(std::string name, std::istream& stream) {
 
 Diagnostic Sources::diagnose(const Fault& fault, Severity severity) const {
   Diagnostic diagnostic{.message = fault.what(), .hint = fault.hint, .severity = severity};
-  const auto file = std::ranges::find_if(files_, [place = fault.where.data()](const File& f) {
-    return !std::less<>()(place, f.text.data()) && !std::less<>()(&f.text[f.text.size()], place);
-  });
-  if (file == files_.end()) return diagnostic;
+  const File* file = file_of(fault.where);
+  if (file == nullptr) return diagnostic;
   const std::string_view text = file->text;
   const auto offset = static_cast<std::size_t>(fault.where.data() - text.data());
   const std::string_view before = text.substr(0, offset);
@@ -122,6 +122,28 @@ Diagnostic Sources::diagnose(const Fault& fault, Severity severity) const {
   diagnostic.length = characters(fault.where.substr(0, fault.where.find('\n')));
   diagnostic.line_text = text.substr(start, text.find('\n', offset) - start);
   return diagnostic;
+}
+
+std::string Sources::location(Where where) const {
+  const Diagnostic found = diagnose({where, ""});
+  return concat(found.file, ":", found.line);
+}
+
+std::string Sources::saved_like(Where original, std::string_view text) const {
+  const File& file = *file_of(original);
+  std::string bytes(file.marked ? kMark : "");
+  for (const char byte : text) {
+    if (byte == '\n' && file.crlf) bytes += '\r';
+    bytes += byte;
+  }
+  return bytes;
+}
+
+const Sources::File* Sources::file_of(Where where) const {
+  const auto file = std::ranges::find_if(files_, [place = where.data()](const File& f) {
+    return !std::less<>()(place, f.text.data()) && !std::less<>()(&f.text[f.text.size()], place);
+  });
+  return file == files_.end() ? nullptr : &*file;
 }
 
 }  // namespace regraft

@@ -20,12 +20,20 @@ class Sources {
   std::string_view read(std::string name, std::istream& stream);
 
   Diagnostic diagnose(const Fault& fault, Severity severity = Severity::error) const;
+  /// "file:line"
+  std::string location(Where where) const;
+
+  /// `text` with the line ends and the byte order mark of the file that `original` lies in.
+  std::string saved_like(Where original, std::string_view text) const;
 
  private:
   struct File {
     std::string name;
     std::string text;
+    bool marked, crlf;
   };
+  const File* file_of(Where where) const;
+
   std::deque<File> files_;
 };
 
