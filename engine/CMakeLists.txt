@@ -8,9 +8,19 @@ regraft_library(syntax syntax regraft_ir)
 regraft_library(analysis analysis regraft_ir)
 regraft_library(rewrite rewrite regraft_analysis regraft_syntax)
 
-find_package(CLI11 REQUIRED)
 find_package(nlohmann_json REQUIRED)
-regraft_library(cli cli regraft_rewrite CLI11::CLI11 nlohmann_json::nlohmann_json)
+regraft_library(workbench workbench regraft_rewrite nlohmann_json::nlohmann_json)
+
+# The command carries the files of the page that `view` writes, as string literals.
+foreach(name page.html page.css page.js)
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS workbench/page/${name})
+  file(READ workbench/page/${name} content)
+  file(CONFIGURE OUTPUT embedded/${name}.inc CONTENT "R\"embedded(@content@)embedded\"" @ONLY)
+endforeach()
+target_include_directories(regraft_workbench PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/embedded)
+
+find_package(CLI11 REQUIRED)
+regraft_library(cli cli regraft_workbench CLI11::CLI11)
 add_executable(regraft cli/main.cpp)
 target_link_libraries(regraft PRIVATE regraft_cli)
 target_compile_definitions(regraft PRIVATE REGRAFT_VERSION="${PROJECT_VERSION}")

@@ -1,7 +1,7 @@
 find_package(Catch2 3 REQUIRED)
 add_compile_options(-O1)
 
-regraft_library(support support regraft_rewrite)
+regraft_library(support support regraft_workbench)
 
 function(regraft_test name)
   file(GLOB sources CONFIGURE_DEPENDS ${name}/*.cpp)

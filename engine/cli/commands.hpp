@@ -1,6 +1,9 @@
-// The subcommands that the engine carries out itself. They throw an `Error` for bad input.
+// The subcommands that the engine carries out itself. They throw an `Error` for bad input, and
+// those that give a truth value give false for a check that failed.
 #pragma once
 
+#include <cstddef>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -12,12 +15,19 @@ struct RuleArguments {
   std::vector<std::string> definitions;
 };
 
-struct RewriteArguments {
+/// A graph, and how to rewrite it.
+struct JobArguments {
   std::string graph;
   RuleArguments rules;
+  std::vector<std::string> disabled;
+  std::optional<std::size_t> max_firings;
+};
+
+struct RewriteArguments {
+  JobArguments job;
   std::string output = "-";
   std::string stats;
-  bool diff = false;
+  bool diff = false, steps = false;
 };
 
 struct CheckArguments {
@@ -26,8 +36,32 @@ struct CheckArguments {
   RuleArguments rules;
 };
 
+struct ExplainArguments {
+  JobArguments job;
+  std::string rule, value;
+};
+
+struct ViewArguments {
+  JobArguments job;
+  std::string output;
+};
+
+struct TestArguments {
+  std::vector<std::string> paths{"."};
+  std::string filter, junit;
+  bool update = false, coverage = false;
+};
+
+struct FormatArguments {
+  std::vector<std::string> paths{"."};
+  bool check = false;
+};
+
 void rewrite_command(const RewriteArguments& arguments);
-/// Gives false if there were warnings.
 bool check_command(const CheckArguments& arguments);
+void explain_command(const ExplainArguments& arguments);
+void view_command(const ViewArguments& arguments);
+bool test_command(const TestArguments& arguments);
+bool format_command(const FormatArguments& arguments);
 
 }  // namespace regraft::cli

@@ -1,5 +1,6 @@
 // The regraft command. Its exit status is 0 for success, 1 for bad input and 2 for wrong usage.
 #include <CLI/CLI.hpp>
+#include <array>
 #include <iostream>
 #include <span>
 
@@ -13,6 +14,13 @@ namespace {
 constexpr int kBadInput = 1;
 constexpr int kWrongUsage = 2;
 
+constexpr std::array kPythonCommands{
+    std::pair("verify", "Find wrong rules by running them (needs PyTorch)"),
+    std::pair("run", "Execute a graph file on the runtime (needs PyTorch)"),
+    std::pair("capture", "Write a model's training step as a graph file (needs PyTorch)"),
+    std::pair("ops", "Write the declarations of a module's operators (needs PyTorch)"),
+};
+
 void add_rule_options(CLI::App& command, RuleArguments& rules) {
   command.add_option("-r,--rules", rules.sets, "A standard set's name, or a rule or dialect file")
       ->type_name("SET")
@@ -25,51 +33,145 @@ void add_rule_options(CLI::App& command, RuleArguments& rules) {
       });
 }
 
-int run(std::span<char*> words) {
-  if (words.size() > 1) {
-    const std::string_view command = words[1];
-    if (command == "run" || command == "capture") hand_over_to_python(words.subspan(1));
+void add_job_options(CLI::App& command, JobArguments& job) {
+  command.add_option("graph", job.graph, "The graph file, or - for standard input")->required();
+  add_rule_options(command, job.rules);
+  command.add_option("--disable", job.disabled, "Leave a rule out")
+      ->type_name("RULE")
+      ->allow_extra_args(false);
+  command.add_option("--max-firings", job.max_firings, "Stop after so many firings")
+      ->type_name("N")
+      ->check([](const std::string& text) {
+        return text.find_first_not_of("0123456789") == std::string::npos
+                   ? ""
+                   : "write a whole number, not " + text;
+      });
+}
+
+/// Declares the subcommands, and runs the one that is given.
+class CommandLine {
+ public:
+  CommandLine() {
+    app_.set_version_flag("--version", "regraft " REGRAFT_VERSION);
+    app_.require_subcommand(1);
+    app_.footer("Example: regraft rewrite --help");
+    add_rewrite();
+    add_check();
+    add_format();
+    add_test();
+    add_explain();
+    add_view();
+    for (const auto& [name, summary] : kPythonCommands) app_.add_subcommand(name, summary);
   }
-  CLI::App app("Rewrites graphs with rules that it reads at run time.", "regraft");
-  app.set_version_flag("--version", "regraft " REGRAFT_VERSION);
-  app.require_subcommand(1);
 
-  RewriteArguments rewriting;
-  CLI::App& rewrite = *app.add_subcommand("rewrite", "Apply rule sets to a graph file");
-  rewrite.add_option("graph", rewriting.graph, "The graph file, or - for standard input")
-      ->required();
-  add_rule_options(rewrite, rewriting.rules);
-  rewrite.add_option("-o,--output", rewriting.output, "Write the graph to a file")
-      ->type_name("FILE");
-  rewrite.add_flag("--diff", rewriting.diff, "Print what changed instead of the graph");
-  rewrite.add_option("--stats", rewriting.stats, "Write timings and firings as JSON")
-      ->type_name("FILE");
-  rewrite.footer("Example: regraft rewrite step.graph -r zero3 -D world=4 --diff");
-  rewrite.callback([&rewriting] { rewrite_command(rewriting); });
-
-  CheckArguments checking;
-  CLI::App& check =
-      *app.add_subcommand("check", "Check rule sets and graphs; print the rules' order");
-  check.add_option("inputs", checking.inputs, "Rule sets, dialect files and .graph files");
-  add_rule_options(check, checking.rules);
-  check.footer("Example: regraft check zero3 my.rules step.graph");
-  int status = 0;
-  check.callback([&checking, &status] {
-    if (checking.inputs.empty() && checking.rules.sets.empty())
-      throw CLI::RequiredError("A set or a graph");
-    if (!check_command(checking)) status = kBadInput;
-  });
-
-  // Listed for the help. They were handed over above.
-  app.add_subcommand("run", "Execute a graph file on the runtime (needs PyTorch)");
-  app.add_subcommand("capture", "Write a model's training step as a graph file (needs PyTorch)");
-
-  try {
-    app.parse(static_cast<int>(words.size()), words.data());
+  int run(std::span<char*> words) try {
+    app_.parse(static_cast<int>(words.size()), words.data());
+    return passed_ ? 0 : kBadInput;
   } catch (const CLI::ParseError& error) {
-    return app.exit(error) == 0 ? 0 : kWrongUsage;
+    return app_.exit(error) == 0 ? 0 : kWrongUsage;
   }
-  return status;
+
+ private:
+  CLI::App& add(const std::string& name, const std::string& summary, const std::string& example) {
+    return *app_.add_subcommand(name, summary)->footer("Example: regraft " + name + " " + example);
+  }
+
+  void add_rewrite() {
+    CLI::App& command =
+        add("rewrite", "Apply rule sets to a graph file", "step.graph -r zero3 -D world=4 --diff");
+    add_job_options(command, rewrite_.job);
+    command.add_option("-o,--output", rewrite_.output, "Write the graph to a file")
+        ->type_name("FILE");
+    auto* diff =
+        command.add_flag("--diff", rewrite_.diff, "Print what changed instead of the graph");
+    command.add_flag("--steps", rewrite_.steps, "Print one diff for each firing instead")
+        ->excludes(diff);
+    command.add_option("--stats", rewrite_.stats, "Write timings and firings as JSON")
+        ->type_name("FILE");
+    command.callback([this] { rewrite_command(rewrite_); });
+  }
+
+  void add_check() {
+    CLI::App& command = add("check", "Check rule sets and graphs; print the rules' order",
+                            "zero3 my.rules step.graph");
+    command.add_option("inputs", check_.inputs, "Rule sets, dialect files and .graph files");
+    add_rule_options(command, check_.rules);
+    command.callback([this] {
+      if (check_.inputs.empty() && check_.rules.sets.empty())
+        throw CLI::RequiredError("A set or a graph");
+      passed_ = check_command(check_);
+    });
+  }
+
+  void add_format() {
+    CLI::App& command = add("fmt", "Format rule and dialect files in place", "--check rules/");
+    command.add_option("paths", format_.paths,
+                       "Files, folders (default: this one), or - for standard input");
+    command.add_flag("--check", format_.check,
+                     "Change nothing: print the diff, and fail if there is one");
+    command.callback([this] { passed_ = format_command(format_); });
+  }
+
+  void add_test() {
+    CLI::App& command =
+        add("test", "Run the golden-file tests in .cases files", "tests/ -k silu --update");
+    command.add_option("paths", test_.paths, "Files and folders (default: this one)");
+    command.add_option("-k,--filter", test_.filter,
+                       "Run only the cases with this in their name or their file's");
+    command.add_flag("--update", test_.update, "Make each case expect the result that it gives");
+    command.add_flag("--coverage", test_.coverage, "List the rules that no case fires");
+    command.add_option("--junit", test_.junit, "Write the results as JUnit XML")->type_name("FILE");
+    command.callback([this] { passed_ = test_command(test_); });
+  }
+
+  void add_explain() {
+    CLI::App& command = add("explain", "Tell why a rule does not fire, or where a node came from",
+                            "step.graph -r my.rules --rule fuse_silu --at %y");
+    add_job_options(command, explain_.job);
+    command.add_option("--rule", explain_.rule, "Show this rule's nearest misses")
+        ->type_name("NAME");
+    command.add_option("--at", explain_.value, "Look at this value alone, and tell its history")
+        ->type_name("%VALUE");
+    command.callback([this] {
+      if (explain_.rule.empty() && (explain_.value.empty() || explain_.value == "%"))
+        throw CLI::RequiredError("--rule or --at");
+      explain_command(explain_);
+    });
+  }
+
+  void add_view() {
+    CLI::App& command = add("view", "Draw a graph, and what rules do to it",
+                            "step.graph -r zero3 -D world=4 -o step.html");
+    add_job_options(command, view_.job);
+    command
+        .add_option("-o,--output", view_.output,
+                    "An .html page, a Graphviz .dot file, or - for Graphviz on standard output")
+        ->type_name("FILE")
+        ->required()
+        ->check([](const std::string& path) {
+          return path == "-" || path.ends_with(".html") || path.ends_with(".dot")
+                     ? ""
+                     : "the name must end in .html or .dot";
+        });
+    command.callback([this] { view_command(view_); });
+  }
+
+  CLI::App app_{"Rewrites graphs with rules that it reads at run time.", "regraft"};
+  RewriteArguments rewrite_;
+  CheckArguments check_;
+  FormatArguments format_;
+  TestArguments test_;
+  ExplainArguments explain_;
+  ViewArguments view_;
+  bool passed_ = true;
+};
+
+int run(std::span<char*> words) {
+  for (const auto& [name, summary] : kPythonCommands) {
+    if (words.size() > 1 && std::string_view(words[1]) == name)
+      hand_over_to_python(words.subspan(1));
+  }
+  return CommandLine().run(words);
 }
 
 }  // namespace

@@ -4,8 +4,11 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
+#include <csignal>
 #include <cstdlib>
+#include <optional>
 #include <system_error>
 #include <utility>
 #include <vector>
@@ -30,6 +33,21 @@ class Descriptor {
 
  private:
   int number_;
+};
+
+class HeldInterrupts {
+ public:
+  HeldInterrupts() {
+    sigset_t held;
+    sigemptyset(&held);
+    for (const int signal : {SIGINT, SIGTERM, SIGHUP, SIGXFSZ}) sigaddset(&held, signal);
+    sigprocmask(SIG_BLOCK, &held, &before_);
+  }
+  HeldInterrupts(const HeldInterrupts&) = delete;
+  ~HeldInterrupts() { sigprocmask(SIG_SETMASK, &before_, nullptr); }
+
+ private:
+  sigset_t before_{};
 };
 
 std::string cause(int error) { return std::generic_category().message(error); }
@@ -67,6 +85,41 @@ void hand_over_to_python(std::span<char*> arguments) {
   throw Error({.message = concat("this command needs Python, and ", python,
                                  " did not start: ", cause(errno)),
                .hint = "set REGRAFT_PYTHON to a Python that has PyTorch and regraft"});
+}
+
+std::vector<fs::path> find_files(std::span<const std::string> paths,
+                                 const std::vector<std::string>& extensions) {
+  std::vector<fs::path> files;
+  for (const std::string& path : paths) {
+    if (std::error_code missing; !fs::is_directory(path, missing)) {
+      files.emplace_back(path);
+      continue;
+    }
+    for (fs::recursive_directory_iterator entry(path), end; entry != end; ++entry) {
+      const fs::path& found = entry->path();
+      if (found.filename().string().starts_with('.')) {
+        entry.disable_recursion_pending();
+      } else if (std::ranges::count(extensions, found.extension().string()) > 0 &&
+                 entry->is_regular_file()) {
+        files.push_back(path == "." ? found.lexically_relative(path) : found);
+      }
+    }
+  }
+  if (files.empty()) {
+    throw Error(
+        {.message = concat("there is no ", join(extensions, " or "), " file in ", join(paths))});
+  }
+  std::ranges::sort(files);
+  files.erase(std::ranges::unique(files).begin(), files.end());
+  return files;
+}
+
+void print_out(std::string text) { Output("-", std::move(text)).publish(); }
+
+void write_file(const std::string& path, std::string text) {
+  std::optional<HeldInterrupts> held;
+  if (std::error_code missing; path != "-" && !fs::is_other(path, missing)) held.emplace();
+  Output(path, std::move(text)).publish();
 }
 
 Output::Output(std::string path, std::string text) : path_(std::move(path)) {

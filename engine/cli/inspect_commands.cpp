@@ -1,0 +1,37 @@
+// `explain` and `view`, which rewrite a graph only to tell what happened to it.
+#include "cli/commands.hpp"
+#include "cli/job.hpp"
+#include "cli/system.hpp"
+#include "workbench/dot.hpp"
+#include "workbench/explain.hpp"
+#include "workbench/page.hpp"
+
+namespace regraft::cli {
+
+void explain_command(const ExplainArguments& arguments) {
+  Progress progress;
+  Job job(arguments.job, progress);
+  const std::string value = arguments.value.substr(arguments.value.starts_with('%') ? 1 : 0);
+  std::string answer = explain(job.module, *job.rules, {arguments.rule, value}, job.settings);
+  progress.clear();
+  print_out(std::move(answer));
+}
+
+void view_command(const ViewArguments& arguments) {
+  Progress progress;
+  Job job(arguments.job, progress);
+  std::string text;
+  if (arguments.output.ends_with(".html")) {
+    const std::string title = std::filesystem::path(arguments.job.graph).filename();
+    text = rewrite_to_page(job.module, *job.rules, title, job.settings);
+  } else {
+    History history;
+    job.settings.on_firing = [&history](const Record& record) { history.add(record); };
+    rewrite(job.module, *job.rules, job.settings);
+    text = to_dot(job.module, history);
+  }
+  progress.clear();
+  write_file(arguments.output, std::move(text));
+}
+
+}  // namespace regraft::cli

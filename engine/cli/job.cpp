@@ -1,0 +1,61 @@
+#include "cli/job.hpp"
+
+#include <iostream>
+#include <set>
+
+#include "cli/system.hpp"
+#include "syntax/graph_reader.hpp"
+
+namespace regraft::cli {
+namespace {
+
+RuleFilter named_rules(const RuleSet& rules, const std::vector<std::string>& names) try {
+  if (names.empty()) return {};
+  std::set<const Rule*> named;
+  for (const std::string& name : names) {
+    for (const Rule* rule : find_rules(rules, name)) named.insert(rule);
+  }
+  return [named](const Rule& rule) { return named.contains(&rule); };
+} catch (const Fault& fault) {
+  throw Error(rules.sources.diagnose(fault));
+}
+
+}  // namespace
+
+Where read_input(Sources& sources, const std::string& path) {
+  return path == "-" ? sources.read("<stdin>", std::cin) : sources.read(path);
+}
+
+std::shared_ptr<const RuleSet> load(const RuleArguments& arguments, const Sources& sources,
+                                    std::span<const Where> graphs) {
+  LoadRequest request{standard_folder(), arguments.sets};
+  for (const std::string& definition : arguments.definitions) {
+    const std::size_t sign = definition.find('=');
+    request.options[definition.substr(0, sign)] = definition.substr(sign + 1);
+  }
+  request.declare_operator = [&](std::string_view name) {
+    std::string text;
+    for (const Where graph : graphs) {
+      if (text.empty()) text = find_declaration(sources, graph, name);
+    }
+    return text;
+  };
+  auto rules = load_rules(request);
+  for (const Diagnostic& warning : rules->warnings) std::cerr << render(warning) << '\n';
+  return rules;
+}
+
+Job::Job(const JobArguments& arguments, Progress& progress) {
+  Sources sources;  // the graph does not point into its text, which is a fifth of the memory
+  const Where text = read_input(sources, arguments.graph);
+  rules = load(arguments.rules, sources, {&text, 1});
+  settings.disabled = named_rules(*rules, arguments.disabled);
+  settings.max_firings = arguments.max_firings.value_or(settings.max_firings);
+  progress.show("reading the graph");
+  Stopwatch clock;
+  module = read_module(sources, text, rules->dialects);
+  parse_seconds = clock.lap();
+  progress.show("rewriting");
+}
+
+}  // namespace regraft::cli
