@@ -7,61 +7,38 @@
 
 #include "binding.hpp"
 #include "ir/text.hpp"
+#include "outline.hpp"
 #include "rewrite/refusal.hpp"
 #include "rewrite/rewrite.hpp"
 #include "syntax/graph_lines.hpp"
 #include "syntax/graph_printer.hpp"
 #include "syntax/graph_reader.hpp"
+#include "terms.hpp"
 
 namespace regraft::python {
 namespace {
 
 namespace py = pybind11;
 
-/// Terms become the classes of regraft._terms, and unknown becomes `...`.
-py::object to_python(const Graph& graph, const Term& term) {
-  const auto make = [](const char* name, const auto&... fields) {
-    return py::module_::import("regraft._terms").attr(name)(fields...);
-  };
-  if (const auto* items = term.get<List>()) {
-    py::list all;
-    for (const Term& item : *items) all.append(to_python(graph, item));
-    return all;
-  }
-  if (const auto* value = term.get<ValueId>()) {
-    return make("Value", graph.name(*value), to_python(graph, graph.type(*value)));
-  }
-  if (const auto* type = term.get<TensorType>()) {
-    return make("TensorType", type->dtype, to_python(graph, type->shape), type->device,
-                to_python(graph, type->strides));
-  }
-  if (const auto* word = term.get<Word>())
-    return make("Word", word->name, to_python(graph, word->parameters));
-  if (const auto* size = term.get<Size>()) return make("Size", size->text());
-  if (const auto* name = term.get<GraphName>()) return make("GraphName", name->name);
-  if (const auto* flag = term.get<bool>()) return py::bool_(*flag);
-  if (const auto* whole = term.get<std::int64_t>()) return py::int_(*whole);
-  if (const auto* real = term.get<double>()) return py::float_(*real);
-  if (const auto* text = term.get<std::string>()) return py::str(*text);
-  if (term.is<Unknown>()) return py::ellipsis();
-  return py::none();
+const Graph& graph_named(const Module& module, const std::string& name) {
+  const Graph* graph = module.find_graph(name);
+  if (graph == nullptr) throw Error({.message = concat("there is no graph '", name, "'")});
+  return *graph;
 }
 
 py::list nodes_of(const Module& module, const std::string& name) {
-  const Graph* graph = module.find_graph(name);
-  if (graph == nullptr) throw Error({.message = concat("there is no graph '", name, "'")});
-  const py::object make_node = py::module_::import("regraft._terms").attr("Node");
+  const Graph& graph = graph_named(module, name);
   py::list nodes;
-  for (const NodeId node : graph->nodes()) {
-    py::dict tags;
-    const Tags given = graph->tags(node);
-    for (const Term& tag : given.entries())
-      tags[py::str(Tags::name(tag))] = to_python(*graph, Tags::value(tag));
-    nodes.append(make_node(graph->op(node).name, to_python(*graph, graph->arguments(node)),
-                           to_python(*graph, result_list(*graph, node)), tags,
-                           graph->in_backward(node)));
-  }
+  for (const NodeId node : graph.nodes()) nodes.append(node_to_python(graph, node));
   return nodes;
+}
+
+std::vector<std::string> lines_of(const Module& module, const std::string& name) {
+  const Graph& graph = graph_named(module, name);
+  std::vector<std::string> lines;
+  for (const NodeId node : graph.nodes())
+    lines.push_back(print(graph, node) + print(graph.tags(node)));
+  return lines;
 }
 
 /// `ask(op, arguments)` gives the texts of the result types, None if it cannot tell, or a string
@@ -103,6 +80,39 @@ class Rules {
     return py::make_tuple(report.fired, refusals);
   }
 
+  /// Gives each firing as its rule's number, its graph and its root, and then the first refusal.
+  py::tuple trace(Module& module, const py::object& oracle, std::optional<std::size_t> limit,
+                  std::optional<std::size_t> only) const {
+    RewriteSettings settings{.oracle = oracle_from(oracle)};
+    settings.max_firings = limit.value_or(settings.max_firings);
+    if (only)
+      settings.disabled = [wanted = &set_->rules.at(*only)](const Rule& rule) {
+        return &rule != wanted;
+      };
+    py::list firings;
+    settings.on_firing = [&](const Record& record) {
+      const auto rule =
+          std::ranges::find(set_->rules, record.rule, [](const Rule& r) { return &r; });
+      firings.append(py::make_tuple(rule - set_->rules.begin(), record.root.graph->header().name,
+                                    record.root_name));
+    };
+    const Report report = rewrite(module, *set_, settings);
+    return py::make_tuple(firings, report.refusals.empty() ? "" : report.refusals[0].message);
+  }
+
+  py::list outlines() const {
+    py::list all;
+    for (std::size_t i = 0; i < set_->rules.size(); ++i) all.append(outline(*set_, i));
+    return all;
+  }
+
+  py::dict options() const {
+    py::dict all;
+    for (const auto& [name, value] : set_->options)
+      all[py::str(name)] = to_python(Graph({}), value);
+    return all;
+  }
+
   std::vector<std::string> rules_at(std::string_view stage) const {
     std::vector<std::string> names;
     for (const Pass& pass : set_->passes) {
@@ -138,10 +148,16 @@ PYBIND11_MODULE(_engine, module) {
   using namespace regraft::python;
   translate_errors();
 
+  module.def("find_declaration", [](std::string name, std::string bytes, std::string_view op) {
+    Sources sources;
+    return find_declaration(sources, sources.add(std::move(name), std::move(bytes)), op);
+  });
+
   py::class_<Module>(module, "Module")
       .def("text", [](const Module& self) { return print(self); })
       .def("graphs", graph_names)
-      .def("nodes", nodes_of);
+      .def("nodes", nodes_of)
+      .def("lines", lines_of);
 
   py::class_<Rules>(module, "Rules")
       .def(py::init<std::filesystem::path, std::vector<std::string>,
@@ -149,6 +165,9 @@ PYBIND11_MODULE(_engine, module) {
                     std::function<std::string(std::string_view)>>())
       .def("read", &Rules::read_text)
       .def("rewrite", &Rules::apply)
+      .def("trace", &Rules::trace)
+      .def("outlines", &Rules::outlines)
+      .def("options", &Rules::options)
       .def("warnings", &Rules::warnings)
       .def("rules_at", &Rules::rules_at)
       .def("is_standard", &Rules::is_standard);

@@ -7,7 +7,10 @@ from pathlib import Path
 
 from regraft._capture_command import capture_command
 from regraft._errors import Error
+from regraft._ops_command import ops_command
 from regraft._run_command import run_command
+from regraft._user_code import import_operators
+from regraft._verify.command import verify_command
 
 
 def _positive(text: str) -> int:
@@ -23,38 +26,83 @@ def _size(text: str) -> tuple[str, int]:
     return symbol, int(value)
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="regraft")
-    commands = parser.add_subparsers(required=True)
+def _definition(text: str) -> tuple[str, str]:
+    name, sign, value = text.partition("=")
+    if not sign:
+        raise argparse.ArgumentTypeError(f"write OPTION=VALUE, not '{text}'")
+    return name, value
 
-    run = commands.add_parser(
-        "run",
-        description="Execute a graph file on the runtime, and print its outputs and gradients.",
-        epilog="Example: regraft rewrite step.graph -r zero3 -D world=2 | regraft run - --ranks 2",
-    )
-    run.set_defaults(command=run_command)
-    add = run.add_argument
-    add("file", metavar="GRAPH", help="the graph file, or - for standard input")
+
+def _add_run_options(command: argparse.ArgumentParser, ranks: str) -> None:
+    add = command.add_argument
     add(
-        "--ranks",
-        type=_positive,
-        metavar="N",
-        help="local ranks (default: as the graph is planned)",
+        "--import",
+        dest="imports",
+        action="append",
+        default=[],
+        metavar="MODULE",
+        help="register your own operators first: a module's name, a .py file or a .so file",
     )
+    add("--ranks", type=_positive, metavar="N", help=f"local ranks (default: {ranks})")
+    add("--seed", type=int, default=0, help="for the inputs that are drawn (default: 0)")
+    add("--size", type=_size, action="append", default=[], metavar="SYMBOL=N", help="default: 4")
+
+
+def _add_run(command: argparse.ArgumentParser) -> None:
+    command.description = (
+        "Execute a graph file on the runtime, and print its outputs and gradients."
+    )
+    command.epilog = (
+        "Example: regraft rewrite step.graph -r zero3 -D world=2 | regraft run - --ranks 2"
+    )
+    command.set_defaults(command=run_command)
+    add = command.add_argument
+    add("file", metavar="GRAPH", help="the graph file, or - for standard input")
+    _add_run_options(command, "as the graph is planned")
     add("--device", default="cpu", help="the device to run on; only cpu is supported")
     add("--graph", metavar="NAME", help="which graph of the file to run")
     add("--inputs", type=Path, metavar="FILE", help="a safetensors file of inputs, by name")
-    add("--seed", type=int, default=0, help="for the inputs that are not given (default: 0)")
-    add("--size", type=_size, action="append", default=[], metavar="SYMBOL=N", help="default: 4")
     add("-o", "--output", type=Path, metavar="FILE", help="also write the results as safetensors")
 
-    capture = commands.add_parser(
-        "capture",
-        description="Write a model's training step as a graph file.",
-        epilog="Example: regraft capture config.json --length 512 -o llama.graph",
+
+def _add_verify(command: argparse.ArgumentParser) -> None:
+    command.description = "Find wrong rules by running graphs before and after they fire."
+    command.epilog = "Example: regraft verify my.rules step.graph --import my_kernels.py"
+    command.set_defaults(command=verify_command)
+    add = command.add_argument
+    add(
+        "inputs",
+        nargs="+",
+        metavar="SET | GRAPH",
+        help="rule sets, and .graph files to try them on",
     )
-    capture.set_defaults(command=capture_command)
-    add = capture.add_argument
+    add("-r", "--rules", action="append", default=[], metavar="SET", help="one more rule set")
+    add(
+        "-D",
+        "--define",
+        type=_definition,
+        action="append",
+        default=[],
+        metavar="OPTION=VALUE",
+        help="set an option of the rule sets",
+    )
+    _add_run_options(command, "2 for sets with collectives, else 1")
+    add(
+        "--tries",
+        dest="graphs",
+        type=_positive,
+        default=300,
+        metavar="N",
+        help="graphs to build for each rule (default: 300)",
+    )
+    add("-o", "--output", metavar="FILE", help="also write the first counterexample to a file")
+
+
+def _add_capture(command: argparse.ArgumentParser) -> None:
+    command.description = "Write a model's training step as a graph file."
+    command.epilog = "Example: regraft capture config.json --length 512 -o llama.graph"
+    command.set_defaults(command=capture_command)
+    add = command.add_argument
     add(
         "source",
         help="FILE.py:FUNCTION or MODULE:FUNCTION that returns a model and its inputs; a .pt2 "
@@ -67,19 +115,52 @@ def _parser() -> argparse.ArgumentParser:
         "--dtype", choices=["f32", "bf16", "f16"], default="f32", help="for a config (default: f32)"
     )
     add("--dynamic", action="store_true", help="for a config: make the length symbolic")
-    return parser
+    add(
+        "--stage",
+        choices=["layout", "capture", "forward", "step"],
+        default="step",
+        help="write the graph that this stage's rules see (default: step)",
+    )
+
+
+def _add_ops(command: argparse.ArgumentParser) -> None:
+    command.description = "Write the declarations of the operators that a module registers."
+    command.epilog = "Example: regraft ops my_kernels.py -o my_kernels.ops"
+    command.set_defaults(command=ops_command)
+    command.add_argument("module", help="a module's name, a .py file or a .so file")
+    command.add_argument("-o", "--output", default="-", metavar="FILE", help="write them to a file")
+
+
+_COMMANDS = {"run": _add_run, "verify": _add_verify, "capture": _add_capture, "ops": _add_ops}
+
+
+def _parse() -> argparse.Namespace:
+    """Options may stand between the files, which argparse's own subcommands do not allow."""
+    choice = argparse.ArgumentParser(prog="regraft")
+    choice.add_argument("command", choices=_COMMANDS)
+    name = choice.parse_args(sys.argv[1:2]).command
+    parser = argparse.ArgumentParser(prog=f"regraft {name}")
+    _COMMANDS[name](parser)
+    return parser.parse_intermixed_args(sys.argv[2:])
 
 
 def main() -> int:
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # end quietly under `| head`, as the command does
-    arguments = _parser().parse_args()
+    signal.signal(signal.SIGINT, _interrupted)
+    arguments = _parse()
     try:
-        arguments.command(arguments)
+        for module in getattr(arguments, "imports", []):
+            import_operators(module)
+        return 0 if arguments.command(arguments) else 1
     except Error as error:
         located = ": error: " in str(error)
         print(error if located else f"regraft: error: {error}", file=sys.stderr)
         return 1
-    return 0
+
+
+def _interrupted(number: int, frame: object) -> None:
+    """Cleans up as for any exit, with no traceback."""
+    sys.exit(128 + number)
 
 
 if __name__ == "__main__":

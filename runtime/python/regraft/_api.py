@@ -14,9 +14,10 @@ from torch.distributed.tensor import DTensor
 from regraft import _modules, _placement, _private
 from regraft._compiler import Compiler, Report
 from regraft._distribute import distribute_model
+from regraft._dumps import Dumps, Folder
 from regraft._errors import Error
 from regraft._recorder import Recorder, leaving_no_trace
-from regraft._rules import RuleSets, load_rules, placements, plan_layout, set_names
+from regraft._rules import RuleSets, load_rules, placements, plan_layout, read_layout, set_names
 
 _COMPILATIONS_PER_MODULE = 8
 
@@ -60,12 +61,14 @@ def compile[M: nn.Module](
     mesh: DeviceMesh | None = None,
     options: Mapping[str, object] | None = None,
     executor: str = "native",
+    *,
+    dump: Folder | None = None,
 ) -> M:
     """Shards the model in place as the rules say, and makes its calls run their rewritten graphs.
 
     All ranks must call this alike. Build the optimizer afterwards: the parameters are new DTensors,
     which start from rank 0's values. `mesh` defaults to all ranks, or to this process alone where
-    there is no process group.
+    there is no process group. `dump` is a folder for each stage's graph before and after its rules.
     """
     _check_arguments(model, mesh, executor)
     if mesh is None and dist.is_initialized():
@@ -82,7 +85,11 @@ def compile[M: nn.Module](
         placed = placements(layout[0])
         if world == 1 or None not in placed.values():
             break
-    compiler = Compiler(loaded, model, layout, _placement.group_name(mesh))
+    dumps = Dumps(dump)
+    if dump is not None:
+        with dumps.around("layout", unplaced := read_layout(loaded, model, device)):
+            loaded.rewrite(unplaced, None, None)
+    compiler = Compiler(loaded, dumps, model, layout, _placement.group_name(mesh))
     if mesh is not None:
         distribute_model(model, mesh, placed)
     _modules.adopt(model, _Entry(model, compiler, spread=mesh is not None))
@@ -90,13 +97,16 @@ def compile[M: nn.Module](
 
 
 def backend(
-    rules: RuleSets = ("simplify",), options: Mapping[str, object] | None = None
+    rules: RuleSets = ("simplify",),
+    options: Mapping[str, object] | None = None,
+    *,
+    dump: Folder | None = None,
 ) -> Compiler:
     """A backend for `torch.compile` that applies rules which move no parameter."""
     loaded = load_rules(["device_guards", *set_names(rules)], options)
     if placing := loaded.rules_at("layout"):
         raise Error(f"{', '.join(placing)} would place parameters, which needs regraft.compile")
-    return Compiler(loaded)
+    return Compiler(loaded, Dumps(dump))
 
 
 def report(compiled: nn.Module | Compiler) -> Report:
@@ -113,7 +123,14 @@ def capture(model: nn.Module, /, *args: Any, **kwargs: Any) -> str:
     """The text of the graph file for one call of the model. The model is left as it was."""
     if not isinstance(model, nn.Module):
         raise Error(f"regraft.capture takes a torch.nn.Module, not a {type(model).__name__}")
-    recorder = Recorder(model)
+    return capture_stage("step", model, *args, **kwargs)
+
+
+def capture_stage(stage: str, model: nn.Module, /, *args: Any, **kwargs: Any) -> str:
+    """The graph that the rules of one stage are given."""
+    if stage == "layout":
+        return read_layout(load_rules([]), model, None).text()
+    recorder = Recorder(model, stage)
     with leaving_no_trace(model), _modules.running():
         _Entry(model, recorder)(model, *args, **kwargs)
     return recorder.text()

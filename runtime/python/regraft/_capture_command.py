@@ -1,11 +1,11 @@
 """`regraft capture`: finds a model and its inputs, and writes their graph."""
 
 import argparse
-import contextlib
+import functools
 import importlib
 import runpy
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,40 +13,29 @@ import torch
 from torch import nn
 
 from regraft import _private
-from regraft._api import capture
+from regraft._api import capture_stage
 from regraft._errors import Error
-from regraft._files import write_atomically
+from regraft._files import write_output
 from regraft._literals import from_word
+from regraft._progress import progress
+from regraft._user_code import running_user_code
 
 
-def capture_command(arguments: argparse.Namespace) -> None:
+def capture_command(arguments: argparse.Namespace) -> bool:
     source: str = arguments.source
-    # The model's own prints must not end up in the graph.
-    with _blaming(source), contextlib.redirect_stdout(sys.stderr):
+    capture = functools.partial(capture_stage, arguments.stage)
+    with running_user_code(source), progress("tracing the model"):
         if source.endswith(".pt2"):
-            text = _from_export(source)
+            text = _from_export(source, capture)
         elif source.endswith(".py") or (":" in source and not Path(source).exists()):
-            text = _from_function(source)
+            text = _from_function(source, capture)
         else:
-            text = _from_config(source, arguments)
-    if arguments.output == "-":
-        sys.stdout.buffer.write(text.encode())
-    else:
-        write_atomically(Path(arguments.output), text.encode())
+            text = _from_config(source, arguments, capture)
+    write_output(arguments.output, text)
+    return True
 
 
-@contextlib.contextmanager
-def _blaming(source: str) -> Iterator[None]:
-    """The model is the user's code and may raise anything."""
-    try:
-        yield
-    except Error:
-        raise
-    except Exception as error:
-        raise Error(f"{source}: error: {type(error).__name__}: {error}") from error
-
-
-def _from_function(source: str) -> str:
+def _from_function(source: str, capture: Callable[..., str]) -> str:
     place, _, name = source.rpartition(":")
     if not place:
         raise Error(f"say which function makes the model, as in {source}:build")
@@ -65,7 +54,7 @@ def _from_function(source: str) -> str:
     raise Error(f"{source} must return a model and its inputs: a tensor, a tuple or a dict")
 
 
-def _from_export(path: str) -> str:
+def _from_export(path: str, capture: Callable[..., str]) -> str:
     if not Path(path).is_file():
         raise Error(f"{path}: error: there is no such file")
     program = torch.export.load(path)
@@ -84,7 +73,7 @@ def _from_export(path: str) -> str:
     return capture(program.module(check_guards=False), *args, **kwargs)
 
 
-def _from_config(source: str, arguments: argparse.Namespace) -> str:
+def _from_config(source: str, arguments: argparse.Namespace, capture: Callable[..., str]) -> str:
     """Builds the model on fake tensors, so that it needs no weights and no memory for them."""
     import transformers
 

@@ -19,13 +19,16 @@ def bodies(graph: GraphModule) -> Iterator[GraphModule]:
     return (module for module in graph.modules() if isinstance(module, GraphModule))
 
 
+def capture_texts(graph: GraphModule, first: int = 0) -> list[str]:
+    return [_text(f"body{number}", body) for number, body in enumerate(bodies(graph), first)]
+
+
 def apply_capture_rules(
     graph: GraphModule, rewrite: Callable[[str], tuple[Module, Module]]
 ) -> None:
     """`rewrite` reads a text twice and rewrites the second copy."""
     nested = list(bodies(graph))
-    texts = [_text(f"body{number}", body) for number, body in enumerate(nested)]
-    before, after = rewrite(file_text([], texts))
+    before, after = rewrite(file_text([], capture_texts(graph)))
     for body, name in zip(nested, before.graphs(), strict=True):
         kept = after.nodes(name)
         ids = {node.tags.get("id") for node in kept}

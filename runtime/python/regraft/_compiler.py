@@ -16,6 +16,7 @@ from torch.fx import GraphModule
 
 from regraft import _private
 from regraft._capture_stage import apply_capture_rules
+from regraft._dumps import Dumps
 from regraft._engine import Module, Rules
 from regraft._errors import Error, Unsupported
 from regraft._executable import Executable, runner
@@ -23,7 +24,7 @@ from regraft._logical import check_inputs, make_logical
 from regraft._modules import stored_parameters
 from regraft._oracle import infer_types
 from regraft._placement import local_part
-from regraft._terms import Node
+from regraft._rules import check_placements
 from regraft._translate import Names, Step, placeholders, translate
 from regraft._writer import file_text
 
@@ -43,8 +44,9 @@ class Report:
 class Tracer:
     """Takes Dynamo's graphs as far as their step graphs. Subclasses say what happens then."""
 
-    def __init__(self, rules: Rules, model: nn.Module | None) -> None:
+    def __init__(self, rules: Rules, dumps: Dumps, model: nn.Module | None) -> None:
         self._rules = rules
+        self._dumps = dumps
         self._model = weakref.ref(model) if model is not None else lambda: None
         self._fired: Counter[str] = Counter()
         self._steps = 0
@@ -53,10 +55,7 @@ class Tracer:
         self, graph: GraphModule, inputs: Sequence[object], finish: Callable[[Step], Executable]
     ) -> Callable[..., Any]:
         """Edits `graph`. Raises `Unsupported` for one that regraft cannot express."""
-        names = self._names(graph, inputs)
-        check_inputs(graph, inputs, names.parameters)
-        apply_capture_rules(graph, self._rewrite_capture)
-        logical = make_logical(graph, inputs, names.parameters)
+        names, logical = self._prepare(graph, inputs)
 
         def build(*halves: Any) -> Executable:
             name = f"step{self._steps or ''}"
@@ -78,6 +77,13 @@ class Tracer:
         compiled = _private.differentiate(graph, logical, partition, runner, compile_inference)
         return functools.partial(_call_with_local_parts, compiled, list(names.parameters))
 
+    def _prepare(self, graph: GraphModule, inputs: Sequence[object]) -> tuple[Names, list[object]]:
+        """Takes the graph through the capture stage. Gives the inputs to trace it with."""
+        names = self._names(graph, inputs)
+        check_inputs(graph, inputs, names.parameters)
+        apply_capture_rules(graph, self._rewrite_capture)
+        return names, make_logical(graph, inputs, names.parameters)
+
     def _names(self, graph: GraphModule, inputs: Sequence[object]) -> Names:
         model = self._model() or nn.Module()
         positions = {id(value): position for position, value in enumerate(inputs)}
@@ -95,11 +101,12 @@ class Tracer:
 
     def _rewrite_capture(self, text: str) -> tuple[Module, Module]:
         before, after = (self._rules.read("<Dynamo's graph>", text) for _ in range(2))
-        self._rewrite(after, None, None)
+        self._rewrite("capture", after, None, None)
         return before, after
 
-    def _rewrite(self, module: Module, layout: Module | None, oracle: Any) -> None:
-        fired, refusals = self._rules.rewrite(module, layout, oracle)
+    def _rewrite(self, stage: str, module: Module, layout: Module | None, oracle: Any) -> None:
+        with self._dumps.around(stage, module):
+            fired, refusals = self._rules.rewrite(module, layout, oracle)
         self._fired.update(fired)
         for refusal in refusals:
             warnings.warn(refusal, stacklevel=1)
@@ -111,11 +118,12 @@ class Compiler(Tracer):
     def __init__(
         self,
         rules: Rules,
+        dumps: Dumps,
         model: nn.Module | None = None,
         layout: tuple[Module, dict[str, int]] | None = None,
         group: str = "",
     ) -> None:
-        super().__init__(rules, model)
+        super().__init__(rules, dumps, model)
         if unapplied := rules.rules_at("forward"):
             raise Error(
                 f"a live model has no forward stage, so {', '.join(unapplied)} cannot apply"
@@ -143,26 +151,11 @@ class Compiler(Tracer):
     def _finish(self, step: Step) -> Executable:
         text = file_text(list(step.declarations.values()), step.graphs)
         module = self._rules.read("<captured graph>", text)
-        self._rewrite(module, self._layout, functools.partial(infer_types, step.types))
-        _check_placements(module.nodes(step.name))
+        self._rewrite("step", module, self._layout, functools.partial(infer_types, step.types))
+        check_placements(module.nodes(step.name))
         executable = Executable(module, step, self._group)
         self._report.graphs.append(module.text())
         return executable
-
-
-def _check_placements(nodes: Sequence[Node]) -> None:
-    """The step rules must have carried out what the layout rules decided."""
-    gradients = {node.arguments[0].name: node for node in nodes if node.op == "grad"}
-    for node in nodes:
-        if node.op != "param" or "placement" not in node.tags:
-            continue
-        name, gradient = node.arguments[0], gradients.get(node.results[0].name)
-        if (node.tags["placement"] == "shard") != ("rows" in node.tags):
-            raise Error(
-                f"the layout rules and the step rules disagree on whether {name} is sharded"
-            )
-        if gradient is not None and "averaged" not in gradient.tags:
-            raise Error(f"no rule averages the gradient of {name} and tags it 'averaged'")
 
 
 def _call_with_local_parts(

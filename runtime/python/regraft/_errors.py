@@ -9,3 +9,8 @@ class Error(Exception):
 
 class Unsupported(Exception):
     """A graph holds something that regraft cannot express, so it runs uncompiled."""
+
+
+def first_line(error: Exception) -> str:
+    """PyTorch's messages go on for pages."""
+    return str(error).partition("\n")[0]

@@ -1,10 +1,30 @@
-"""Writing files so that a failure leaves the old content."""
+"""Reading files, and writing them so that a failure leaves the old content."""
 
 import os
 import shutil
+import sys
 from pathlib import Path
 
 from regraft._errors import Error
+
+
+def read_input(file: str) -> tuple[str, bytes]:
+    """The name for messages, and the content. "-" is standard input."""
+    try:
+        return (
+            ("<stdin>", sys.stdin.buffer.read()) if file == "-" else (file, Path(file).read_bytes())
+        )
+    except OSError as error:
+        raise Error(f"{file}: error: cannot read the file: {error.strerror}") from error
+
+
+def write_output(file: str, text: str) -> None:
+    """The file "-" is standard output."""
+    content = text.encode(errors="backslashreplace")
+    if file == "-":
+        sys.stdout.buffer.write(content)
+    else:
+        write_atomically(Path(file), content)
 
 
 def write_atomically(path: Path, content: bytes) -> None:

@@ -19,7 +19,8 @@ def aten_dialect() -> str:
         'use "../core.ops"',
         "",
     ]
-    for name in [*sorted(_private.operator_names("aten")), "prims.convert_element_type"]:
+    names = sorted(name for name in _private.operator_names() if name.startswith("aten."))
+    for name in [*names, "prims.convert_element_type"]:
         op = find_operator(name)
         if op and not any(argument.is_out for argument in _private.schema(op).arguments):
             lines += filter(None, [declare_by_name(name)])

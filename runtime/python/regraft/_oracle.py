@@ -5,9 +5,9 @@ from typing import Any
 import torch
 
 from regraft import _private
-from regraft._errors import Unsupported
+from regraft._errors import Unsupported, first_line
 from regraft._literals import from_word
-from regraft._signatures import find_operator
+from regraft._signatures import call_operator, find_operator
 from regraft._terms import TensorType, Value, Word, evaluate, spell
 from regraft._writer import Types
 
@@ -15,23 +15,17 @@ from regraft._writer import Types
 def infer_types(types: Types, name: str, arguments: list[Any]) -> list[str] | str | None:
     """The types, or why the operator rejects the arguments, or None if that cannot be told."""
     op = find_operator(name)
-    if op is None:
+    if op is None or len(arguments) != len(_private.schema(op).arguments):
         return None
-    formal = _private.schema(op).arguments
     with _private.fake_mode():
         try:
             given = [_fake(argument, types) for argument in arguments]
-            pairs = list(zip(formal, given, strict=True))
         except (KeyError, ValueError):
             return None
         try:
-            result = op(
-                *(value for parameter, value in pairs if not parameter.kwarg_only),
-                **{parameter.name: value for parameter, value in pairs if parameter.kwarg_only},
-            )
+            results = call_operator(op, given)
         except (RuntimeError, ValueError, TypeError, IndexError, AssertionError) as error:
-            return str(error).partition("\n")[0]
-    results = [] if result is None else result if isinstance(result, list | tuple) else [result]
+            return first_line(error)
     try:
         return [spell(types.of(value)) for value in results]
     except Unsupported as reason:

@@ -15,8 +15,10 @@ from torch._dynamo.exc import BackendCompilerFailed, SkipFrame, exceptions_allow
 from torch._functorch.partitioners import default_partition
 from torch._guards import detect_fake_mode
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
-from torch.fx import GraphModule, Node
+from torch.fx import GraphModule, Interpreter, Node
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.traceback import preserve_node_meta
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from torch.utils._pytree import tree_leaves
 
@@ -47,9 +49,8 @@ def fixed_length(argument: SchemaArgument) -> int | None:
     return getattr(argument, "N", None)
 
 
-def operator_names(namespace: str) -> list[str]:
-    registered = torch._C._dispatch_get_all_op_names()
-    return [name.replace("::", ".") for name in registered if name.startswith(f"{namespace}::")]
+def operator_names() -> list[str]:
+    return [name.replace("::", ".") for name in torch._C._dispatch_get_all_op_names()]
 
 
 def is_composite(op: Operator) -> bool:
@@ -188,6 +189,27 @@ def differentiate(
             raise Unsupported(
                 f"AOTAutograd cannot trace it ({type(error).__name__}: {error})"
             ) from error
+
+
+SET_GRAD_ENABLED = torch._C._set_grad_enabled
+
+
+def trace_before_autograd(graph: GraphModule, inputs: Sequence[object]) -> GraphModule:
+    """The graph in ATen operators, with the composite ones such as `linear` still whole."""
+    if any(isinstance(node.target, HigherOrderOperator) for node in graph.graph.nodes):
+        raise Unsupported("the forward stage cannot hold a nested body, such as a checkpoint's")
+    mode = fake_mode(inputs)
+    examples = [node.meta["example_value"] for node in graph.graph.find_nodes(op="placeholder")]
+    fakes = [
+        given
+        if isinstance(given, FakeTensor) and given.fake_mode is mode
+        else mode.from_tensor(given)
+        if isinstance(given, torch.Tensor)
+        else example
+        for given, example in zip(inputs, examples, strict=True)
+    ]
+    with mode, preserve_node_meta(), torch.set_grad_enabled(torch.is_grad_enabled()):
+        return make_fx(Interpreter(graph).run, pre_dispatch=True)(*fakes)
 
 
 def boxed(function: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:

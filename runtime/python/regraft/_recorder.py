@@ -1,4 +1,4 @@
-"""Records a model's step graphs as they are before any step rule."""
+"""Records a model's graphs as the rules of one stage are given them."""
 
 import contextlib
 import copy
@@ -9,10 +9,13 @@ import torch
 from torch import nn
 from torch.fx import GraphModule
 
+from regraft import _private
+from regraft._capture_stage import capture_texts
 from regraft._compiler import Tracer
+from regraft._dumps import Dumps
 from regraft._errors import Error, Unsupported
 from regraft._rules import load_rules
-from regraft._translate import Step
+from regraft._translate import Step, translate
 from regraft._writer import file_text
 
 
@@ -23,30 +26,41 @@ class _Recorded(Exception):
 class Recorder(Tracer):
     """A backend that records each graph and then lets it run as it was."""
 
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__(load_rules(["device_guards"]), model)
-        self._recorded: list[Step] = []
+    def __init__(self, model: nn.Module, stage: str) -> None:
+        super().__init__(load_rules(["device_guards"]), Dumps(None), model)
+        self._stage = stage
+        self._graphs: list[str] = []
+        self._declarations: dict[str, str] = {}
 
     def __call__(self, graph: GraphModule, inputs: Sequence[object]) -> Callable[..., Any]:
         original = copy.deepcopy(graph).forward  # tracing removes the markers
         try:
             with contextlib.suppress(_Recorded):
-                self.trace(graph, inputs, self._record)
+                if self._stage == "capture":
+                    self._graphs += capture_texts(graph, len(self._graphs))
+                elif self._stage == "forward":
+                    self._record(self._trace_forward(graph, inputs))
+                else:
+                    self.trace(graph, inputs, self._record)
         except Unsupported as reason:
             raise Error(f"the model cannot be captured: {reason}") from None
         return original
 
     def text(self) -> str:
-        if not self._recorded:
+        if not self._graphs:
             raise Error("the model cannot be captured: Dynamo compiled none of it")
-        declarations = {
-            line: None for step in self._recorded for line in step.declarations.values()
-        }
-        graphs = [graph for step in self._recorded for graph in step.graphs]
-        return self._rules.read("<captured graph>", file_text(list(declarations), graphs)).text()
+        text = file_text(list(self._declarations.values()), self._graphs)
+        return self._rules.read("<captured graph>", text).text()
+
+    def _trace_forward(self, graph: GraphModule, inputs: Sequence[object]) -> Step:
+        names, logical = self._prepare(graph, inputs)
+        traced = _private.trace_before_autograd(graph, logical)
+        name = f"forward{self._steps or ''}"
+        return translate(name, names, self._rules.is_standard, traced, stage="forward")
 
     def _record(self, step: Step) -> NoReturn:
-        self._recorded.append(step)
+        self._graphs += step.graphs
+        self._declarations |= step.declarations
         self._steps += 1
         raise _Recorded
 

@@ -3,7 +3,7 @@
 import dataclasses
 import os
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
 import torch
@@ -13,10 +13,12 @@ from regraft._engine import Module, Rules
 from regraft._errors import Error, Unsupported
 from regraft._literals import to_word
 from regraft._signatures import declare_by_name
-from regraft._terms import TensorType
+from regraft._terms import Node, TensorType
 from regraft._writer import GraphWriter, Types, add_parameter, file_text
 
 RuleSets = Iterable[str | os.PathLike[str]] | str | os.PathLike[str]
+Declare = Callable[[str], str]
+"""Gives the declaration of an operator that no rule file declares, or nothing."""
 
 STANDARD_FOLDER = Path(os.environ.get("REGRAFT_RULES") or Path(__file__).parent / "rules").resolve()
 
@@ -27,9 +29,11 @@ def set_names(rules: RuleSets) -> list[str]:
     return [rule if isinstance(rule, str) else os.path.abspath(rule) for rule in given]
 
 
-def load_rules(sets: list[str], options: Mapping[str, object] | None = None) -> Rules:
+def load_rules(
+    sets: list[str], options: Mapping[str, object] | None = None, declare: Declare = declare_by_name
+) -> Rules:
     texts = {name: str(value) for name, value in (options or {}).items()}
-    rules = Rules(STANDARD_FOLDER, sets, texts, declare_by_name)
+    rules = Rules(STANDARD_FOLDER, sets, texts, declare)
     if rules.warnings():
         warnings.warn(rules.warnings(), stacklevel=3)
     return rules
@@ -39,6 +43,11 @@ def plan_layout(
     rules: Rules, model: nn.Module, device: str | None
 ) -> tuple[Module, dict[str, int]]:
     """The model's parameters with the tags that the layout rules gave them, and those firings."""
+    layout = read_layout(rules, model, device)
+    return layout, rules.rewrite(layout, None, None)[0]
+
+
+def read_layout(rules: Rules, model: nn.Module, device: str | None) -> Module:
     writer, types = GraphWriter("layout", "stage=layout"), Types()
     for name, parameter in model.named_parameters():
         if nn.parameter.is_lazy(parameter):
@@ -55,9 +64,7 @@ def plan_layout(
             writer, name, dataclasses.replace(type, device=place), parameter.requires_grad
         )
     writer.add("return")
-    layout = rules.read("<parameters>", file_text([], [writer.text()]))
-    fired, _ = rules.rewrite(layout, None, None)
-    return layout, fired
+    return rules.read("<parameters>", file_text([], [writer.text()]))
 
 
 def placements(layout: Module) -> dict[str, object]:
@@ -69,3 +76,18 @@ def placements(layout: Module) -> dict[str, object]:
         if placement == "shard" and not getattr(node.results[0].type, "shape", None):
             raise Error(f"the rules shard {name}, which has no rows")
     return {node.arguments[0]: node.tags.get("placement") for node in parameters}
+
+
+def check_placements(nodes: Sequence[Node]) -> None:
+    """The step rules must have carried out what the layout rules decided."""
+    gradients = {node.arguments[0].name: node for node in nodes if node.op == "grad"}
+    for node in nodes:
+        if node.op != "param" or "placement" not in node.tags:
+            continue
+        name, gradient = node.arguments[0], gradients.get(node.results[0].name)
+        if (node.tags["placement"] == "shard") != ("rows" in node.tags):
+            raise Error(
+                f"the layout rules and the step rules disagree on whether {name} is sharded"
+            )
+        if gradient is not None and "averaged" not in gradient.tags:
+            raise Error(f"no rule averages the gradient of {name} and tags it 'averaged'")

@@ -22,6 +22,14 @@ def key_of(node: Node) -> str:
     return str(node.arguments[0]) if node.op == "param" else node.results[0].name
 
 
+def with_strides(tensor: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
+    """A copy, which repeats the first element along a stride of 0."""
+    repeated = tuple(slice(0, 1) if stride == 0 else slice(None) for stride in strides)
+    laid_out = torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype)
+    laid_out[repeated] = tensor[repeated]
+    return laid_out
+
+
 class Inputs:
     def __init__(
         self,
@@ -89,11 +97,7 @@ class Inputs:
             )
         if not isinstance(type.strides, list):
             return tensor
-        strides = [evaluate(stride, self._sizes) for stride in type.strides]
-        repeated = tuple(slice(0, 1) if stride == 0 else slice(None) for stride in strides)
-        laid_out = torch.empty_strided(shape, strides, dtype=dtype)
-        laid_out[repeated] = tensor[repeated]
-        return laid_out
+        return with_strides(tensor, [evaluate(stride, self._sizes) for stride in type.strides])
 
     def _draw(self, node: Node, shape: list[int], dtype: torch.dtype) -> torch.Tensor:
         rank = "" if node.op == "param" else self._rank

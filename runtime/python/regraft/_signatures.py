@@ -1,5 +1,8 @@
 """Operator declarations from PyTorch's schemas."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 
 from regraft import _private
@@ -43,6 +46,16 @@ def find_operator(name: str) -> Operator | None:
     namespace, base, overload = [*name.split(".", 2), "default"][:3]
     found = getattr(getattr(getattr(torch.ops, namespace), base, None), overload, None)
     return found if isinstance(found, Operator) else None
+
+
+def call_operator(op: Operator, arguments: Sequence[object]) -> list[Any]:
+    """Takes one argument for each parameter, and gives the results as a flat list."""
+    pairs = list(zip(_private.schema(op).arguments, arguments, strict=True))
+    result = op(
+        *(value for parameter, value in pairs if not parameter.kwarg_only),
+        **{parameter.name: value for parameter, value in pairs if parameter.kwarg_only},
+    )
+    return _private.tree_leaves(result) if _private.schema(op).returns else []
 
 
 def operator_name(op: Operator) -> str:

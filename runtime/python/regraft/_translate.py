@@ -18,7 +18,6 @@ from regraft._signatures import declaration, operator_name
 from regraft._terms import GraphName, Value, spell
 from regraft._writer import GraphWriter, Types, add_parameter, call
 
-_PROPERTIES = "stage=step, strides=exact"
 _LARGEST_INLINE_CONSTANT = 256
 
 _SYM_OPERATORS: dict[object, str] = {
@@ -50,6 +49,7 @@ class Step:
     """A graph's text, and how its inputs and outputs relate to AOTAutograd's."""
 
     name: str
+    stage: str
     graphs: list[str] = field(default_factory=list)
     declarations: dict[str, str] = field(default_factory=dict)
     types: Types = field(default_factory=Types)
@@ -77,9 +77,10 @@ def translate(
     forward: GraphModule,
     backward: GraphModule | None = None,
     output_count: int | None = None,
+    stage: str = "step",
 ) -> Step:
     """Forward returns `output_count` outputs and then what backward takes before its tangents."""
-    step = Step(name)
+    step = Step(name, stage)
     body = _Body(step, name, names, is_standard)
     arguments = placeholders(forward)
     if len(arguments) != len(names.inputs):
@@ -124,7 +125,7 @@ class _Body:
 
     def __init__(self, step: Step, name: str, names: Names, is_standard: Callable[[str], bool]):
         self._step, self._name, self._names, self._is_standard = step, name, names, is_standard
-        self.writer = GraphWriter(name, _PROPERTIES)
+        self.writer = GraphWriter(name, f"stage={step.stage}, strides=exact")
         self.values: dict[Node, Any] = {}
 
     def add_parameter(self, node: Node, name: str) -> None:
@@ -176,6 +177,8 @@ class _Body:
         arguments = self._term(node.args)
         if node.target is operator.getitem:
             return arguments[0][arguments[1]]
+        if node.target is _private.SET_GRAD_ENABLED:
+            return self.writer.add(call("autograd.set_enabled", arguments))
         if node.target is torch.sym_sum:
             total, *rest = arguments[0] if isinstance(arguments[0], list) else arguments
             for term in rest:

@@ -1,0 +1,31 @@
+"""`regraft ops`: writes a dialect file for the operators that a module registers."""
+
+import argparse
+import sys
+
+from regraft import _private
+from regraft._errors import Error, Unsupported
+from regraft._files import write_output
+from regraft._signatures import declaration, find_operator
+from regraft._terms import spell
+from regraft._user_code import import_operators
+
+
+def ops_command(arguments: argparse.Namespace) -> bool:
+    known = set(_private.operator_names())
+    import_operators(arguments.module)
+    names = sorted(set(_private.operator_names()) - known)
+    lines = []
+    for op in filter(None, map(find_operator, names)):
+        try:
+            lines.append(declaration(op))
+        except Unsupported as reason:
+            print(f"regraft: warning: {op} is left out: {reason}", file=sys.stderr)
+    if not lines:
+        raise Error(f"{arguments.module} registers no operator with torch.library")
+    heading = (
+        f"# The operators of {spell(arguments.module)}, as `regraft ops` declares them.\n"
+        "# A rule that makes a node of one gives its type, as in `my.op(x) : type(x)`.\n"
+    )
+    write_output(arguments.output, "\n".join([heading, *lines, ""]))
+    return True

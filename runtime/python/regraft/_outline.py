@@ -1,0 +1,85 @@
+"""A rule as data: what a graph must look like for its pattern to match.
+
+A match fills numbered slots. Slot 0 is the root, and each constraint is about one slot.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+ROOT = 0
+
+
+@dataclass(frozen=True)
+class Parameter:
+    name: str
+    kind: str
+    is_list: bool = False
+    optional: bool = False
+    default: Any = ...
+    """`...` where there is none."""
+
+
+@dataclass(frozen=True)
+class Signature:
+    name: str
+    parameters: list[Parameter]
+    results: list[str]
+
+
+@dataclass(frozen=True)
+class Call:
+    """The slot is a result of a call, whose arguments are in the slots from `first`."""
+
+    slot: int
+    op: Signature
+    result: int | None
+    first: int
+
+
+@dataclass(frozen=True)
+class Items:
+    """The slot is a list, whose first items are in the slots from `first`."""
+
+    slot: int
+    first: int
+    count: int
+    open: bool
+
+
+@dataclass(frozen=True)
+class Literal:
+    slot: int
+    term: Any
+
+
+@dataclass(frozen=True)
+class Same:
+    slot: int
+    other: int
+
+
+@dataclass(frozen=True)
+class Choice:
+    slot: int
+    branches: list[list["Constraint"]]
+
+
+type Constraint = Call | Items | Literal | Same | Choice
+
+
+@dataclass(frozen=True)
+class Rule:
+    number: int
+    name: str
+    place: str
+    constraints: list[Constraint]
+    literals: list[Any]
+    """All that it mentions, the values of options too."""
+    options: set[str]
+    tolerance: float | None
+    """Its own, if it is approximate."""
+    edits: bool
+    """It does more than set tags and raise errors."""
+    collective: bool
+    raises: bool
+    """It means to stop rewriting on some graphs."""

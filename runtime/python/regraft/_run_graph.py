@@ -1,0 +1,120 @@
+"""Runs one graph of a file, forward and backward, on inputs that are given or drawn."""
+
+import math
+import os
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import torch
+
+from regraft._engine import Module
+from regraft._errors import Error
+from regraft._literals import from_word
+from regraft._ranks import Results, on_ranks
+from regraft._run_inputs import Inputs, key_of
+from regraft._runtime import Program, Transport
+from regraft._terms import GraphName, Node, TensorType, evaluate, spell
+
+_MOST_RANKS = 64
+
+
+@dataclass(frozen=True)
+class Setup:
+    world: int = 1
+    seed: int = 0
+    sizes: Mapping[str, int] = field(default_factory=dict)
+    given: Mapping[str, torch.Tensor] = field(default_factory=dict)
+    comparable: bool = False
+    """Gives the same results at any point of a graph's sharding: a parameter's gradient is averaged
+    here unless a rule has done so. The inputs, as the graph leaves them, are results too."""
+
+
+def outer_graphs(module: Module) -> list[str]:
+    """Those that no other graph runs."""
+    names = module.graphs()
+    arguments = (a for name in names for node in module.nodes(name) for a in node.arguments)
+    nested = {argument.name for argument in arguments if isinstance(argument, GraphName)}
+    return [name for name in names if name not in nested]
+
+
+def count_ranks(nodes: Sequence[Node], wanted: int | None, otherwise: int = 1) -> int:
+    sized = ("comm.all_gather", "comm.reduce_scatter", "comm.all_to_all")
+    planned = next((node.arguments[1] for node in nodes if node.op in sized), None)
+    world = wanted or planned or otherwise
+    if planned not in (None, world):
+        raise Error(f"the graph is planned for {planned} ranks, not for {world}")
+    if not isinstance(world, int) or not 1 <= world <= _MOST_RANKS:
+        raise Error(f"this command starts 1 to {_MOST_RANKS} ranks, not {spell(world)}")
+    return world
+
+
+def run_graph(module: Module, name: str, setup: Setup) -> list[Results]:
+    """Each rank's outputs and gradients."""
+    nodes = module.nodes(name)
+    _check_memory(nodes, setup)
+    program = Program(module, name, True)
+
+    def run_rank(rank: int, group: str) -> Results:
+        torch.default_generator.manual_seed(setup.seed + rank)
+        inputs = Inputs(nodes, setup.given, setup.sizes, setup.seed, rank, setup.world)
+        try:
+            return _run_step(program, nodes, inputs, Transport(group), setup.comparable)
+        except Error:
+            raise
+        except Exception as error:  # a kernel in Python may raise anything
+            raise Error(str(error) or type(error).__name__) from error
+
+    return on_ranks(setup.world, run_rank)
+
+
+def _check_memory(nodes: Sequence[Node], setup: Setup) -> None:
+    """Being killed for memory would say nothing, and the parameters alone are often too much."""
+    sizes = defaultdict(int, setup.sizes)
+    needed = setup.world * sum(
+        math.prod(evaluate(size, sizes) for size in type.shape)
+        * getattr(from_word(type.dtype), "itemsize", 1)
+        for node in nodes
+        if node.op in ("param", "input") and isinstance(type := node.results[0].type, TensorType)
+    )
+    installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if 2 * needed > installed:
+        raise Error(
+            f"the graph's parameters and inputs take {needed / 2**30:.1f} GiB, which is over "
+            "half of this machine's memory: use a smaller model"
+        )
+
+
+def _run_step(
+    program: Program, nodes: Sequence[Node], inputs: Inputs, transport: Transport, comparable: bool
+) -> Results:
+    sources = [node for node in nodes if node.op in ("param", "input") and not node.in_backward]
+    given = inputs.of_phase(backward=False)
+    kept = {
+        f"input.{key_of(node)}": value
+        for node, value in zip(sources, given, strict=True)
+        if comparable and node.op == "input"
+    }
+    produced = program.forward(given, transport)
+    count = len(produced) - len(program.saved())
+    results = {f"output.{index}": value for index, value in enumerate(produced[:count])}
+    gradients = program.backward(produced[count:] + inputs.of_phase(backward=True), transport)
+    definitions = {node.results[0].name: node for node in nodes if node.op in ("param", "input")}
+    for line, gradient in zip(
+        (node for node in nodes if node.op == "grad"), gradients, strict=True
+    ):
+        target = definitions[line.arguments[0].name]
+        rows = target.tags.get("rows")
+        local = "averaged" not in line.tags and (rows is None or rows == len(gradient))
+        if comparable and target.op == "param" and local:
+            gradient = transport.all_reduce(gradient, True)
+        elif rows is not None:
+            gradient = transport.all_gather(gradient, rows)
+        results[f"grad.{key_of(target)}"] = gradient
+    return {
+        key: torch.as_tensor(
+            value, dtype=torch.float64 if isinstance(value, float) else None
+        ).clone(memory_format=torch.contiguous_format)
+        for key, value in (results | kept).items()
+        if value is not None
+    }

@@ -1,0 +1,1 @@
+"""`regraft verify`: finds wrong rules by running them. docs/testing.md describes it."""

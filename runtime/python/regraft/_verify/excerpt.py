@@ -1,0 +1,69 @@
+"""Cuts small graphs out of a large one."""
+
+import re
+from collections.abc import Iterator
+
+from regraft._engine import Module
+from regraft._private import tree_leaves
+from regraft._terms import GraphName, Node, TensorType, Value, spell
+from regraft._verify.example import consumer
+
+_DEPTHS = (0, 1, 2, 4, 8, 16)
+
+
+def excerpts(module: Module, graph: str, root: str) -> Iterator[str]:
+    """Ever larger files with the value `root` and what it is computed from. What is cut off becomes
+    an input. A parameter stands with its first use and its gradient."""
+    nodes, lines = module.nodes(graph), module.lines(graph)
+    places = {value.name: index for index, node in enumerate(nodes) for value in node.results}
+    index = places.get(root.removeprefix("%"))
+    if index is None:  # a rule made it, and named it after its operand
+        stems = [name for name in places if root.startswith(f"%{name}_")]
+        if not stems:
+            return
+        index = places[max(stems, key=len)]
+    ends = {index}
+    if nodes[index].op == "param":
+        users = [i for i, node in enumerate(nodes) if nodes[index].results[0] in _operands(node)]
+        ends.update(i for i in users if nodes[i].op == "grad")
+        ends.update([i for i in users if nodes[i].results][:1])
+
+    text = module.text()
+    declarations = text[: text.index("\ngraph ") + 1]
+    heading = re.search(rf"^graph {re.escape(graph)}[( ].*$", text, re.MULTILINE)
+    assert heading
+    kept: set[int] = set()
+    for depth in _DEPTHS:
+        smaller, kept = kept, set(ends)
+        for _ in range(depth):
+            kept |= {places[value.name] for i in kept for value in _operands(nodes[i])}
+        if kept == smaller or any(
+            isinstance(a, GraphName) for i in kept for a in nodes[i].arguments
+        ):
+            return
+        yield "\n".join(
+            [declarations + heading[0], *_body(nodes, lines, places, kept, ends), "}\n"]
+        )
+
+
+def _operands(node: Node) -> list[Value]:
+    return [leaf for leaf in tree_leaves(node.arguments) if isinstance(leaf, Value)]
+
+
+def _body(
+    nodes: list[Node], lines: list[str], places: dict[str, int], kept: set[int], ends: set[int]
+) -> Iterator[str]:
+    needed = {value.name: value for i in sorted(kept) for value in _operands(nodes[i])}
+    for name, value in needed.items():
+        if places[name] not in kept:
+            whole = nodes[places[name]].op in ("param", "constant")
+            yield lines[places[name]] if whole else f"%{name} = input : {spell(value.type)}"
+    yield from (lines[i] for i in sorted(kept) if nodes[i].op != "grad")
+    results = [value for i in sorted(ends) if nodes[i].op != "param" for value in nodes[i].results]
+    tensors = [value for value in results if isinstance(value.type, TensorType)]
+    for value in tensors:
+        copy, type = consumer(value)
+        yield f"%{value.name}.copy = {copy} : {spell(type)}"
+    yield "return " + ", ".join(f"%{value.name}.copy" for value in tensors)
+    if gradients := [lines[i] for i in sorted(kept) if nodes[i].op == "grad"]:
+        yield from ["backward:", *gradients]

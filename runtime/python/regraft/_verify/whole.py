@@ -1,0 +1,90 @@
+"""Checks whole rule sets on a graph, and finds the firing that changes its result."""
+
+import bisect
+import dataclasses
+
+from regraft._engine import Module
+from regraft._errors import Error, first_line
+from regraft._ranks import Results
+from regraft._rules import check_placements
+from regraft._run_graph import Setup, outer_graphs, run_graph
+from regraft._verify.compare import Difference, compare, magnitude
+from regraft._verify.excerpt import excerpts
+from regraft._verify.subject import Finding, Firing, Rewritten, Subject
+
+# A result that is zero but for rounding is measured against its larger neighbours.
+_SHARE_OF_THE_LARGEST = 0.01
+
+
+class Trial:
+    """One graph file, with the results that it gives as it is. Raises `Error` if it cannot run."""
+
+    def __init__(self, subject: Subject, name: str, text: str | bytes, setup: Setup) -> None:
+        self._subject, self._name, self._text = subject, name, text
+        self._setup = dataclasses.replace(setup, comparable=True)
+        self._original = subject.engine.read(name, text)
+        self._rewritten = subject.rewrite(name, text)
+        self.firings = self._rewritten.firings
+        self._expected = self._run(self._original) if self.firings else {}
+
+    def findings(self) -> dict[int, Finding]:
+        """By rule: of all that fired if the result is right, else of the one at fault."""
+        if not self.firings:
+            return {}
+        worst = self._compare(self._rewritten)
+        if not worst.wrong:
+            for graph in self._rewritten.module.graphs():
+                check_placements(self._rewritten.module.nodes(graph))
+            return {firing.rule.number: Finding(1, worst) for firing in self.firings}
+
+        def after(count: int) -> Difference:
+            return self._compare(self._subject.rewrite(self._name, self._text, limit=count))
+
+        total = len(self.firings)
+        count = bisect.bisect_left(range(total), True, lo=1, key=lambda n: after(n).wrong)
+        firing = self.firings[count - 1]
+        ranks = f" on {self._setup.world} ranks" * (self._setup.world > 1)
+        note = f" in {self._name}{ranks}, from firing {count} of {total}, at {firing.root}"
+        return {firing.rule.number: Finding(1, after(count), note, self._excerpt(firing))}
+
+    def _run(self, module: Module) -> dict[str, Results]:
+        """By the words that say which graph and rank they are of."""
+        names = outer_graphs(module)
+        return {
+            f"in graph '{name}', " * (len(names) > 1)
+            + f"on rank {rank}, " * (self._setup.world > 1): results
+            for name in names
+            for rank, results in enumerate(run_graph(module, name, self._setup))
+        }
+
+    def _compare(self, rewritten: Rewritten) -> Difference:
+        try:
+            actual = self._run(rewritten.module)
+        except Error as error:
+            return Difference.failure(f"the rewritten graph fails: {first_line(error)}")
+        own = max(
+            (t for firing in rewritten.firings if (t := firing.rule.tolerance) is not None),
+            default=None,
+        )
+        worst = Difference()
+        for place, expected in self._expected.items():
+            largest = {
+                kind: magnitude(t for key, t in expected.items() if key.startswith(kind))
+                for kind in ("output", "grad", "input")
+            }
+            for key, tensor in expected.items():
+                scale = _SHARE_OF_THE_LARGEST * largest[key.partition(".")[0]]
+                worst = max(worst, compare(place + key, tensor, actual[place][key], scale, own))
+        return worst
+
+    def _excerpt(self, firing: Firing) -> str:
+        """The least of the graph around the firing that still goes wrong."""
+        for text in excerpts(self._original, firing.graph, firing.root):
+            try:
+                trial = Trial(self._subject, self._name, text, self._setup)
+            except Error:
+                continue
+            fires = any(other.rule is firing.rule for other in trial.firings)
+            if fires and trial._compare(trial._rewritten).wrong:
+                return trial._original.text()
+        return ""
