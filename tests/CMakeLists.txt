@@ -18,7 +18,7 @@ if(REGRAFT_RUNTIME)
 endif()
 
 # Every build compiles the fuzz targets, but only the sanitized one has libFuzzer to link them with.
-foreach(name graph ops rules)
+foreach(name cases graph ops rules)
   if(REGRAFT_SANITIZE)
     add_executable(${name}_fuzzer fuzz/${name}_fuzzer.cpp)
     target_link_options(${name}_fuzzer PRIVATE -fsanitize=fuzzer)

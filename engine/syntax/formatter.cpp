@@ -109,8 +109,7 @@ class Formatter {
 
   /// Whether the colon has no space before it, as after a rule's name or in `xs[n:]`.
   bool tight_colon() const {
-    return head_open_ || (inside('[') && (previous_ == "[" || following()->text == "]")) ||
-           statement_ == "literal";
+    return head_open_ || (inside('[') && (previous_ == "[" || following()->text == "]"));
   }
 
   bool tight(Where token) const {
@@ -169,13 +168,11 @@ class Formatter {
 
 std::string format_rules(Where text) {
   std::string formatted = Formatter(text).format();
-  const auto spelling = [](const Lexeme& lexeme) { return trimmed(lexeme.text); };
-  const std::vector<Lexeme> before = lex(text);
-  const auto after = lex(formatted);
-  // Spacing can have a meaning, as in `a<b>c`. A file that would read differently is left alone.
-  if (const auto lost = std::ranges::mismatch(before, after, {}, spelling, spelling).in1;
-      lost != before.end())
-    throw Fault(lost->text, "formatting would change the meaning of this");
+  try {
+    ast::parse_rules(formatted);
+  } catch (const Fault& fault) {  // it points into text that is about to go
+    throw Fault(text.substr(0, 0), concat("the formatted file would not read: ", fault.what()));
+  }
   return formatted;
 }
 

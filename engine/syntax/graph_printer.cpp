@@ -12,18 +12,23 @@ namespace {
 
 constexpr std::size_t kLongLine = 160;  // bytes
 
-/// The declarations that a module's text needs: its own, and then those that rules brought in.
+/// The declarations that a module's text needs: its own in their order, and then the others in
+/// the alphabet's, so that no node's place decides where one stands.
 class Needed {
  public:
   explicit Needed(const Module& module) : dialects_(*module.dialects) {
     for (const WordDeclaration* word : module.words) add(word);
     for (const Operator* op : module.operators) add(*op);
+    const auto own_words = std::ssize(words_);
+    const auto own_operators = std::ssize(operators_);
     for (const Graph& graph : module.graphs) {
       for (const NodeId node : graph.nodes()) add(graph, node);
     }
+    std::sort(words_.begin() + own_words, words_.end());
+    std::sort(operators_.begin() + own_operators, operators_.end());
   }
 
-  std::string text() const { return words_ + operators_; }
+  std::string text() const { return join(words_, "") + join(operators_, ""); }
 
  private:
   void add(const Graph& graph, NodeId node) {
@@ -39,7 +44,7 @@ class Needed {
     if (op.standard || !seen_.insert(&op).second) return;
     for (const Parameter& parameter : op.parameters) add(parameter.kind);
     for (const Kind& result : op.results) add(result);
-    operators_ += concat("op ", to_string(op), "\n");
+    operators_.push_back(concat("op ", to_string(op), "\n"));
   }
 
   void add(const Kind& kind) {
@@ -64,12 +69,12 @@ class Needed {
 
   void add(const WordDeclaration* word) {
     if (word == nullptr || word->standard || !seen_.insert(word).second) return;
-    words_ += to_string(*word) + "\n";
+    words_.push_back(to_string(*word) + "\n");
   }
 
   const Dialects& dialects_;
   boost::unordered_flat_set<const void*> seen_;
-  std::string words_, operators_;
+  std::vector<std::string> words_, operators_;
 };
 
 /// An argument that equals its default is left out, and those after it go by name.

@@ -20,14 +20,16 @@ std::vector<Lexeme> lex(Where text) {
       ((':' >> +digit) | +(x3::lit('<')[([&depth] { ++depth; })] |
                            (x3::eps([&depth](const auto& /*context*/) { return depth > 0; }) >>
                             (x3::lit('>')[([&depth] { --depth; })] | flat))));
+  const auto indexed_literal = identifier >> ":N" >> !word_byte;
   const auto signs = x3::lit("=>") | "->" | "==" | "!=" | "<=" | ">=" | "//" | ".." | in_line;
   const char* first = text.data();
-  x3::phrase_parse(first, first + text.size(),
-                   *(as(Class::comment, '#' >> *in_line) |
-                     as(Class::atom, quoted | dotted_name | compound | unsigned_number) |
-                     as(Class::reserved, grammar::reserved) | as(Class::word, identifier) |
-                     as(Class::sign, signs)),
-                   space);
+  x3::phrase_parse(
+      first, first + text.size(),
+      *(as(Class::comment, '#' >> *in_line) |
+        as(Class::atom, quoted | dotted_name | compound | indexed_literal | unsigned_number) |
+        as(Class::reserved, grammar::reserved) | as(Class::word, identifier) |
+        as(Class::sign, signs)),
+      space);
   return all;
 }
 

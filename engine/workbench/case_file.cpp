@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "ir/text.hpp"
+#include "rewrite/rule_set.hpp"
 #include "syntax/graph_reader.hpp"
 
 namespace regraft {
@@ -45,6 +46,14 @@ Where CaseFile::content(const Section& section) {
   return sources_.add(path_,
                       concat(has_version(section.block) ? "" : concat("regraft ", kGraphFormat),
                              std::string(lines, '\n'), section.block));
+}
+
+std::vector<std::string> CaseFile::sets(const Case& given) const {
+  std::vector<std::string> all;
+  all.reserve(given.sets.size());
+  for (const Where set : given.sets)
+    all.push_back(is_path(set) ? resolve(set).string() : std::string(set));
+  return all;
 }
 
 void CaseFile::expect(const Case& given, std::string text) {

@@ -25,6 +25,9 @@ class CaseFile {
   Where content(const Section& section);
   std::filesystem::path resolve(Where name) const { return path_.parent_path() / name; }
 
+  /// The case's rule sets, as the loader takes them.
+  std::vector<std::string> sets(const Case& given) const;
+
   /// Notes that the case should expect this text from now on.
   void expect(const Case& given, std::string text);
   /// The files that those notes change, each with its new bytes.

@@ -275,7 +275,8 @@ std::string biography(Place place, const std::string& name, const Module& module
 Error no_such_value(const Module& module, const std::string& name) {
   std::vector<std::string> names;
   for (const Graph& graph : module.graphs) {
-    for (const NodeId node : graph.nodes()) names.push_back(describe(graph, node));
+    for (std::size_t i = 0; i < graph.value_capacity(); ++i)  // erased ones too
+      names.push_back(concat("%", graph.name(ValueId::at(i))));
   }
   return Error({.message = concat("there is no value %", name, ", before or after rewriting"),
                 .hint = suggest("%" + name, names)});

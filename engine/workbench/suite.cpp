@@ -115,9 +115,7 @@ Suite::Outcome Suite::attempt(CaseFile& file, const Case& given) {
 }
 
 std::shared_ptr<const RuleSet> Suite::load(CaseFile& file, const Case& given, Where input) {
-  LoadRequest request{standard_folder_, {}, given.options};
-  for (const Where set : given.sets)
-    request.sets.push_back(is_path(set) ? file.resolve(set).string() : std::string(set));
+  LoadRequest request{standard_folder_, file.sets(given), given.options};
   if (const auto known = loaded_.find({request.sets, request.options}); known != loaded_.end())
     return known->second;
   bool reusable = true;

@@ -1,4 +1,4 @@
-// What the three fuzz targets share. Any input may be refused with an `Error`. One that is accepted
+// What the fuzz targets share. Any input may be refused with an `Error`. One that is accepted
 // must be rewritten to a graph that reads back to itself.
 #pragma once
 
@@ -7,7 +7,9 @@
 #include <string>
 
 #include "support/fixtures.hpp"
+#include "syntax/formatter.hpp"
 #include "syntax/graph_printer.hpp"
+#include "workbench/explain.hpp"
 
 namespace regraft::testing {
 
@@ -19,6 +21,18 @@ inline void rewrite_or_refuse(const std::string& text, const RuleSet& rules) {
     printed = print(module);
   });
   if (!printed.empty() && print(read(printed, &rules)) != printed) std::abort();
+}
+
+/// What the formatter accepts, it must accept again and leave alone.
+inline void format_or_refuse(std::string bytes) {
+  Sources sources;
+  std::string formatted;
+  try {
+    formatted = format_rules(sources.add("in.rules", std::move(bytes)));
+  } catch (const Fault&) {
+    return;
+  }
+  if (format_rules(formatted) != formatted) std::abort();
 }
 
 /// Loads the input as a file of this name, after `preface`, and applies it to a fixed graph.
@@ -44,7 +58,13 @@ inline int fuzz_file(const std::string& name, const std::string& preface, const 
   error_of([&] {
     rules = load_files({{"main.rules", preface}, {name, std::string(data, data + size)}});
   });
-  if (rules) rewrite_or_refuse(graph, *rules);
+  format_or_refuse(std::string(data, data + size));
+  if (!rules) return 0;
+  rewrite_or_refuse(graph, *rules);
+  error_of([&] {
+    Module module = read(graph, rules.get());
+    if (!rules->rules.empty()) explain(module, *rules, {.rule = rules->rules.back().name});
+  });
   return 0;
 }
 

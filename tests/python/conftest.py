@@ -1,4 +1,6 @@
+import contextlib
 import os
+import pty
 import subprocess
 from pathlib import Path
 
@@ -7,10 +9,6 @@ import pytest
 os.environ.update(GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1", MKL_NUM_THREADS="1")
 
 ROOT = Path(__file__).parents[2]
-
-
-def pytest_addoption(parser):
-    parser.addoption("--update", action="store_true", help="rewrite the golden files")
 
 
 @pytest.fixture
@@ -29,5 +27,24 @@ def command(tmp_path):
         )
         assert status is None or done.returncode == status, done.stderr
         return done
+
+    return run
+
+
+@pytest.fixture
+def on_terminal(tmp_path):
+    """Runs `regraft` on a pseudo-terminal, and gives all that it wrote there."""
+
+    def run(*arguments, **variables):
+        ours, theirs = pty.openpty()
+        words = ["regraft", *map(str, arguments)]
+        env = os.environ | {"TERM": "xterm", "NO_COLOR": ""} | variables
+        with subprocess.Popen(words, cwd=tmp_path, stdout=theirs, stderr=theirs, env=env):
+            os.close(theirs)
+            written = b""
+            with open(ours, "rb", buffering=0) as screen, contextlib.suppress(OSError):
+                while chunk := screen.read(4096):
+                    written += chunk
+        return written.decode()
 
     return run

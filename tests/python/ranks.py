@@ -14,7 +14,7 @@ import regraft
 SHARD_ALL = {"min_shard_bytes": 0}
 
 # Forked from a server that has imported everything but run nothing, so a rank starts at once.
-multiprocessing.get_context("forkserver").set_forkserver_preload(["models", "regraft"])
+multiprocessing.get_context("forkserver").set_forkserver_preload(["models", "regraft._api"])
 
 
 def on_ranks(world, function, *arguments):

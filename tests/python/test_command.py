@@ -3,8 +3,10 @@
 import itertools
 import json
 import os
+import re
 import shutil
 import subprocess
+from collections import Counter
 
 import pytest
 
@@ -71,7 +73,19 @@ def test_rewriting_in_place_keeps_a_link_and_its_mode(command, linear, tmp_path)
 
 @pytest.mark.parametrize(
     "arguments",
-    [(), ("frob",), ("rewrite",), ("check",), ("rewrite", "-", "-D", "world"), ("run", "--frob")],
+    [
+        (),
+        ("frob",),
+        ("rewrite",),
+        ("check",),
+        ("rewrite", "-", "-D", "world"),
+        ("run", "--frob"),
+        ("verify",),
+        ("explain", "-"),
+        ("view", "-", "-o", "a.png"),
+        ("rewrite", "-", "--max-firings", "-1"),
+        ("rewrite", "-", "--steps", "--diff"),
+    ],
 )
 def test_wrong_usage_has_status_2(command, arguments):
     assert command(*arguments, status=2).stderr
@@ -85,7 +99,7 @@ def test_missing_things_are_named(command, linear):
 
 
 def test_the_order_of_the_sets_does_not_matter(command, root):
-    graph = root / "tests/golden/zero3/linear.graph"
+    graph = root / "rules/samples/step.graph"
     orders = itertools.permutations(["-rzero3", "-rddp", "-rsimplify"])
     assert len({command("rewrite", graph, "-Dworld=2", *order).stdout for order in orders}) == 1
 
@@ -106,3 +120,66 @@ def test_the_command_links_neither_libtorch_nor_python():
     libraries = subprocess.check_output(["ldd", shutil.which("regraft")], text=True)
     assert "libstdc++" in libraries
     assert not any(f"lib{name}" in libraries for name in ("torch", "c10", "python"))
+
+
+def test_the_steps_apply_as_patches_and_lead_to_the_result(command, root, tmp_path):
+    arguments = ("rewrite", root / "rules/samples/step.graph", "-rzero3", "-rsimplify", "-Dworld=2")
+    printed = command(*arguments, "--steps", "-o", "result", "--stats", "stats").stdout
+    _, *parts = re.split(
+        r"^firing \d+: rule '(\w+)' \(\S+\.rules:\d+\) at %\w+\n", printed, flags=re.M
+    )
+    assert Counter(parts[::2]) == json.loads((tmp_path / "stats").read_text())["fired"]
+
+    lines = command(*arguments[:2]).stdout.splitlines()
+    for diff in parts[1::2]:
+        for start, hunk in re.findall(r"^@@ \S+ \+(\d+),\d+ @@\n((?:[-+ ].*\n)*)", diff, re.M):
+            old, new = (
+                [line[1:] for line in hunk.splitlines() if line[0] != sign] for sign in "+-"
+            )
+            place = slice(int(start) - 1, int(start) - 1 + len(old))
+            assert lines[place] == old
+            lines[place] = new
+    assert lines == (tmp_path / "result").read_text().splitlines()
+
+
+def test_a_rewrite_can_be_bisected(command, linear):
+    arguments = ("rewrite", linear, "-rzero3", "-Dworld=2")
+    assert "comm.release" in command(*arguments).stdout
+    assert "comm.release" not in command(*arguments, "--disable", "release").stdout
+    assert "did you mean 'release'?" in command(*arguments, "--disable", "relase", status=1).stderr
+
+    stopped = command(*arguments, "--max-firings", 2)
+    assert stopped.stdout.count("comm.all_gather") == 1
+    assert "stopped after firing 2: rule 'shard'" in stopped.stderr
+    assert "ended after 6 firings" in command(*arguments, "--max-firings", 99).stderr
+
+
+def test_fmt_changes_only_what_it_should(command, tmp_path):
+    (tmp_path / "sub").mkdir()
+    (tmp_path / "sub/a.rules").write_bytes("\ufeff# café\r\nrule  r:aten.t(x)=>x".encode())
+    (tmp_path / "broken.rules").write_text("rule r aten.t(x)")
+    assert "+rule r: aten.t(x) => x" in command("fmt", "--check", "sub", status=1).stdout
+    assert "broken.rules:1:8: error" in command("fmt", status=1).stderr
+    assert (tmp_path / "broken.rules").read_text() == "rule r aten.t(x)"
+    assert (
+        tmp_path / "sub/a.rules"
+    ).read_bytes() == "\ufeff# café\r\nrule r: aten.t(x) => x\r\n".encode()
+    command("fmt", "--check", "sub")
+    assert command("fmt", "-", input="use  ddp").stdout == "use ddp\n"
+
+
+def test_every_command_has_help_with_an_example(command):
+    names = re.findall(r"^  ([a-z]+) ", command("--help").stdout, re.MULTILINE)
+    assert len(names) == 10
+    for name in names:
+        assert re.search(rf"Example: (.*\| )?regraft {name} ", command(name, "--help").stdout)
+
+
+def test_only_a_terminal_gets_colour_and_progress(command, on_terminal, linear):
+    arguments = ("rewrite", linear, "-rzero3", "--diff")
+    shown = on_terminal(*arguments)
+    assert "rewriting…\r\x1b[K" in shown
+    assert "\x1b[32m+  comm.release" in shown
+    assert "\x1b[32m" not in on_terminal(*arguments, NO_COLOR="1")
+    piped = command(*arguments)
+    assert "\x1b" not in piped.stdout + piped.stderr

@@ -71,6 +71,12 @@ def test_the_manuals_graphs_are_canonical(text, command):
     assert command("rewrite", "-", input=text).stdout == text
 
 
+def test_the_manuals_cases_pass(command, root, tmp_path):
+    (text,) = re.findall(r"```cases\n(.*?)```", (root / "docs/testing.md").read_text(), re.DOTALL)
+    (tmp_path / "manual.cases").write_text(text)
+    assert command("test").stdout == "2 passed\n"
+
+
 def test_the_tutorial_prints_what_it_shows(root, tmp_path):
     """A block that follows a file's name is saved as that file, and each console block is run."""
     page = (root / "docs/tutorial.md").read_text()
@@ -83,7 +89,7 @@ def test_the_tutorial_prints_what_it_shows(root, tmp_path):
         done = subprocess.run(line.split()[1:], cwd=tmp_path, capture_output=True, text=True)
         assert done.stderr + done.stdout == shown
         commands += 1
-    assert commands >= 4
+    assert commands >= 7
 
 
 def test_the_manual_shows_the_nodes_that_zero3_makes(command, root):

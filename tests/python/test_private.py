@@ -21,13 +21,13 @@ def traced(function, *inputs, **options):
 
 def test_no_other_module_reaches_into_pytorch():
     private = re.compile(r"torch[\w.]*\._(?!_)|\b(?!self|regraft)\w+\._(?!_|regraft)\w")
-    for file in Path(regraft.__file__).parent.glob("*.py"):
+    for file in Path(regraft.__file__).resolve().parent.rglob("*.py"):
         assert file.name == "_private.py" or not private.search(file.read_text()), file.name
 
 
 def test_schemas():
     aten = torch.ops.aten
-    assert "aten.add.Tensor" in _private.operator_names("aten")
+    assert "aten.add.Tensor" in _private.operator_names()
     assert _private.is_composite(aten.reshape.default)
     assert not _private.is_composite(aten.view.default)
     dtype = next(a for a in _private.schema(aten.randperm.default).arguments if a.name == "dtype")

@@ -184,3 +184,19 @@ def test_misuse_is_a_clear_error(tmp_path):
     )
     with pytest.raises(regraft.Error, match=r"disagree on whether a\.weight is sharded"):
         squared(regraft.compile(Pair(), [tmp_path / "my.rules"]), None)
+
+
+def test_each_stage_is_dumped_before_and_after(command, tmp_path):
+    options = {"min_shard_bytes": 0}
+    model = regraft.compile(nn.Linear(4, 3), options=options, dump=tmp_path / "dump")
+    model(torch.ones(2, 4)).sum().backward()
+    files = sorted((tmp_path / "dump").iterdir())
+    stages = ("000-layout", "001-capture", "002-step")
+    assert [file.stem for file in files] == [
+        f"{s}.{when}" for s in stages for when in ("after", "before")
+    ]
+    assert files[-2].read_text() == regraft.report(model).graphs[0]
+    for after, before in zip(files[::2], files[1::2], strict=True):
+        assert (
+            command("rewrite", before, "-rzero3", "-Dmin_shard_bytes=0").stdout == after.read_text()
+        )

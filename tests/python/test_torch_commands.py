@@ -2,6 +2,7 @@
 
 import json
 
+import pytest
 import safetensors.torch
 import torch
 from torch import nn
@@ -24,7 +25,7 @@ def test_run_computes_the_step_on_given_inputs(command, root, tmp_path):
 
 
 def test_run_seeds_a_graph_and_its_rewritten_form_alike(command, root):
-    graph = root / "tests/golden/zero3/tied.graph"
+    graph = root / "rules/samples/step.graph"
     printed = [
         command("run", "-", "--ranks", 2, input=command("rewrite", graph, *rules).stdout).stdout
         for rules in (["-rddp"], ["-rzero3", "-Dworld=2", "-Dmin_shard_bytes=0"])
@@ -65,3 +66,35 @@ def test_capture_from_a_function(command, tmp_path):
     (tmp_path / "model.py").write_text(source)
     assert command("capture", "model.py:build").stdout.startswith("regraft 1\ngraph step")
     assert "has no function 'gone'" in command("capture", "model.py:gone", status=1).stderr
+
+
+GATE = """
+import torch
+class Gate(torch.nn.Linear):
+    def forward(self, x):
+        with torch.no_grad():
+            scale = x.mean()
+        return super().forward(x) * scale
+def build():
+    x = torch.ones(5, 4)
+    torch._dynamo.mark_dynamic(x, 0)
+    return Gate(4, 3), x
+"""
+
+
+@pytest.mark.parametrize(
+    ("stage", "holds"),
+    [
+        ("layout", '%bias = param "bias" : f32[3]\n  return\n'),
+        ("capture", 'dynamo.call("linear"'),
+        ("forward", "aten.linear(%x, %weight, %bias) : f32[s0, 3]"),
+    ],
+)
+def test_capture_writes_the_graph_of_a_stage(command, tmp_path, stage, holds):
+    (tmp_path / "model.py").write_text(GATE)
+    text = command("capture", "model.py:build", "--stage", stage).stdout
+    assert f"(stage={stage}" in text
+    assert holds in text.replace("%input_0", "%x")
+    if stage == "forward":
+        assert "autograd.set_enabled(false)" in text
+        assert "output.0 : f32[4, 3]" in command("run", "-", input=text).stdout

@@ -200,4 +200,17 @@ TEST_CASE("what cannot run is an error that names it") {
                     ContainsSubstring("division by zero"));
 }
 
+TEST_CASE("a constant has the strides of its type") {
+  const Module module = read(graph_file(R"(
+    %a = constant [1, 2, 3, 4] : i64[2, 2] strides[2, 4]
+    %b = constant [5, 6, 5, 6] : i64[2, 2] strides[0, 1]
+    return %a, %b)"));
+  InlineStreams streams;
+  const auto results = Program(module, module.graphs[0]).forward({}, *local_transport(), streams);
+  CHECK(results[0].toTensor().strides().vec() == std::vector<std::int64_t>{2, 4});
+  CHECK(results[0].toTensor().equal(at::arange(1, 5).view({2, 2})));
+  CHECK(results[1].toTensor().strides().vec() == std::vector<std::int64_t>{0, 1});
+  CHECK(results[1].toTensor()[1].equal(at::arange(5, 7)));
+}
+
 }  // namespace regraft::testing

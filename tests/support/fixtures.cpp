@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include <algorithm>
 #include <cstdlib>
 #include <filesystem>
 #include <fstream>
@@ -16,12 +17,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-fs::path standard_folder() {
-  const char* folder = std::getenv("REGRAFT_RULES");
-  if (folder == nullptr) throw std::runtime_error("set REGRAFT_RULES, or run the tests with ctest");
-  return folder;
-}
-
 struct TemporaryFolder {
   fs::path path = fs::temp_directory_path() / concat("regraft-test-", getpid());
   TemporaryFolder() { fs::create_directories(path); }
@@ -33,6 +28,21 @@ struct TemporaryFolder {
 };
 
 }  // namespace
+
+fs::path standard_folder() {
+  const char* folder = std::getenv("REGRAFT_RULES");
+  if (folder == nullptr) throw std::runtime_error("set REGRAFT_RULES, or run the tests with ctest");
+  return folder;
+}
+
+std::vector<fs::path> files_below(const fs::path& folder, std::string_view extension) {
+  std::vector<fs::path> files;
+  for (const auto& entry : fs::recursive_directory_iterator(folder)) {
+    if (entry.path().extension() == extension) files.push_back(entry.path());
+  }
+  std::ranges::sort(files);
+  return files;
+}
 
 std::string graph_file(std::string_view body, std::string_view declarations) {
   return concat("regraft 1\n", declarations, "graph g {\n", body, "\n}\n");

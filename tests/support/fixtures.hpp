@@ -13,6 +13,10 @@ namespace regraft::testing {
 
 using Options = std::map<std::string, std::string>;
 
+std::filesystem::path standard_folder();
+std::vector<std::filesystem::path> files_below(const std::filesystem::path& folder,
+                                               std::string_view extension);
+
 /// The text of a file whose one graph has these lines.
 std::string graph_file(std::string_view body, std::string_view declarations = "");
 

@@ -1,16 +1,13 @@
 """The subcommands of `regraft` that need PyTorch. The native command hands them over to this."""
 
 import argparse
+import pkgutil
 import signal
 import sys
 from pathlib import Path
+from typing import Any
 
-from regraft._capture_command import capture_command
 from regraft._errors import Error
-from regraft._ops_command import ops_command
-from regraft._run_command import run_command
-from regraft._user_code import import_operators
-from regraft._verify.command import verify_command
 
 
 def _positive(text: str) -> int:
@@ -55,7 +52,7 @@ def _add_run(command: argparse.ArgumentParser) -> None:
     command.epilog = (
         "Example: regraft rewrite step.graph -r zero3 -D world=2 | regraft run - --ranks 2"
     )
-    command.set_defaults(command=run_command)
+    command.set_defaults(command="_run_command:run_command")
     add = command.add_argument
     add("file", metavar="GRAPH", help="the graph file, or - for standard input")
     _add_run_options(command, "as the graph is planned")
@@ -68,7 +65,7 @@ def _add_run(command: argparse.ArgumentParser) -> None:
 def _add_verify(command: argparse.ArgumentParser) -> None:
     command.description = "Find wrong rules by running graphs before and after they fire."
     command.epilog = "Example: regraft verify my.rules step.graph --import my_kernels.py"
-    command.set_defaults(command=verify_command)
+    command.set_defaults(command="_verify.command:verify_command")
     add = command.add_argument
     add(
         "inputs",
@@ -101,7 +98,7 @@ def _add_verify(command: argparse.ArgumentParser) -> None:
 def _add_capture(command: argparse.ArgumentParser) -> None:
     command.description = "Write a model's training step as a graph file."
     command.epilog = "Example: regraft capture config.json --length 512 -o llama.graph"
-    command.set_defaults(command=capture_command)
+    command.set_defaults(command="_capture_command:capture_command")
     add = command.add_argument
     add(
         "source",
@@ -126,7 +123,7 @@ def _add_capture(command: argparse.ArgumentParser) -> None:
 def _add_ops(command: argparse.ArgumentParser) -> None:
     command.description = "Write the declarations of the operators that a module registers."
     command.epilog = "Example: regraft ops my_kernels.py -o my_kernels.ops"
-    command.set_defaults(command=ops_command)
+    command.set_defaults(command="_ops_command:ops_command")
     command.add_argument("module", help="a module's name, a .py file or a .so file")
     command.add_argument("-o", "--output", default="-", metavar="FILE", help="write them to a file")
 
@@ -150,12 +147,17 @@ def main() -> int:
     arguments = _parse()
     try:
         for module in getattr(arguments, "imports", []):
-            import_operators(module)
-        return 0 if arguments.command(arguments) else 1
+            _load("_user_code:import_operators")(module)
+        return 0 if _load(arguments.command)(arguments) else 1
     except Error as error:
         located = ": error: " in str(error)
         print(error if located else f"regraft: error: {error}", file=sys.stderr)
         return 1
+
+
+def _load(function: str) -> Any:
+    """Only now, so that the help and mistakes in the arguments do not wait for PyTorch."""
+    return pkgutil.resolve_name(f"regraft.{function}")
 
 
 def _interrupted(number: int, frame: object) -> None:

@@ -22,16 +22,19 @@ class Trial:
     def __init__(self, subject: Subject, name: str, text: str | bytes, setup: Setup) -> None:
         self._subject, self._name, self._text = subject, name, text
         self._setup = dataclasses.replace(setup, comparable=True)
-        self._original = subject.engine.read(name, text)
+        self.original = subject.engine.read(name, text)
         self._rewritten = subject.rewrite(name, text)
         self.firings = self._rewritten.firings
-        self._expected = self._run(self._original) if self.firings else {}
+        self._expected = self._run(self.original) if self.firings else {}
+
+    def difference(self) -> Difference:
+        return self._compare(self._rewritten)
 
     def findings(self) -> dict[int, Finding]:
         """By rule: of all that fired if the result is right, else of the one at fault."""
         if not self.firings:
             return {}
-        worst = self._compare(self._rewritten)
+        worst = self.difference()
         if not worst.wrong:
             for graph in self._rewritten.module.graphs():
                 check_placements(self._rewritten.module.nodes(graph))
@@ -79,12 +82,12 @@ class Trial:
 
     def _excerpt(self, firing: Firing) -> str:
         """The least of the graph around the firing that still goes wrong."""
-        for text in excerpts(self._original, firing.graph, firing.root):
+        for text in excerpts(self.original, firing.graph, firing.root):
             try:
                 trial = Trial(self._subject, self._name, text, self._setup)
             except Error:
                 continue
             fires = any(other.rule is firing.rule for other in trial.firings)
-            if fires and trial._compare(trial._rewritten).wrong:
-                return trial._original.text()
+            if fires and trial.difference().wrong:
+                return trial.original.text()
         return ""

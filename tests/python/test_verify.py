@@ -1,0 +1,170 @@
+"""`regraft verify`."""
+
+import re
+
+import pytest
+import torch
+
+from conftest import ROOT
+from regraft._verify.compare import TOLERANCES, compare
+
+WRONG = {
+    "swapped": "aten.sub.Tensor(a, b) => aten.sub.Tensor(b, a)",
+    "commuted": "aten.relu(aten.neg(x)) => aten.neg(aten.relu(x))",
+    "loses_nan": "aten.mul.Tensor(x, 0) => aten.zeros_like(x)",
+    "square_only": "aten.t(aten.mm(a, b)) => aten.mm(aten.t(a), aten.t(b))",
+    "overflows": "aten.log(aten.exp(x)) => x",
+    "rounds": "aten._to_copy(aten._to_copy(x, dtype=bf16), dtype=f32) => x",
+    "wraps": "aten.abs(aten.neg(x)) => aten.abs(x)",
+    "strides": "aten.alias(x) => aten.as_strided(x, shape(x), dense_strides(shape(x))) : type(x)",
+    "when_wide": "aten.tanh(x) => aten.sin(x) where rank(x) > 0 and shape(x)[-1] >= 64",
+    "with_a_switch": "aten.cos(x) => aten.sin(x) where eager",
+    "mistyped": "aten.isinf(x) => aten.isposinf(x) : type(x)",
+    "too_loose approximate 1e-6": 'aten.gelu(x) => aten.gelu(x, approximate="tanh")',
+}
+RIGHT = {
+    "transposed": "aten.t(aten.mm(a, b)) => aten.mm(aten.t(b), aten.t(a))",
+    "fuse_silu": "aten.mul.Tensor(x, aten.sigmoid(x)) => aten.silu(x)",
+    "fuse_addmm": "aten.add.Tensor(aten.mm(a, b), c) => aten.addmm(c, a, b)",
+    "same_draws changes random": "aten.rand_like(x) => aten.rand_like(x, dtype=dtype(x)) : type(x)",
+    "fast_gelu approximate 1e-3": 'aten.gelu(x) => aten.gelu(x, approximate="tanh")',
+    "of_a_weight": "aten.t(aten.t(w @ param(_))) => w",
+    "two_roots once": """y @ aten.mm(x, v) for z @ aten.mm(x, w) in users(x) where precedes(y, z)
+        => insert both = aten.mm(x, aten.cat([v, w], 1)) before z
+           insert parts = aten.split_with_sizes(both, [shape(v)[1], shape(w)[1]], 1) before z
+           replace z with parts[1]""",
+}
+
+
+def verdicts(printed):
+    return {
+        name: verdict
+        for verdict, name in re.findall(r"^(ok|WRONG|UNCHECKED) +(\w+)", printed, re.M)
+    }
+
+
+def write_rules(folder, rules):
+    text = "".join(f"rule {head}: {body}\n" for head, body in rules.items())
+    (folder / "my.rules").write_text("option eager: bool = false\n" + text)
+    return [head.split()[0] for head in rules]
+
+
+@pytest.mark.parametrize("name", [file.stem for file in sorted((ROOT / "rules").glob("*.rules"))])
+def test_the_standard_sets_are_right(command, name):
+    printed = command("verify", name).stdout
+    rules = re.findall(r"^rule (\w+)", (ROOT / f"rules/{name}.rules").read_text(), re.MULTILINE)
+    for rule in rules:  # only a rule that says so may change a digit
+        assert re.search(rf"^ok +{rule} .*(error 0|approximate|raises errors)$", printed, re.M), (
+            rule
+        )
+
+
+def test_planted_mistakes_are_caught(command, tmp_path):
+    names = write_rules(tmp_path, WRONG)
+    printed = command("verify", "my.rules", status=1).stdout
+    assert verdicts(printed) == dict.fromkeys(names, "WRONG")
+    assert "'with_a_switch' is wrong with -D eager=true" in printed
+    examples = dict(
+        zip(names, re.findall(r"^regraft 1\n.*?^}\n", printed, re.M | re.S), strict=True)
+    )
+    assert all(len(text) < 400 for name, text in examples.items() if name != "when_wide")
+    assert re.search("nan|inf", examples["loses_nan"])
+
+
+def test_right_rules_pass(command, tmp_path):
+    names = write_rules(tmp_path, RIGHT)
+    printed = command("verify", "my.rules").stdout
+    assert verdicts(printed) == dict.fromkeys(names, "ok")
+    assert re.search(r"fast_gelu .*largest error 0\.0\d+ in \w+, approximate", printed)
+
+
+def test_a_counterexample_shows_the_fault_again(command, tmp_path):
+    write_rules(tmp_path, {"loses_nan": WRONG["loses_nan"]})
+    command("verify", "my.rules", "-o", "bad.graph", status=1)
+    again = command("verify", "my.rules", "bad.graph", status=1).stdout
+    assert "in bad.graph, from firing 1 of 1" in again
+
+
+def test_a_rule_that_cannot_be_exercised_is_unchecked(command, tmp_path):
+    (tmp_path / "crash.py").write_text(
+        "import os, torch\n@torch.library.custom_op('my::crash', mutates_args=())\n"
+        "def crash(x: torch.Tensor) -> torch.Tensor: os.abort()"
+    )
+    (tmp_path / "my.rules").write_text("""
+        op other.kernel(Tensor x) -> Tensor is pure
+        rule marked: y @ aten.neg(x) => aten.mul.Tensor(x, -1) where tagged(y, "hot")
+        rule no_kernel: other.kernel(x) => x
+        rule no_new_kernel: aten.sin(x) => other.kernel(x) : type(x)
+        rule refused: aten.sum(x) => aten.unsqueeze(x, 0)
+        rule crashes: my.crash(x) => x""")
+    printed = command("verify", "my.rules", "--import", "crash.py", status=1).stdout
+    reasons = ["met its conditions", "--import", "--import", "was refused", "SIGABRT"]
+    for line, reason in zip(printed.splitlines(), reasons, strict=False):
+        assert re.match(f"UNCHECKED .*{reason}", line)
+
+    (tmp_path / "my.rules").write_text((tmp_path / "my.rules").read_text().splitlines()[2])
+    graph = (
+        "regraft 1\ngraph g {\n%x = input : f32[4]\n%y = aten.neg(%x) : f32[4] {hot}\nreturn %y\n}"
+    )
+    assert verdicts(command("verify", "my.rules", "-", input=graph).stdout) == {"marked": "ok"}
+
+
+@pytest.mark.parametrize("given", [(), (ROOT / "docs/examples/linear.graph", "--ranks", 3)])
+def test_a_gradient_that_is_summed_is_caught(command, root, tmp_path, given):
+    summing = (root / "rules/zero3.rules").read_text().replace('reduce="mean"', 'reduce="sum"')
+    (tmp_path / "zero3.rules").write_text(summing)
+    printed = command("verify", "zero3.rules", *given, "-o", "bad.graph", status=1).stdout
+    assert [name for name, verdict in verdicts(printed).items() if verdict == "WRONG"] == [
+        "scatter_gradient"
+    ]
+    assert f"on {3 if given else 2} ranks" in printed
+    assert len((tmp_path / "bad.graph").read_text().splitlines()) <= 12
+    assert (
+        "'scatter_gradient' is wrong"
+        in command("verify", "zero3.rules", "bad.graph", status=1).stdout
+    )
+
+
+def test_the_first_firing_that_changes_the_result_is_named(command, tmp_path):
+    """The rule is right wherever the two operands are one value, which is all but twice."""
+    lines = ["%v0 = input : f32[4]", "%other = input : f32[4]"]
+    for n in range(1, 41):
+        right = "%other" if n in (23, 31) else f"%v{n - 1}"
+        lines += [f"%d{n} = aten.sub.Tensor(%v{n - 1}, {right}) : f32[4]"]
+        lines += [f"%v{n} = aten.cos(%v{n - 1}) : f32[4]"]
+    returned = ", ".join(f"%d{n}" for n in range(1, 41))
+    graph = "\n".join(["regraft 1", "graph g {", *lines, f"return {returned}", "}"])
+    write_rules(
+        tmp_path,
+        {"swapped once": "aten.sub.Tensor(a, b) => aten.neg(aten.add.Tensor(a, aten.neg(b)))"},
+    )
+    printed = command("verify", "my.rules", "-", "-o", "bad.graph", input=graph, status=1).stdout
+    assert "from firing 23 of 40, at %d23" in printed
+    assert (tmp_path / "bad.graph").read_text().count("aten.sub") == 1
+
+
+@pytest.mark.parametrize(
+    ("expected", "actual", "own", "wrong"),
+    [
+        ([1.0, 100.0], [1.0005, 100.0], None, False),
+        ([1.0, 100.0], [1.002, 100.0], None, True),
+        ([1.0, 100.0], [1.002, 100.0], 1e-3, False),
+        ([0.0, torch.nan, torch.inf], [-0.0, torch.nan, torch.inf], None, False),
+        ([torch.inf], [-torch.inf], None, True),
+        ([torch.nan], [0.0], None, True),
+        ([torch.nan], [0.0], 0.0, False),
+        ([0.0], [torch.nan], 0.5, True),
+        ([2**62], [2**62 + 1], 0.5, True),
+    ],
+)
+def test_the_measure_of_error(expected, actual, own, wrong):
+    assert compare("y", torch.tensor(expected), torch.tensor(actual), 1, own).wrong == wrong
+
+
+def test_the_manual_gives_the_tolerances(root):
+    rows = re.findall(r"^\| `b?f\d+`.*\| (\S+) \|$", (root / "docs/testing.md").read_text(), re.M)
+    assert list(map(float, rows)) == list(TOLERANCES.values())
+
+
+def test_progress_shows_on_a_terminal(on_terminal):
+    assert "rule 1 of 1: drop_idle_guard…" in on_terminal("verify", "device_guards", "--tries", 5)
