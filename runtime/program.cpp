@@ -112,6 +112,8 @@ class Lowering {
       if (Kernel found = find(op.name)) return found;
     }
     if (Kernel found = dispatcher_kernel(op)) return found;
+    if (graph_.header().stage == Stage::capture)
+      throw Error({.message = "a graph of the capture stage cannot be run"});
     throw Error(
         {.message = concat("the runtime has no kernel for ", op.name),
          .hint = "register it with torch.library, in a module that is given with --import"});

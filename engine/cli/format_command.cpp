@@ -3,6 +3,7 @@
 #include "cli/commands.hpp"
 #include "cli/job.hpp"
 #include "cli/system.hpp"
+#include "ir/text.hpp"
 #include "syntax/diff.hpp"
 #include "syntax/formatter.hpp"
 
@@ -25,6 +26,8 @@ bool format_file(const std::string& path, bool check) {
   }
   if (!check && (path == "-" || formatted != text))
     write_file(path, sources.saved_like(text, formatted));
+  if (!check && path != "-" && formatted != text)
+    print_out(concat("formatted ", printable(path), "\n"));
   if (!check || formatted == text) return true;
   const bool ended = text.ends_with('\n');
   print_out(painted_diff(unified_diff(std::string(text) + (ended ? "" : "\n"), formatted, path,

@@ -24,9 +24,13 @@ constexpr std::array kPythonCommands{
 void add_rule_options(CLI::App& command, RuleArguments& rules) {
   command.add_option("-r,--rules", rules.sets, "A standard set's name, or a rule or dialect file")
       ->type_name("SET")
+      ->expected(1)
+      ->take_all()
       ->allow_extra_args(false);
   command.add_option("-D,--define", rules.definitions, "Set an option of the rule sets")
       ->type_name("OPTION=VALUE")
+      ->expected(1)
+      ->take_all()
       ->allow_extra_args(false)
       ->check([](const std::string& text) {
         return text.find('=') == std::string::npos ? "write OPTION=VALUE, not " + text : "";
@@ -38,6 +42,8 @@ void add_job_options(CLI::App& command, JobArguments& job) {
   add_rule_options(command, job.rules);
   command.add_option("--disable", job.disabled, "Leave a rule out")
       ->type_name("RULE")
+      ->expected(1)
+      ->take_all()
       ->allow_extra_args(false);
   command.add_option("--max-firings", job.max_firings, "Stop after so many firings")
       ->type_name("N")
@@ -46,6 +52,13 @@ void add_job_options(CLI::App& command, JobArguments& job) {
                    ? ""
                    : "write a whole number, not " + text;
       });
+}
+
+/// A slip of tab completion must not cost a file that was written by hand.
+std::string refuse_sources(const std::string& path) {
+  const bool source =
+      path.ends_with(".rules") || path.ends_with(".ops") || path.ends_with(".cases");
+  return source ? "this is no place for output: " + path : "";
 }
 
 /// Declares the subcommands, and runs the one that is given.
@@ -81,13 +94,15 @@ class CommandLine {
         add("rewrite", "Apply rule sets to a graph file", "step.graph -r zero3 -D world=4 --diff");
     add_job_options(command, rewrite_.job);
     command.add_option("-o,--output", rewrite_.output, "Write the graph to a file")
-        ->type_name("FILE");
+        ->type_name("FILE")
+        ->check(refuse_sources);
     auto* diff =
         command.add_flag("--diff", rewrite_.diff, "Print what changed instead of the graph");
     command.add_flag("--steps", rewrite_.steps, "Print one diff for each firing instead")
         ->excludes(diff);
     command.add_option("--stats", rewrite_.stats, "Write timings and firings as JSON")
-        ->type_name("FILE");
+        ->type_name("FILE")
+        ->check(refuse_sources);
     command.callback([this] { rewrite_command(rewrite_); });
   }
 
@@ -120,7 +135,9 @@ class CommandLine {
                        "Run only the cases with this in their name or their file's");
     command.add_flag("--update", test_.update, "Make each case expect the result that it gives");
     command.add_flag("--coverage", test_.coverage, "List the rules that no case fires");
-    command.add_option("--junit", test_.junit, "Write the results as JUnit XML")->type_name("FILE");
+    command.add_option("--junit", test_.junit, "Write the results as JUnit XML")
+        ->type_name("FILE")
+        ->check(refuse_sources);
     command.callback([this] { passed_ = test_command(test_); });
   }
 

@@ -68,6 +68,9 @@ class Checker {
   Code check_build(const ast::Expr& expr);
   Code check_search(const ast::Expr& expr);
   Code with_operands(Code code, const ast::Expr& expr);
+  /// For each parameter of `op`, the argument of `call` that is given for it, or null.
+  std::vector<const ast::Expr*> arguments_of(const Operator& op, const ast::Expr& call,
+                                             bool partial) const;
   void note_build(Where where);
   void check_argument(const Code& code, const Parameter& parameter) const;
 
@@ -96,8 +99,5 @@ class Checker {
 
 /// Throws unless the call has so many arguments.
 void require_arity(const ast::Expr& call, std::size_t arity);
-
-/// For each parameter of `op`, the argument of `call` that is given for it, or null.
-std::vector<const ast::Expr*> arguments_of(const Operator& op, const ast::Expr& call, bool partial);
 
 }  // namespace regraft

@@ -37,6 +37,33 @@ Code constant(Where where, const Term& value) {
   return {.where = where, .value = value, .sort = sort_of(value), .text = where};
 }
 
+/// The declared words that an argument takes, if it takes nothing else.
+std::vector<std::string> words_for(const Parameter* parameter, const Dialects& dialects) {
+  if (parameter == nullptr) return {};
+  std::vector<std::string> words = dialects.word_names();
+  std::erase_if(words, [&](const std::string& name) {
+    const WordDeclaration& word = *dialects.find_word(name);
+    return (word.is_type() ? "Type" : word.kind) != parameter->kind.base.name;
+  });
+  return words;
+}
+
+/// A hint at the overloads of the operator that take such arguments, or nothing.
+std::string fitting_overload(const Operator& op, std::span<const std::string_view> labels,
+                             const Dialects& dialects) {
+  const std::string stem = op.name.substr(0, op.name.find('.', op.name.find('.') + 1));
+  std::vector<std::string> fitting;
+  for (const std::string& name : dialects.operator_names()) {
+    if (name != stem && !name.starts_with(stem + ".")) continue;
+    try {
+      bind_arguments(*dialects.find_operator(name), labels);
+      fitting.push_back(name);
+    } catch (const CallError&) {  // NOLINT(bugprone-empty-catch): it is no candidate
+    }
+  }
+  return fitting.empty() ? "" : concat("these arguments would fit ", join(fitting, " or "));
+}
+
 /// A negative number is a minus sign before a number, and patterns need it as one constant.
 std::optional<Term> negative_literal(const ast::Expr& expr) {
   if (expr.where != "-" || expr.children.size() != 1) return std::nullopt;
@@ -48,8 +75,8 @@ std::optional<Term> negative_literal(const ast::Expr& expr) {
 
 }  // namespace
 
-std::vector<const ast::Expr*> arguments_of(const Operator& op, const ast::Expr& call,
-                                           bool partial) {
+std::vector<const ast::Expr*> Checker::arguments_of(const Operator& op, const ast::Expr& call,
+                                                    bool partial) const {
   std::vector<const ast::Expr*> written;
   std::vector<std::string_view> labels;
   for (const ast::Expr& argument : call.children) {
@@ -65,8 +92,9 @@ std::vector<const ast::Expr*> arguments_of(const Operator& op, const ast::Expr& 
     return given;
   } catch (const CallError& error) {
     const ast::Expr& culprit = error.argument ? *written[*error.argument] : call;
+    const std::string overload = fitting_overload(op, labels, environment_.dialects);
     throw Fault(error.argument && !culprit.label.empty() ? culprit.label : culprit.where,
-                error.what(), error.hint);
+                error.what(), overload.empty() ? error.hint : overload);
   }
 }
 
@@ -94,6 +122,14 @@ Slot Checker::define(Where name, Sort holds) {
 void Checker::leave(std::size_t mark) {
   for (const Variable& variable : variables_ | std::views::drop(mark)) {
     if (variable.used || variable.name.starts_with('_')) continue;
+    // Here it is all too likely a misspelt word, such as float32, and would match every other.
+    if (const auto words = words_for(slots_[variable.slot].parameter, environment_.dialects);
+        !words.empty()) {
+      throw Fault(
+          variable.name,
+          concat("'", variable.name, "' is not declared, and as a variable it is never used"),
+          concat("write _ to match anything, or one of ", join(words)));
+    }
     environment_.warn({variable.name, concat("'", variable.name, "' is never used"),
                        "write _ to match anything"});
   }

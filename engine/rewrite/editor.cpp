@@ -64,13 +64,23 @@ void Editor::replace(ValueId old, ValueId replacement) {
   std::ranges::copy_if(graph_.uses(old), std::back_inserter(uses_),
                        [this](UseId use) { return !journal_.is_new(graph_.user(use)); });
   substitute(old, uses_, replacement, true);
-  if (!graph_.unused(old)) return;
   const NodeId node = graph_.definition(old);
+  inherit_tags(graph_.definition(replacement), node);
+  if (!graph_.unused(old)) return;
   if (graph_.op(node).role != Role::call && graph_.op(node).role != Role::constant) return;
   if (journal_.is_new(graph_.definition(replacement)))
     journal_.heirs.emplace_back(old, replacement);
   const auto unused = [this](ValueId result) { return graph_.unused(result); };
   if (std::ranges::all_of(graph_.results(node), unused)) erase(node);
+}
+
+/// For a replacement that an earlier edit made, when it was not yet known what it would replace.
+void Editor::inherit_tags(NodeId heir, NodeId replaced) {
+  Tags tags = graph_.tags(replaced);
+  const Tags own = graph_.tags(heir);
+  if (own == tags || !journal_.is_new(heir) || graph_.op(replaced).role != Role::call) return;
+  for (const Term& tag : own.entries()) tags = tags.with(Tags::name(tag), Tags::value(tag));
+  graph_.set_tags(heir, tags);
 }
 
 void Editor::redirect(std::span<const UseId> uses, ValueId replacement) {
@@ -204,7 +214,8 @@ void Editor::substitute(ValueId old, std::span<const UseId> uses, ValueId replac
   for (const UseId use : uses) {
     if (graph_.precedes(definition, graph_.user(use))) continue;
     refuse(describe(graph_, graph_.user(use)), " would use ", describe(graph_, definition),
-           " before its definition");
+           " before its definition",
+           journal_.is_new(definition) ? "; 'insert' can place it earlier" : "");
   }
   for (const NodeId node : journal_.created) {
     for (const UseId use : graph_.operands(node)) {

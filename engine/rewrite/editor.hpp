@@ -61,6 +61,7 @@ class Editor {
   };
 
   void require_call(NodeId node, std::string_view edit) const;
+  void inherit_tags(NodeId heir, NodeId replaced);
   void substitute(ValueId old, std::span<const UseId> uses, ValueId replacement, bool whole);
   NodeId insert(const Operator& op, std::span<const Term> arguments, std::span<const Term> types,
                 NodeId position, const Tags& tags);

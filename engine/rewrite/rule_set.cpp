@@ -101,6 +101,8 @@ class Loader {
     for (const fs::path& file : files_in(request_.standard_folder, ".rules"))
       names.push_back(file.stem());
     std::string hint = suggest(set, names);
+    if (std::error_code missing; fs::exists(set + ".rules", missing))
+      hint = concat("for the file here, write ", set, ".rules");
     if (hint.empty())
       hint = concat("the standard sets are ", join(names), "; a path needs a dot or a slash");
     fail({where, concat("there is no standard rule set '", set, "'"), hint});
@@ -118,6 +120,11 @@ class Loader {
       fail({from, concat("'use' nests more than ", kDeepestUse, " deep")});
     if (std::error_code missing; !from.empty() && !fs::is_regular_file(path, missing)) {
       fail({from, concat("there is no file ", path.string())});
+    }
+
+    if (path.extension() == ".py" || path.extension() == ".graph" || path.extension() == ".cases") {
+      fail({from, concat(path.string(), " is not a rule file"),
+            path.extension() == ".py" ? "--import takes a module with operators" : ""});
     }
 
     open_.push_back(key);

@@ -98,6 +98,10 @@ Fault unknown_operator(const Dialects& dialects, Where name) {
   std::string hint =
       overloads.empty() ? suggest(name, all) : "its overloads are " + join(overloads);
   if (name.ends_with(".default")) hint = "leave out '.default'";
+  for (Where tail = name.substr(0, name.rfind(".default")); tail.find('.') != Where::npos;
+       tail.remove_prefix(tail.find('.') + 1)) {
+    if (dialects.find_operator(tail) != nullptr) hint = concat("write just ", tail);
+  }
   if (hint.empty()) hint = concat("declare it, as in: op ", name, "(Tensor x) -> Tensor is pure");
   return {name, concat("unknown operator '", name, "'"), hint};
 }

@@ -33,6 +33,20 @@ bool is_word_byte(char byte) {
   return std::isalnum(code) != 0 || byte == '_' || code >= 0x80;
 }
 
+/// A hint for what people write because another language has it.
+std::string habit(std::string_view wanted, Where rest) {
+  if (rest.starts_with('\'')) return "a string stands in double quotes";
+  if (rest.starts_with("//")) return "a comment starts with #";
+  if (rest.starts_with('%') && (wanted == "an argument" || wanted == "a pattern"))
+    return "a rule's variables have no %";
+  if (rest.starts_with(".ops") || rest.starts_with(".rules"))
+    return "a path stands in double quotes";
+  if (wanted == "'else'") return "a rule's condition follows 'where'";
+  if (wanted.starts_with("'(' and the operator"))
+    return "only an operator's name has a dot; write shape(x) for x.shape";
+  return {};
+}
+
 }  // namespace
 
 Term read_number(Where token) {
@@ -88,14 +102,16 @@ Fault expected(std::string_view what, Where text, const char* position) {
   const Where rest = text.substr(static_cast<std::size_t>(position - text.data()));
   if (rest.empty()) {
     const std::size_t last = text.find_last_not_of(" \t\n") + 1;
-    return {text.substr(last, 0), concat("expected ", what, ", but nothing follows")};
+    return {text.substr(last, 0), concat("expected ", what, ", but nothing follows"),
+            habit(what, rest)};
   }
   const auto length = std::ranges::find_if_not(rest, is_word_byte) - rest.begin();
   const Where found = rest.substr(0, static_cast<std::size_t>(std::max<std::ptrdiff_t>(length, 1)));
   if (std::iscntrl(static_cast<unsigned char>(rest[0])) != 0) {
     return {found, concat("expected ", what, ", found the control character ", int{rest[0]})};
   }
-  return {found, concat("expected ", what, ", found '", found.size() > 60 ? "…" : found, "'")};
+  return {found, concat("expected ", what, ", found '", found.size() > 60 ? "…" : found, "'"),
+          habit(what, rest)};
 }
 
 Fault too_deep(Where where) {

@@ -31,9 +31,10 @@ std::string in_graph(const Module& module, const Graph& graph) {
   return module.graphs.size() > 1 ? concat(" in graph '", graph.header().name, "'") : "";
 }
 
-/// "aten.mul" for aten.mul.Tensor, aten.mul.Scalar and aten.mul_.Tensor.
+/// "mul" for aten.mul.Tensor, aten.mul.Scalar and aten.mul_.Tensor.
 std::string_view family(std::string_view op) {
-  op = op.substr(0, op.find('.', op.find('.') + 1));
+  op.remove_prefix(op.find('.') + 1);
+  op = op.substr(0, op.find('.'));
   return op.substr(0, op.find_last_not_of('_') + 1);
 }
 
@@ -227,13 +228,18 @@ class Inquiry {
   std::string absent_root() const {
     std::set<std::string> roots;
     collect_roots(rule_.steps, roots);
-    std::vector<std::string> similar;
+    std::vector<std::string> calls, similar;
     for (const std::string& op : operators_) {
-      const auto related = [&op](const std::string& root) { return family(root) == family(op); };
+      if (op.find('.') == std::string::npos) continue;
+      const auto related = [&op](const std::string& root) {
+        return family(op).find(family(root)) != Where::npos;
+      };
+      calls.push_back(op);
       if (std::ranges::any_of(roots, related)) similar.push_back(op);
     }
+    const std::vector<std::string>& listed = similar.empty() ? calls : similar;
     return concat("When it runs, no node is ", join(roots, " or "), ".",
-                  similar.empty() ? "" : concat(" The graph has ", join(similar), "."), "\n");
+                  listed.empty() ? "" : concat(" The graph has ", join(listed), "."), "\n");
   }
 
   const Rule& rule_;

@@ -14,6 +14,7 @@
 #include "syntax/graph_printer.hpp"
 #include "syntax/graph_reader.hpp"
 #include "terms.hpp"
+#include "workbench/probe.hpp"
 
 namespace regraft::python {
 namespace {
@@ -100,6 +101,20 @@ class Rules {
     return py::make_tuple(firings, report.refusals.empty() ? "" : report.refusals[0].message);
   }
 
+  /// How far the rule gets in the module's first graph, and the part of it that then fails.
+  std::pair<std::size_t, std::string> nearest_miss(Module& module, std::size_t rule) const {
+    const TypeOracle no_oracle;
+    Workspace workspace(module.graphs[0], module, set_->type_rules, no_oracle);
+    Probe probe(set_->rules.at(rule), workspace);
+    std::pair<std::size_t, std::string> nearest;
+    for (const NodeId node : workspace.graph.nodes()) {
+      const auto miss = probe.miss(node);
+      if (miss && !miss->remote)
+        nearest = std::max(nearest, {miss->progress, std::string(miss->where)});
+    }
+    return nearest;
+  }
+
   py::list outlines() const {
     py::list all;
     for (std::size_t i = 0; i < set_->rules.size(); ++i) all.append(outline(*set_, i));
@@ -166,6 +181,7 @@ PYBIND11_MODULE(_engine, module) {
       .def("read", &Rules::read_text)
       .def("rewrite", &Rules::apply)
       .def("trace", &Rules::trace)
+      .def("nearest_miss", &Rules::nearest_miss)
       .def("outlines", &Rules::outlines)
       .def("options", &Rules::options)
       .def("warnings", &Rules::warnings)

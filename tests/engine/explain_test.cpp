@@ -96,6 +96,14 @@ TEST_CASE("explain names the rule that made a node, and the model's line") {
   CHECK_CONTAINS(answer("use simplify", {.value = "n"}), "erased by rule 'cancel_neg'");
 }
 
+TEST_CASE("a replacement that an earlier edit made still takes the tags") {
+  const std::string rules =
+      "rule r once: y @ aten.t(x) => insert n = aten.permute(x, [1, 0]) before y"
+      " tag n own replace y with n";
+  CHECK_CONTAINS(rewritten(rules, kGraph).text,
+                 R"(: f32[32, 64] {module="fc", own, source="model.py:7"})");
+}
+
 TEST_CASE("explain suggests a misspelt rule or value") {
   CHECK_CONTAINS(error_of([] { answer("use simplify", {.rule = "cancel_nge"}); }),
                  "did you mean 'cancel_neg'?");

@@ -81,6 +81,7 @@ def test_rewriting_in_place_keeps_a_link_and_its_mode(command, linear, tmp_path)
         ("rewrite", "-", "-D", "world"),
         ("run", "--frob"),
         ("verify",),
+        ("rewrite", "-", "-o", "my.rules"),
         ("explain", "-"),
         ("view", "-", "-o", "a.png"),
         ("rewrite", "-", "--max-firings", "-1"),

@@ -14,7 +14,7 @@ import torch, triton, triton.language as tl
 def square_kernel(source, target, count, BLOCK: tl.constexpr):
     at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     x = tl.load(source + at, mask=at < count)
-    tl.store(target + at, x * x, mask=at < count)
+    tl.store(target + at, x * x * (tl.sigmoid(tl.zeros_like(x)) * 2), mask=at < count)
 
 @torch.library.triton_op("mine::square", mutates_args=())
 def square(x: torch.Tensor) -> torch.Tensor:

@@ -65,6 +65,7 @@ def test_capture_from_a_function(command, tmp_path):
     )
     (tmp_path / "model.py").write_text(source)
     assert command("capture", "model.py:build").stdout.startswith("regraft 1\ngraph step")
+    assert "--dynamic is for" in command("capture", "model.py:build", "--dynamic", status=1).stderr
     assert "has no function 'gone'" in command("capture", "model.py:gone", status=1).stderr
 
 

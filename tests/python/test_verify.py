@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from conftest import ROOT
-from regraft._verify.compare import TOLERANCES, compare
+from regraft._verify.compare import TOLERANCES, compare, tolerance_of
 
 WRONG = {
     "swapped": "aten.sub.Tensor(a, b) => aten.sub.Tensor(b, a)",
@@ -19,7 +19,14 @@ WRONG = {
     "strides": "aten.alias(x) => aten.as_strided(x, shape(x), dense_strides(shape(x))) : type(x)",
     "when_wide": "aten.tanh(x) => aten.sin(x) where rank(x) > 0 and shape(x)[-1] >= 64",
     "with_a_switch": "aten.cos(x) => aten.sin(x) where eager",
-    "mistyped": "aten.isinf(x) => aten.isposinf(x) : type(x)",
+    "mistyped": "aten.square(x) => aten.isposinf(x) : type(x)",
+    "small_scale": "aten.div.Tensor(x, 1024) => aten.div.Tensor(x, 512) where dtype(x) == bf16",
+    "tiny_inputs": "aten.log1p(x) => aten.log(aten.add.Tensor(x, 1))",
+    "any_mode": "aten.div.Tensor_mode(a, b, rounding_mode=_) => aten.div.Tensor(a, b)",
+    "masked_row": "y @ aten._safe_softmax(x, d) => aten._softmax(x, d, false) : type(y)",
+    "endless": "aten.erf(x) => aten.erf(x)",
+    "second_root once": """y @ aten.mm(x, v) let zs = [z for z @ aten.mm(_, _) in users(x)]
+        where len(zs) == 2 and y == zs[0] => replace zs[1] with aten.mm(x, v)""",
     "too_loose approximate 1e-6": 'aten.gelu(x) => aten.gelu(x, approximate="tanh")',
 }
 RIGHT = {
@@ -28,6 +35,9 @@ RIGHT = {
     "fuse_addmm": "aten.add.Tensor(aten.mm(a, b), c) => aten.addmm(c, a, b)",
     "same_draws changes random": "aten.rand_like(x) => aten.rand_like(x, dtype=dtype(x)) : type(x)",
     "fast_gelu approximate 1e-3": 'aten.gelu(x) => aten.gelu(x, approximate="tanh")',
+    "cancelling": "aten.sub.Tensor(aten.add.Tensor(a, b), c)"
+    " => aten.add.Tensor(a, aten.sub.Tensor(b, c)) where all([dtype(x) == f32 for x in [a, b, c]])",
+    "sinks once": "y @ aten.cos(_) where uses(y) != [] => move y before first(uses(y))",
     "of_a_weight": "aten.t(aten.t(w @ param(_))) => w",
     "two_roots once": """y @ aten.mm(x, v) for z @ aten.mm(x, w) in users(x) where precedes(y, z)
         => insert both = aten.mm(x, aten.cat([v, w], 1)) before z
@@ -53,17 +63,16 @@ def write_rules(folder, rules):
 def test_the_standard_sets_are_right(command, name):
     printed = command("verify", name).stdout
     rules = re.findall(r"^rule (\w+)", (ROOT / f"rules/{name}.rules").read_text(), re.MULTILINE)
-    for rule in rules:  # only a rule that says so may change a digit
-        assert re.search(rf"^ok +{rule} .*(error 0|approximate|raises errors)$", printed, re.M), (
-            rule
-        )
+    assert set(rules) <= set(verdicts(printed))
+    if name == "simplify":  # only a rule that says so may change a digit
+        assert re.findall(r"^ok .*(?<!error 0)(?<!approximate)$", printed, re.MULTILINE) == []
 
 
 def test_planted_mistakes_are_caught(command, tmp_path):
     names = write_rules(tmp_path, WRONG)
     printed = command("verify", "my.rules", status=1).stdout
     assert verdicts(printed) == dict.fromkeys(names, "WRONG")
-    assert "'with_a_switch' is wrong with -D eager=true" in printed
+    assert printed.count("# Goes wrong with -D eager=true\n") == 1
     examples = dict(
         zip(names, re.findall(r"^regraft 1\n.*?^}\n", printed, re.M | re.S), strict=True)
     )
@@ -83,6 +92,8 @@ def test_a_counterexample_shows_the_fault_again(command, tmp_path):
     command("verify", "my.rules", "-o", "bad.graph", status=1)
     again = command("verify", "my.rules", "bad.graph", status=1).stdout
     assert "in bad.graph, from firing 1 of 1" in again
+    refused = command("verify", "my.rules", "bad.graph", "-o", "./bad.graph", status=1).stderr
+    assert "would overwrite an input" in refused
 
 
 def test_a_rule_that_cannot_be_exercised_is_unchecked(command, tmp_path):
@@ -98,7 +109,7 @@ def test_a_rule_that_cannot_be_exercised_is_unchecked(command, tmp_path):
         rule refused: aten.sum(x) => aten.unsqueeze(x, 0)
         rule crashes: my.crash(x) => x""")
     printed = command("verify", "my.rules", "--import", "crash.py", status=1).stdout
-    reasons = ["met its conditions", "--import", "--import", "was refused", "SIGABRT"]
+    reasons = ["""past `tagged.y, "hot".`""", "--import", "--import", "was refused", "SIGABRT"]
     for line, reason in zip(printed.splitlines(), reasons, strict=False):
         assert re.match(f"UNCHECKED .*{reason}", line)
 
@@ -122,6 +133,21 @@ def test_a_gradient_that_is_summed_is_caught(command, root, tmp_path, given):
     assert (
         "'scatter_gradient' is wrong"
         in command("verify", "zero3.rules", "bad.graph", status=1).stdout
+    )
+
+
+def test_sharding_that_is_right_for_two_ranks_alone_is_caught(command, root, tmp_path):
+    text = (root / "rules/ddp.rules").read_text().replace('"mean")', '"sum")')
+    halved = text.replace("comm.wait(sent)", "aten.div.Tensor(comm.wait(sent), 2)")
+    (tmp_path / "halved.rules").write_text(halved)
+    assert "# Goes wrong with --ranks 3\n" in command("verify", "halved.rules", status=1).stdout
+
+
+def test_a_gradient_that_is_left_out_is_an_error(command, root, tmp_path):
+    text = (root / "rules/ddp.rules").read_text()
+    (tmp_path / "my.rules").write_text(text.replace("where replicated(p)", "where rank(p) > 1"))
+    assert (
+        "no rule averages the gradient of fc.bias" in command("verify", "my.rules", status=1).stderr
     )
 
 
@@ -150,6 +176,7 @@ def test_the_first_firing_that_changes_the_result_is_named(command, tmp_path):
         ([1.0, 100.0], [1.002, 100.0], None, True),
         ([1.0, 100.0], [1.002, 100.0], 1e-3, False),
         ([0.0, torch.nan, torch.inf], [-0.0, torch.nan, torch.inf], None, False),
+        ([1e-9], [2e-9], None, True),
         ([torch.inf], [-torch.inf], None, True),
         ([torch.nan], [0.0], None, True),
         ([torch.nan], [0.0], 0.0, False),
@@ -158,7 +185,9 @@ def test_the_first_firing_that_changes_the_result_is_named(command, tmp_path):
     ],
 )
 def test_the_measure_of_error(expected, actual, own, wrong):
-    assert compare("y", torch.tensor(expected), torch.tensor(actual), 1, own).wrong == wrong
+    expected, actual = torch.tensor(expected), torch.tensor(actual)
+    tolerance = max(tolerance_of(expected.dtype), own or 0)
+    assert compare("y", expected, actual, tolerance, lambda: 0, own is not None).wrong == wrong
 
 
 def test_the_manual_gives_the_tolerances(root):
@@ -167,4 +196,6 @@ def test_the_manual_gives_the_tolerances(root):
 
 
 def test_progress_shows_on_a_terminal(on_terminal):
-    assert "rule 1 of 1: drop_idle_guard…" in on_terminal("verify", "device_guards", "--tries", 5)
+    assert "rule 1 of 1: drop_idle_guard…" in on_terminal(
+        "verify", "device_guards", "simplify", "--rule", "drop_idle_guard"
+    )

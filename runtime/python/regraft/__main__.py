@@ -1,6 +1,7 @@
 """The subcommands of `regraft` that need PyTorch. The native command hands them over to this."""
 
 import argparse
+import os
 import pkgutil
 import signal
 import sys
@@ -83,10 +84,10 @@ def _add_verify(command: argparse.ArgumentParser) -> None:
         metavar="OPTION=VALUE",
         help="set an option of the rule sets",
     )
-    _add_run_options(command, "2 for sets with collectives, else 1")
+    _add_run_options(command, "2 and then 3 for sets with collectives, else 1")
+    add("--rule", dest="only", action="append", default=[], metavar="NAME", help="only this rule")
     add(
         "--tries",
-        dest="graphs",
         type=_positive,
         default=300,
         metavar="N",
@@ -106,11 +107,9 @@ def _add_capture(command: argparse.ArgumentParser) -> None:
         "file of torch.export; or a Hugging Face config, as a file, a folder or a model's name",
     )
     add("-o", "--output", default="-", metavar="FILE", help="write the graph to a file")
-    add("--batch", type=_positive, default=1, help="for a config: sequences (default: 1)")
-    add("--length", type=_positive, default=128, help="for a config: tokens in each (default: 128)")
-    add(
-        "--dtype", choices=["f32", "bf16", "f16"], default="f32", help="for a config (default: f32)"
-    )
+    add("--batch", type=_positive, help="for a config: sequences (default: 1)")
+    add("--length", type=_positive, help="for a config: tokens in each (default: 128)")
+    add("--dtype", choices=["f32", "bf16", "f16"], help="for a config (default: f32)")
     add("--dynamic", action="store_true", help="for a config: make the length symbolic")
     add(
         "--stage",
@@ -136,7 +135,7 @@ def _parse() -> argparse.Namespace:
     choice = argparse.ArgumentParser(prog="regraft")
     choice.add_argument("command", choices=_COMMANDS)
     name = choice.parse_args(sys.argv[1:2]).command
-    parser = argparse.ArgumentParser(prog=f"regraft {name}")
+    parser = argparse.ArgumentParser(prog=f"regraft {name}", allow_abbrev=False)
     _COMMANDS[name](parser)
     return parser.parse_intermixed_args(sys.argv[2:])
 
@@ -145,6 +144,8 @@ def main() -> int:
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # end quietly under `| head`, as the command does
     signal.signal(signal.SIGINT, _interrupted)
     arguments = _parse()
+    if sys.argv[1] != "capture":  # which runs no kernel
+        os.environ.setdefault("TRITON_INTERPRET", "1")  # before PyTorch imports Triton
     try:
         for module in getattr(arguments, "imports", []):
             _load("_user_code:import_operators")(module)

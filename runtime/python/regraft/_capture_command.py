@@ -3,6 +3,7 @@
 import argparse
 import functools
 import importlib
+import logging
 import runpy
 import sys
 from collections.abc import Callable, Mapping
@@ -15,7 +16,7 @@ from torch import nn
 from regraft import _private
 from regraft._api import capture_stage
 from regraft._errors import Error
-from regraft._files import write_output
+from regraft._files import check_output, write_output
 from regraft._literals import from_word
 from regraft._progress import progress
 from regraft._user_code import running_user_code
@@ -24,10 +25,20 @@ from regraft._user_code import running_user_code
 def capture_command(arguments: argparse.Namespace) -> bool:
     source: str = arguments.source
     capture = functools.partial(capture_stage, arguments.stage)
+    check_output(arguments.output, [source, source.rpartition(":")[0]])
+    is_function = source.endswith(".py") or (":" in source and not Path(source).exists())
+    shaping = [
+        f"--{name}" for name in ("batch", "length", "dtype", "dynamic") if getattr(arguments, name)
+    ]
+    if shaping and (is_function or source.endswith(".pt2")):
+        raise Error(
+            f"{shaping[0]} is for a Hugging Face config, and this source has its own inputs"
+        )
+    logging.disable(logging.ERROR)  # PyTorch logs a traceback for each error that it then raises
     with running_user_code(source), progress("tracing the model"):
         if source.endswith(".pt2"):
             text = _from_export(source, capture)
-        elif source.endswith(".py") or (":" in source and not Path(source).exists()):
+        elif is_function:
             text = _from_function(source, capture)
         else:
             text = _from_config(source, arguments, capture)
@@ -84,14 +95,14 @@ def _from_config(source: str, arguments: argparse.Namespace, capture: Callable[.
     named = (getattr(transformers, name, None) for name in config.architectures or ())
     architecture = next(filter(None, named), None)
     with _private.FakeTensorMode(allow_non_fake_inputs=True):
-        dtype = from_word(arguments.dtype)
+        dtype = from_word(arguments.dtype or "f32")
         if architecture is None:
             model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
         else:
             model = _private.build_from_config(architecture, config, dtype)
         if model.main_input_name != "input_ids":
             raise Error(f"{type(model).__name__} does not take tokens: capture it from a function")
-        ids = torch.zeros(arguments.batch, arguments.length, dtype=torch.int64)
+        ids = torch.zeros(arguments.batch or 1, arguments.length or 128, dtype=torch.int64)
         if arguments.dynamic:
             _private.mark_dynamic(ids, 1)
         inputs: dict[str, Any] = {"input_ids": ids}

@@ -7,6 +7,10 @@ class Error(Exception):
     __module__ = "regraft"
 
 
+class NoKernel(Error):
+    """A graph has an operator that cannot be run here."""
+
+
 class Unsupported(Exception):
     """A graph holds something that regraft cannot express, so it runs uncompiled."""
 

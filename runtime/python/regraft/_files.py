@@ -3,6 +3,7 @@
 import os
 import shutil
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 
 from regraft._errors import Error
@@ -16,6 +17,15 @@ def read_input(file: str) -> tuple[str, bytes]:
         )
     except OSError as error:
         raise Error(f"{file}: error: cannot read the file: {error.strerror}") from error
+
+
+def check_output(file: str, inputs: Iterable[str]) -> None:
+    """Before long work: the file must have a folder to go in, and be none of the inputs."""
+    path = Path(file)
+    if not path.parent.is_dir():
+        raise Error(f"{file}: error: cannot write the file: there is no folder {path.parent}")
+    if path.exists() and any(Path(given).exists() and path.samefile(given) for given in inputs):
+        raise Error(f"{file}: error: the output would overwrite an input")
 
 
 def write_output(file: str, text: str) -> None:

@@ -5,13 +5,14 @@ import sys
 
 from regraft import _private
 from regraft._errors import Error, Unsupported
-from regraft._files import write_output
+from regraft._files import check_output, write_output
 from regraft._signatures import declaration, find_operator
 from regraft._terms import spell
 from regraft._user_code import import_operators
 
 
 def ops_command(arguments: argparse.Namespace) -> bool:
+    check_output(arguments.output, [arguments.module])
     known = set(_private.operator_names())
     import_operators(arguments.module)
     names = sorted(set(_private.operator_names()) - known)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import torch
 
 from regraft._engine import Module
-from regraft._errors import Error
+from regraft._errors import Error, NoKernel
 from regraft._literals import from_word
 from regraft._ranks import Results, on_ranks
 from regraft._run_inputs import Inputs, key_of
@@ -53,7 +53,10 @@ def run_graph(module: Module, name: str, setup: Setup) -> list[Results]:
     """Each rank's outputs and gradients."""
     nodes = module.nodes(name)
     _check_memory(nodes, setup)
-    program = Program(module, name, True)
+    try:
+        program = Program(module, name, True)
+    except Error as error:
+        raise NoKernel(str(error)) from None
 
     def run_rank(rank: int, group: str) -> Results:
         torch.default_generator.manual_seed(setup.seed + rank)

@@ -3,7 +3,6 @@
 import contextlib
 import importlib
 import importlib.util
-import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -27,7 +26,6 @@ def running_user_code(source: str) -> Iterator[None]:
 
 def import_operators(source: str) -> None:
     """Takes a module's name, a Python file or a shared library."""
-    os.environ.setdefault("TRITON_INTERPRET", "1")  # the commands run on the CPU
     path = Path(source)
     is_file = path.suffix in (".py", ".so")
     if is_file and not path.is_file():

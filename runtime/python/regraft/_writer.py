@@ -100,6 +100,7 @@ class GraphWriter:
 
     def __init__(self, name: str, properties: str) -> None:
         self._lines = [f"graph {name}({properties}) {{"]
+        self._early_lines = 1
         self._taken: set[str] = set()
         self._repeats: Counter[str] = Counter()
 
@@ -109,15 +110,17 @@ class GraphWriter:
         stem: str = "",
         types: Sequence[Type] = (),
         tags: Mapping[str, object] | None = None,
+        early: bool = False,
     ) -> list[Value]:
-        """Adds a node whose results are named after `stem`."""
+        """Adds a node whose results are named after `stem`. Early nodes come before the others."""
         results = [Value(self._fresh(stem), type) for type in types]
         line = operation
         if results:
             line = f"{spell(results)[1:-1]} = {operation} : {spell(list(types))[1:-1]}"
         if given := [f"{name}={spell(value)}" for name, value in (tags or {}).items() if value]:
             line += f" {{{', '.join(given)}}}"
-        self._lines.append(line)
+        self._lines.insert(self._early_lines if early else len(self._lines), line)
+        self._early_lines += early
         return results
 
     def text(self) -> str:

@@ -1,18 +1,17 @@
-"""`regraft verify`: gathers the evidence on each rule, and reports it."""
+"""`regraft verify`: gathers the evidence on each rule."""
 
 import argparse
-import dataclasses
+import contextlib
 import functools
 import sys
 import warnings
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 
 from regraft._engine import find_declaration
 from regraft._errors import Error
-from regraft._files import read_input, write_output
+from regraft._files import check_output, read_input
 from regraft._outline import Rule
 from regraft._progress import progress
 from regraft._rules import STANDARD_FOLDER
@@ -20,141 +19,115 @@ from regraft._run_graph import Setup, count_ranks
 from regraft._signatures import declare_by_name
 from regraft._verify.isolation import isolated
 from regraft._verify.local import check_rule, is_local
+from regraft._verify.report import Report
 from regraft._verify.subject import Finding, Subject
 from regraft._verify.whole import Trial
 
 type Findings = dict[int, Finding]
 type Files = Sequence[tuple[str, bytes]]
+type Plans = Sequence[tuple[Subject, Setup]]
 
-_DEFAULT_RANKS = 2
+# A rule that is right only for two ranks, or for an even split, is an easy slip.
+_DEFAULT_RANKS = (2, 3)
 
 
 def verify_command(arguments: argparse.Namespace) -> bool:
     torch.set_num_threads(1)  # a process that has started threads cannot fork safely
-    is_graph = {name: name == "-" or name.endswith(".graph") for name in arguments.inputs}
-    graphs = [read_input(name) for name in is_graph if is_graph[name]]
-    sets = [*(name for name in is_graph if not is_graph[name]), *arguments.rules]
     warnings.simplefilter("ignore")
-    subject, setup = _load(sets, graphs, arguments)
+    files = [name for name in arguments.inputs if name == "-" or name.endswith(".graph")]
+    sets = [name for name in arguments.inputs if name not in files] + arguments.rules
+    if arguments.output:
+        check_output(arguments.output, [*files, *sets])
+    graphs = [read_input(name) for name in files]
+    plans = _plans(sets, graphs, arguments)
+    subject = plans[0][0]
     if subject.engine.warnings():
         print(subject.engine.warnings(), file=sys.stderr)
+    rules = _chosen(subject.rules, arguments.only)
 
-    findings: Findings = {}
-    for name, text in graphs:
-        with progress(f"running {name}"):
-            trial = Trial(subject, name, text, setup)
-            _merge(findings, trial.findings())
-        if not trial.firings:
-            print(f"{name}: note: no rule fires in this graph", file=sys.stderr)
-    if wrong := [
-        rule for rule in subject.rules if findings.get(rule.number, Finding()).worst.wrong
-    ]:
-        return _report(wrong, findings, arguments.output)
-
-    local = [rule for rule in subject.rules if rule.edits and is_local(rule)]
-    results = isolated(
-        [
-            functools.partial(check_rule, subject, rule, arguments.graphs, setup.seed)
-            for rule in local
-        ]
+    given = _run_graphs(plans, graphs, announce_idle=True)
+    wrong = [rule for rule in subject.rules if given.get(rule.number, Finding()).worst.wrong]
+    report = Report(wrong or rules)
+    found = (
+        (given[rule.number] for rule in wrong)
+        if wrong
+        else _examine(plans, rules, given, arguments.tries)
     )
-    for done, rule in enumerate(local):
-        with progress(f"rule {done + 1} of {len(local)}: {rule.name}"):
-            result = next(results)
-        _merge(findings, {rule.number: Finding(note=result) if isinstance(result, str) else result})
-    if subject.engine.rules_at("layout") or any(
-        _is_unchecked(rule, findings) for rule in subject.rules
-    ):
-        _run_samples(subject, setup, findings)
-    return _report(subject.rules, findings, arguments.output)
+    for rule, finding in zip(wrong or rules, found, strict=True):
+        report.add(rule, finding)
+    return report.finish(arguments.output)
 
 
-def _load(
-    sets: Sequence[str], graphs: Files, arguments: argparse.Namespace
-) -> tuple[Subject, Setup]:
+def _plans(sets: Sequence[str], graphs: Files, arguments: argparse.Namespace) -> Plans:
+    """The rules, and how to run a graph, for each number of ranks to try."""
+
     def declare(op: str) -> str:
         found = (find_declaration(name, text, op) for name, text in graphs)
         return next(filter(None, found), "") or declare_by_name(op)
 
     subject = Subject(sets, dict(arguments.define), declare)
-    if not subject.rules:
-        raise Error("there is no rule to verify: give a standard set's name or a rule file")
     modules = [subject.engine.read(*graph) for graph in graphs]
     nodes = [node for module in modules for name in module.graphs() for node in module.nodes(name)]
     defined = subject.engine.options()["world"] if "world" in subject.given else None
     if defined and arguments.ranks not in (None, defined):
         raise Error(f"--ranks is {arguments.ranks}, but the option world is {defined}")
-    distributed = any(rule.collective for rule in subject.rules)
-    world = count_ranks(nodes, arguments.ranks or defined, _DEFAULT_RANKS if distributed else 1)
-    if world > 1:
-        subject = subject.with_options({"world": world})
-    return subject, Setup(world, arguments.seed, dict(arguments.size))
+    defaults = _DEFAULT_RANKS if any(rule.collective for rule in subject.rules) else (1,)
+    worlds = {count_ranks(nodes, arguments.ranks or defined, world) for world in defaults}
+    return [
+        (subject.with_options({"world": world}), Setup(world, arguments.seed, dict(arguments.size)))
+        for world in sorted(worlds)
+    ]
 
 
-def _run_samples(subject: Subject, setup: Setup, findings: Findings) -> None:
-    for path in sorted((STANDARD_FOLDER / "samples").glob("*.graph")):
-        with progress(f"running {path.name}"):
-            try:
-                trial = Trial(subject, str(path), path.read_bytes(), setup)
+def _chosen(rules: Sequence[Rule], names: Sequence[str]) -> Sequence[Rule]:
+    if not rules:
+        raise Error("there is no rule to verify: give a standard set's name or a rule file")
+    if unknown := set(names) - {rule.name for rule in rules}:
+        raise Error(f"no given set has a rule '{min(unknown)}'")
+    return [rule for rule in rules if rule.name in names or not names]
+
+
+def _run_graphs(plans: Plans, graphs: Files, announce_idle: bool = False) -> Findings:
+    findings: Findings = {}
+    for name, text in graphs:
+        for subject, setup in plans:
+            with progress(f"running {name}"):
+                trial = Trial(subject, name, text, setup)
                 found = trial.findings()
-                excuse = "it fired only beside a wrong rule"
-                fired = {firing.rule.number for firing in trial.firings}
-            except Error as error:
-                found, excuse = {}, f"in {path}: {error}"
-                fired = {rule.number for rule in subject.rules if not is_local(rule)}
-        _merge(findings, {number: Finding(note=excuse) for number in fired} | found)
+            fired = {firing.rule.number for firing in trial.firings}
+            for number in fired:
+                beside = Finding(note="it fired only beside a wrong rule")
+                findings[number] = findings.get(number, Finding()) + found.get(number, beside)
+            if announce_idle and not fired:
+                print(f"{name}: note: no rule fires in this graph", file=sys.stderr)
+            if not fired or any(finding.worst.wrong for finding in found.values()):
+                break
+    return findings
 
 
-def _merge(findings: Findings, more: Mapping[int, Finding]) -> None:
-    """The first proof that a rule is wrong stands."""
-    for number, new in more.items():
-        old = findings.get(number, Finding())
-        kept = (
-            old
-            if old.worst.wrong or (old.worst >= new.worst and old.note) or old.worst > new.worst
-            else new
-        )
-        findings[number] = dataclasses.replace(kept, graphs=old.graphs + new.graphs)
-
-
-def _is_unchecked(rule: Rule, findings: Findings) -> bool:
-    return rule.edits and not findings.get(rule.number, Finding()).graphs
-
-
-def _report(rules: Sequence[Rule], findings: Findings, output: str | None) -> bool:
-    width = max(len(rule.name) for rule in rules)
-    verdicts: Counter[str] = Counter()
-    wrong = []
-    for rule in rules:
-        finding = findings.get(rule.number, Finding())
-        verdict, detail = _verdict(rule, finding)
-        verdicts[verdict] += 1
-        print(f"{verdict:<9}  {rule.name:<{width}}  {detail}")
-        if finding.worst.wrong:
-            wrong.append((rule, finding))
-    for rule, finding in wrong:
-        print(f"\n{rule.place}: error: rule '{rule.name}' is wrong{finding.note}:")
-        print(f"  {finding.worst.detail}\n{finding.counterexample}", end="")
-    print(
-        "\n" + ", ".join(f"{count} {verdict.lower()}" for verdict, count in verdicts.items()),
-        flush=True,
+def _examine(
+    plans: Plans, rules: Sequence[Rule], given: Mapping[int, Finding], tries: int
+) -> Iterator[Finding]:
+    """Each rule's finding in turn, from the given graphs, built ones and the samples."""
+    subject, setup = plans[0]
+    paths = sorted((STANDARD_FOLDER / "samples").glob("*.graph"))
+    samples = functools.cache(lambda: _run_graphs(plans, [read_input(str(path)) for path in paths]))
+    about_ranks = any(rule.collective for rule in subject.rules)
+    local = [rule for rule in rules if rule.edits and is_local(rule)]
+    results = isolated(
+        [functools.partial(check_rule, subject, rule, tries, setup.seed) for rule in local]
     )
-    examples = [finding.counterexample for _, finding in wrong if finding.counterexample]
-    if output and examples:
-        write_output(output, examples[0])
-    return set(verdicts) == {"ok"}
-
-
-def _verdict(rule: Rule, finding: Finding) -> tuple[str, str]:
-    if finding.worst.wrong:
-        return "WRONG", "see below"
-    if finding.graphs:
-        error = (
-            f"{finding.worst.error:.2g} in {finding.worst.dtype}" if finding.worst.error else "0"
-        )
-        approximate = ", approximate" * (rule.tolerance is not None)
-        graphs = f"{finding.graphs} graph{'s' * (finding.graphs > 1)}"
-        return "ok", f"{graphs}, largest error {error}{approximate}"
-    if not rule.edits:
-        return "ok", "it only sets tags or raises errors"
-    return "UNCHECKED", finding.note or "it did not fire; give a graph in which it does"
+    for index, rule in enumerate(rules):
+        finding = given.get(rule.number, Finding())
+        if rule in local:
+            with progress(f"rule {index + 1} of {len(rules)}: {rule.name}"):
+                result = next(results)
+            finding += Finding(note=result) if isinstance(result, str) else result
+        if about_ranks:
+            finding += samples().get(rule.number, Finding())
+        elif rule.edits and not finding.graphs:
+            with contextlib.suppress(
+                Error
+            ):  # another rule's trouble, which that one's verdict tells
+                finding += samples().get(rule.number, Finding())
+        yield finding

@@ -1,7 +1,7 @@
 """Compares the results of a graph before and after rewriting."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import torch
@@ -33,42 +33,56 @@ def magnitude(tensors: Iterable[torch.Tensor]) -> float:
     return max((t.nan_to_num(0, 0, 0).abs().max().item() for t in floats), default=0.0)
 
 
-def compare(
-    key: str, expected: torch.Tensor, actual: torch.Tensor, least_scale: float, own: float | None
-) -> Difference:
-    """The error is the largest difference, over the largest expected magnitude or `least_scale`.
+def tolerance_of(dtype: torch.dtype) -> float:
+    inexact = dtype.is_floating_point or dtype.is_complex
+    return TOLERANCES.get(dtype.to_real(), _OF_NARROWER_FLOATS) if inexact else 0
 
-    `own` is the tolerance of an approximate rule, which need not keep NaN and infinity.
-    """
+
+def compare(
+    key: str,
+    expected: torch.Tensor,
+    actual: torch.Tensor,
+    tolerance: float,
+    least_scale: Callable[[], float],
+    finite_only: bool = False,
+) -> Difference:
+    """The error is the largest difference over the largest expected magnitude. Where that is too
+    much, the divisor is raised to `least_scale`."""
     if (expected.dtype, expected.shape) != (actual.dtype, actual.shape):
         return Difference.failure(f"{key} has become {_type(actual)}, and was {_type(expected)}")
     if torch.equal(expected, actual):
         return Difference()
-    inexact = expected.is_floating_point() or expected.is_complex()
-    if inexact:
-        before, after = _reals(expected), _reals(actual)
-        agree = (before == after) | (before.isnan() & after.isnan())
-        if expected.is_complex():  # kernels differ in which part of an infinite number is NaN
-            agree |= (~expected.isfinite() & ~actual.isfinite()).unsqueeze(-1)
-        if own is not None:
-            agree |= ~before.isfinite()
-        gaps = (before - after).abs().nan_to_num(math.inf, math.inf).masked_fill(agree, 0)
-        gaps /= max(magnitude([expected]), least_scale, torch.finfo(expected.dtype).tiny)
-        tolerance = max(TOLERANCES.get(expected.dtype.to_real(), _OF_NARROWER_FLOATS), own or 0)
-        gaps = gaps.amax(-1) if expected.is_complex() else gaps
-    else:
-        gaps, tolerance = torch.where(expected == actual, 0, math.inf), 0
-    error = gaps.max().item()
-    if error == 0:
+    gaps = _gaps(expected, actual, finite_only)
+    gap = gaps.max().item()
+    if gap == 0:
         return Difference()
-    index = (
-        tuple(int(i) for i in torch.unravel_index(gaps.argmax(), gaps.shape)) if gaps.dim() else ()
-    )
+    index = tuple(map(int, torch.unravel_index(gaps.argmax(), gaps.shape))) if gaps.dim() else ()
     element = f"{key}{list(index) or ''}"
     detail = f"{element} has become {_number(actual[index])}, and was {_number(expected[index])}"
-    if math.isfinite(error):
-        detail += f": an error of {error:.2g}, where {tolerance:g} is allowed"
-    return Difference(error > tolerance, error, to_word(expected.dtype).name, detail)
+    dtype = to_word(expected.dtype).name
+    if gap == math.inf:
+        return Difference(True, gap, dtype, detail)
+    scale = max(magnitude([expected]), torch.finfo(expected.dtype).tiny / tolerance)
+    if gap > tolerance * scale:
+        scale = max(scale, least_scale())
+    detail += (
+        f": an error of {gap / scale:.2g} on a scale of {scale:.3g}, where {tolerance:g} is allowed"
+    )
+    return Difference(gap > tolerance * scale, gap / scale, dtype, detail)
+
+
+def _gaps(expected: torch.Tensor, actual: torch.Tensor, finite_only: bool) -> torch.Tensor:
+    if not tolerance_of(expected.dtype):
+        return torch.where(expected == actual, 0, math.inf)
+    before, after = _reals(expected), _reals(actual)
+    agree = (
+        (before == after) | (before.isnan() & after.isnan()) | (~before.isfinite() & finite_only)
+    )
+    gaps = (before - after).abs().nan_to_num(math.inf, math.inf).masked_fill(agree, 0)
+    if not expected.is_complex():
+        return gaps
+    # Kernels differ in which part of an infinite complex number is NaN.
+    return gaps.amax(-1).masked_fill(~expected.isfinite() & ~actual.isfinite(), 0)
 
 
 def _reals(tensor: torch.Tensor) -> torch.Tensor:

@@ -1,19 +1,21 @@
 """Cuts small graphs out of a large one."""
 
+import itertools
 import re
 from collections.abc import Iterator
 
 from regraft._engine import Module
 from regraft._private import tree_leaves
 from regraft._terms import GraphName, Node, TensorType, Value, spell
-from regraft._verify.example import consumer
+from regraft._verify.sketch import consumer
 
 _DEPTHS = (0, 1, 2, 4, 8, 16)
+_MOST_USES = 8
 
 
 def excerpts(module: Module, graph: str, root: str) -> Iterator[str]:
     """Ever larger files with the value `root` and what it is computed from. What is cut off becomes
-    an input. A parameter stands with its first use and its gradient."""
+    an input. A parameter stands with its first uses and its gradient."""
     nodes, lines = module.nodes(graph), module.lines(graph)
     places = {value.name: index for index, node in enumerate(nodes) for value in node.results}
     index = places.get(root.removeprefix("%"))
@@ -22,28 +24,27 @@ def excerpts(module: Module, graph: str, root: str) -> Iterator[str]:
         if not stems:
             return
         index = places[max(stems, key=len)]
-    ends = {index}
+    choices = [{index}]
     if nodes[index].op == "param":
         users = [i for i, node in enumerate(nodes) if nodes[index].results[0] in _operands(node)]
-        ends.update(i for i in users if nodes[i].op == "grad")
-        ends.update([i for i in users if nodes[i].results][:1])
+        gradient = [i for i in users if nodes[i].op == "grad"]
+        calls = [i for i in users if nodes[i].results]
+        choices = [{index, *gradient, *calls[:count]} for count in (1, _MOST_USES)]
 
     text = module.text()
     declarations = text[: text.index("\ngraph ") + 1]
     heading = re.search(rf"^graph {re.escape(graph)}[( ].*$", text, re.MULTILINE)
     assert heading
-    kept: set[int] = set()
-    for depth in _DEPTHS:
-        smaller, kept = kept, set(ends)
+    tried = []
+    for depth, ends in itertools.product(_DEPTHS, choices):
+        kept = set(ends)
         for _ in range(depth):
             kept |= {places[value.name] for i in kept for value in _operands(nodes[i])}
-        if kept == smaller or any(
-            isinstance(a, GraphName) for i in kept for a in nodes[i].arguments
-        ):
-            return
-        yield "\n".join(
-            [declarations + heading[0], *_body(nodes, lines, places, kept, ends), "}\n"]
-        )
+        nested = any(isinstance(a, GraphName) for i in kept for a in nodes[i].arguments)
+        if kept not in tried and not nested:
+            tried.append(kept)
+            body = _body(nodes, lines, places, kept, ends)
+            yield "\n".join([declarations + heading[0], *body, "}\n"])
 
 
 def _operands(node: Node) -> list[Value]:

@@ -3,96 +3,95 @@
 import contextlib
 import itertools
 import random
-from collections import Counter
+import re
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 
-import torch
-
-from regraft._errors import Error, first_line
+from regraft._errors import Error, NoKernel, first_line
 from regraft._outline import ROOT, Call, Rule
+from regraft._ranks import Results
 from regraft._run_graph import Setup, run_graph
-from regraft._verify.compare import Difference, compare, magnitude
+from regraft._verify.compare import Difference, compare, tolerance_of
 from regraft._verify.dice import Dice, Recipe
-from regraft._verify.example import Example, NoKernel
+from regraft._verify.example import build_example
 from regraft._verify.operands import STYLE, Undrawable
+from regraft._verify.sketch import GRAPH, Sketch
 from regraft._verify.subject import Finding, Subject
 
 _DRAWS_PER_GRAPH = 25
 _FEWEST_DRAWS = 5000
+_WORK_PER_DRAW = 1000  # a count and not a time, so that a seed always gives the same verdict
 _BLIND_SHARE = 0.35
 _MOST_SWITCHES = 4
+_GRAPHS_REWRITTEN_TO_THE_END = 10
+_ENDLESS = 100  # firings, in a graph of a few nodes
+
+# How far a draw got: which of these steps it ended in, and how far into that.
+type Reach = tuple[int, int]
+_BUILDING, _MATCHING, _FIRING, _RUNNING, _COMPARED = range(5)
+
+
+class _Stopped(Exception):
+    def __init__(self, step: int, reason: str, progress: int = 0) -> None:
+        super().__init__(reason)
+        self.reach = (step, progress)
 
 
 def is_local(rule: Rule) -> bool:
     """The others are about ranks or a whole training step."""
-    on_parameters = any(
-        isinstance(c, Call) and c.slot == ROOT and c.op.name == "param" for c in rule.constraints
-    )
-    return not rule.collective and not on_parameters
+    roots = (c.op.name for c in rule.constraints if isinstance(c, Call) and c.slot == ROOT)
+    return not rule.collective and "param" not in roots
 
 
 def check_rule(subject: Subject, rule: Rule, wanted: int, seed: int) -> Finding:
-    """Goes on until the rule has fired in `wanted` graphs, and keeps the smallest that is wrong."""
+    """Goes on until the rule has fired in `wanted` graphs, and keeps the plainest that is wrong."""
     source = random.Random(f"{seed} {rule.name}")
     variants = _variants(subject, rule)
-    finding, setup = Finding(), Setup(seed=seed)
-    recipes: list[Recipe] = []
-    obstacles: Counter[tuple[int, str]] = Counter()
-    for _ in range(max(_FEWEST_DRAWS, _DRAWS_PER_GRAPH * wanted)):
-        dice = Dice(
-            source, source.choice(recipes) if recipes and source.random() > _BLIND_SHARE else {}
-        )
+    recipes: defaultdict[Reach, list[Recipe]] = defaultdict(list)
+    obstacles: defaultdict[Reach, list[str]] = defaultdict(list)
+    outcomes: list[Finding] = []
+    draws, work = max(_FEWEST_DRAWS, _DRAWS_PER_GRAPH * wanted), 0
+    for _ in range(draws):
+        guided = recipes and source.random() > _BLIND_SHARE
+        dice = Dice(source, source.choice(recipes[max(recipes)]) if guided else {})
         variant = dice.pick(STYLE, "options", variants)
+        to_the_end = len(outcomes) < _GRAPHS_REWRITTEN_TO_THE_END
+        sketch = Sketch(variant.engine)
         try:
-            example = Example(variant.engine, rule, dice)
-            difference, shown = _try(variant, rule, example, setup)
+            outcomes.append(_try(variant, rule, sketch, dice, Setup(seed=seed), to_the_end))
+            recipes[_COMPARED, 0].append(dice.recipe)
         except NoKernel as reason:
-            return Finding(note=str(reason))
-        except Undrawable as reason:
-            obstacles[getattr(reason, "progress", 0), str(reason)] += 1
-            continue
-        recipes.append(dice.recipe)
-        finding.graphs += 1
-        if not difference.wrong:
-            finding.worst = max(finding.worst, difference)
-        elif not finding.worst.wrong or _plainness(difference, shown) < _plainness(
-            finding.worst, finding.counterexample
-        ):
-            switches = [
-                f"{name}={str(on).lower()}"
-                for name, on in variant.given.items()
-                if name not in subject.given
-            ]
-            finding.worst, finding.counterexample = difference, shown
-            finding.note = "".join(f" with -D {switch}" for switch in switches)
-        if finding.graphs == wanted:
+            return Finding(note=" ".join(str(reason).removeprefix("regraft: error: ").split()))
+        except _Stopped as stop:
+            recipes[stop.reach].append(dice.recipe)
+            obstacles[stop.reach].append(str(stop))
+        work += sketch.work
+        if len(outcomes) == wanted or work > _WORK_PER_DRAW * draws:
             break
-    if not finding.graphs:
-        finding.note = max(obstacles, key=lambda key: (key[0], obstacles[key]))[1]
+    if not outcomes:
+        return Finding(note=_commonest(obstacles[max(obstacles)]))
+    wrong = [outcome for outcome in outcomes if outcome.worst.wrong]
+    finding = min(wrong, key=_intricacy) if wrong else max(outcomes, key=lambda f: f.worst)
+    finding.graphs = len(outcomes)
     return finding
 
 
-class _Unfired(Undrawable):
-    """The graph was built. `progress` ranks how near it came to a comparison."""
-
-    def __init__(self, progress: int, reason: str) -> None:
-        super().__init__(reason)
-        self.progress = progress
+def _intricacy(wrong: Finding) -> tuple[bool, int, int]:
+    """A wrong number in float32 is the plainest proof, and is not taken for a rare type's quirk."""
+    rare = set(re.findall(r": (\w+)\[", wrong.counterexample)) - {"f32"}
+    return not wrong.worst.dtype, len(rare), len(wrong.counterexample)
 
 
-def _plainness(difference: Difference, text: str) -> tuple[bool, int]:
-    """A fault that shows in float32 is not taken for a quirk of some rare type."""
-    return difference.dtype != "f32", len(text)
+def _commonest(reasons: Sequence[str]) -> str:
+    shapes = [re.sub(r"%\w+|\w*\[.*?\]|[-\d.]+", "", reason) for reason in reasons]
+    return reasons[shapes.index(Counter(shapes).most_common(1)[0][0])]
 
 
 def _variants(subject: Subject, rule: Rule) -> Sequence[Subject]:
     """The rules under each setting of the switches that this one reads and the user left alone."""
     options = subject.engine.options()
-    switches = [
-        name
-        for name in sorted(rule.options - subject.given.keys())
-        if isinstance(options[name], bool)
-    ][:_MOST_SWITCHES]
+    free = sorted(rule.options - subject.given.keys())
+    switches = [name for name in free if isinstance(options[name], bool)][:_MOST_SWITCHES]
     variants = []
     for count in range(len(switches) + 1):
         for flipped in itertools.combinations(switches, count):
@@ -101,40 +100,68 @@ def _variants(subject: Subject, rule: Rule) -> Sequence[Subject]:
     return variants
 
 
-def _try(subject: Subject, rule: Rule, example: Example, setup: Setup) -> tuple[Difference, str]:
-    """The outcome, and the graph's text if it is wrong."""
+def _try(
+    subject: Subject, rule: Rule, sketch: Sketch, dice: Dice, setup: Setup, to_the_end: bool
+) -> Finding:
     try:
-        original = subject.engine.read("<example>", example.text)
-    except Error as error:
-        raise Undrawable(first_line(error)) from None
+        build_example(sketch, rule, dice)
+        text = sketch.finish()
+        original = subject.engine.read(GRAPH, text)
+    except NoKernel:
+        raise
+    except (Undrawable, Error) as reason:
+        raise _Stopped(_BUILDING, first_line(reason), min(len(sketch.calls), 1)) from None
+
+    def outcome(difference: Difference) -> Finding:
+        example = subject.counterexample(original, setup) if difference.wrong else ""
+        return Finding(1, difference, counterexample=example)
+
     try:
-        rewritten = subject.rewrite("<example>", example.text, limit=1, only=rule)
+        rewritten = subject.rewrite(GRAPH, text, limit=1, only=rule)
     except Error as error:
         if rule.raises:
-            raise _Unfired(2, first_line(error)) from None
-        return Difference.failure(f"rewriting fails: {error}"), original.text()
+            raise _Stopped(_FIRING, first_line(error)) from None
+        return outcome(Difference.failure(f"rewriting fails: {error}"))
     if rewritten.refusal:
-        raise _Unfired(2, rewritten.refusal.removeprefix(f"rule '{rule.name}' "))
+        raise _Stopped(_FIRING, rewritten.refusal.removeprefix(f"rule '{rule.name}' "))
     if not rewritten.firings:
-        raise _Unfired(1, "no graph that was built met its conditions; give one that does")
+        progress, part = subject.engine.nearest_miss(rewritten.module, rule.number)
+        raise _Stopped(
+            _MATCHING,
+            f"no graph that was built got past `{' '.join(part.split())}`; give one that does",
+            progress,
+        )
     try:
-        (expected,) = run_graph(original, "example", setup)
+        (expected,) = run_graph(original, GRAPH, setup)
     except Error as error:
-        raise _Unfired(3, first_line(error)) from None
-    try:
-        (actual,) = run_graph(rewritten.module, "example", setup)
-    except Error as error:
-        return Difference.failure(
-            f"the rewritten graph fails: {first_line(error)}"
-        ), original.text()
+        raise _Stopped(_RUNNING, first_line(error)) from None
     if not any(tensor.numel() for tensor in expected.values()):
-        raise _Unfired(3, "it fired only where there was nothing to compare")
-    if all(
-        torch.equal(expected[key], actual[key]) and expected[key].dtype == actual[key].dtype
-        for key in expected
-    ):
-        return Difference(), ""
-    # Where large numbers cancel, rounding leaves an error of their size.
-    scale = max(magnitude(example.tensors), 1)
-    worst = max(compare(key, expected[key], actual[key], scale, rule.tolerance) for key in expected)
-    return worst, original.text() if worst.wrong else ""
+        raise _Stopped(_RUNNING, "it fired only where there was nothing to compare")
+    try:
+        (actual,) = run_graph(rewritten.module, GRAPH, setup)
+    except NoKernel:
+        raise
+    except Error as error:
+        return outcome(Difference.failure(f"the rewritten graph fails: {first_line(error)}"))
+    difference = _compare(rule, sketch, expected, actual)
+    if to_the_end and not difference.wrong:
+        with contextlib.suppress(Error):
+            if len(subject.rewrite(GRAPH, text, _ENDLESS, only=rule).firings) == _ENDLESS:
+                difference = Difference.failure("its result matches again, without end")
+    return outcome(difference)
+
+
+def _compare(rule: Rule, sketch: Sketch, expected: Results, actual: Results) -> Difference:
+    approximate = rule.tolerance is not None
+    floor = max(map(tolerance_of, sketch.dtypes()), default=0) if approximate else 0
+
+    def at(index: int, key: str) -> Difference:
+        rounding = max(tolerance_of(expected[key].dtype), floor)
+        tolerance = max(rounding, rule.tolerance or 0)
+
+        def least_scale() -> float:
+            return max(sketch.sensitivity(index, rounding) / tolerance, 1 if rule.tolerance else 0)
+
+        return compare(key, expected[key], actual[key], tolerance, least_scale, approximate)
+
+    return max(itertools.starmap(at, enumerate(expected)))

@@ -37,14 +37,39 @@ _DTYPES = {
 }
 # exp overflows a float32 at 90.
 _SPECIAL = (math.nan, math.inf, -math.inf, 0.0, -0.0, 1.0, -1.0, 90.0, -90.0, 1e-3, 1e-9)
+_ORDINARY, _EXTREME = ["mixed"] * 4 + ["positive"] * 2, ["special", "special", "filled"]
+# For a whole graph: numbers that an epsilon outweighs, and positive ones at the end of float16.
+_RANGES = {"tiny": (range(-300, 301), -7), "huge": (range(300, 656), 2)}
 _BY_NAME = {"mask": "bool", "condition": "bool", "index": "i64", "indices": "i64", "target": "i64"}
+
+
+# A signature does not say which strings an argument takes, so these go by its name.
+_TEXTS = {
+    "approximate": ["none", "tanh"],
+    "rounding_mode": ["floor", "trunc"],
+    "reduce": ["sum", "mean", "prod", "amax", "amin", "add", "multiply"],
+    "mode": ["constant", "reflect", "replicate", "circular", "reduced", "complete"],
+    "padding": ["same", "valid"],
+    "side": ["left", "right"],
+    "indexing": ["ij", "xy"],
+    "interpolation": ["linear", "lower", "higher", "nearest", "midpoint"],
+    "UPLO": ["L", "U"],
+    "equation": ["ij,jk->ik", "ij,kj->ik", "bij,bjk->bik", "ij->ji", "...->..."],
+    "name": ["weight"],
+}
+# The integers of a convolution or a pooling, which must nearly all be small.
+_WINDOWS = {
+    **{name: [1, 1, 1, 2] for name in ("stride", "dilation", "groups")},
+    **{name: [0, 0, 0, 1] for name in ("padding", "output_padding")},
+    "kernel_size": [1, 2, 2, 3],
+}
 
 
 class Undrawable(Exception):
     """No call can be made in this draw. The message says why."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Drawn:
     """A new tensor, with its elements as a graph file spells them."""
 
@@ -56,6 +81,7 @@ class Operands:
     def __init__(self, dice: Dice, literals: Sequence[Any], ordinary: bool) -> None:
         self._dice = dice
         self._ordinary = ordinary
+        self._range = None if ordinary else dice.source.choice([*_RANGES, *[None] * 12])
         self._numbers = [n for n in literals if type(n) in (int, float)]
         self._integers = [n for n in self._numbers if type(n) is int and abs(n) <= _LARGEST_SIZE]
         self._texts = [text for text in literals if isinstance(text, str)]
@@ -63,6 +89,8 @@ class Operands:
         self._dtypes = _DTYPES | {
             name: _DTYPES.get(name, 0) + 2 for name in words if _is_dtype(name)
         }
+        self.bounds_checked = True
+        """Whether the operator at hand rejects a bad index, rather than corrupting memory."""
         self.seen: list[torch.Tensor] = []
         """The tensors so far. The last is the one that the next argument relates to."""
 
@@ -72,6 +100,13 @@ class Operands:
             return parameter.default
         if parameter.optional and dice.chance(slot, "none", 0.15):
             return None
+        if (
+            parameter.kind == "int"
+            and parameter.name in _WINDOWS
+            and dice.chance(slot, "window", 0.8)
+        ):
+            number = dice.pick(slot, "window size", _WINDOWS[parameter.name])
+            return [number] * max(len(self._shape) - 2, 1) if parameter.is_list else number
         if not parameter.is_list:
             return self.item(slot, parameter, 0)
         if parameter.kind == "int":
@@ -122,8 +157,8 @@ class Operands:
                 options = [Word("contiguous_format"), Word("preserve_format")]
             case "Device" | "Layout":
                 options = [Word("cpu" if kind == "Device" else "strided")]
-            case "str" if self._texts or parameter.default is not ...:
-                options = self._texts or [parameter.default]
+            case "str":
+                options = [*self._texts, *_TEXTS.get(parameter.name, [])] or [""]
             case _:
                 raise Undrawable(f"no argument of the kind {kind} can be made up")
         return dice.pick(slot, ("item", index), options)
@@ -143,7 +178,7 @@ class Operands:
         if large and dice.chance(STYLE, ("large", which), 0.3):
             return dice.pick(STYLE, ("literal", which), large)
         return dice.weighted(
-            STYLE, ("size", which), {2: 10, 3: 8, 4: 6, 1: 4, 5: 2, 6: 2, 17: 1, 0: 1}
+            STYLE, ("size", which), {2: 10, 3: 8, 4: 6, 1: 4, 5: 2, 6: 2, 17: 1, 0: 1, 300: 1}
         )
 
     def _dimensions(self, slot: int) -> list[int]:
@@ -158,31 +193,14 @@ class Operands:
         at = dice.pick(slot, "at", range(len(shape) + 1))
         head, tail = shape[:at], shape[at:]
         whole = tail[0] if tail else 1
+        dense = [math.prod(shape[d + 1 :]) for d in range(len(shape))]
         small = [dice.pick(slot, ("small", i), [0, 0, 1, 2]) for i in range(4)]
-        options = [
-            *[
-                shape,
-                shape,
-                shape[::-1],
-                tail,
-                list(dice.pick(slot, "like", self.seen).shape) if self.seen else [],
-            ],
-            *[[*head, -1], [-1, *tail], [*head, 1, *tail], [math.prod(head), math.prod(tail)]],
-            *[
-                [size, *shape],
-                [size if n == 1 else n for n in shape],
-                [*head, whole + size, *tail[1:]],
-            ],
-            *[
-                [size],
-                [size, -1],
-                [whole // 2, whole - whole // 2],
-                small[:1],
-                small[:2],
-                small,
-                [1, 1],
-            ],
-        ]
+        other = list(dice.pick(slot, "like", self.seen).shape) if self.seen else []
+        options = [shape, shape, shape[::-1], tail, shape[-1:], other, dense]
+        options += [[*head, -1], [-1, *tail], [*head, 1, *tail], [math.prod(head), math.prod(tail)]]
+        options += [[size, *shape], [size if n == 1 else n for n in shape], [size], [size, -1]]
+        options += [[*head, whole + size, *tail[1:]], [whole // 2, whole - whole // 2]]
+        options += [small[:1], small[:2], small, [1, 1]]
         return dice.pick(slot, "list", options)
 
     def _dtype(self, slot: int, index: int) -> str:
@@ -191,7 +209,15 @@ class Operands:
 
     def _tensor_shape(self, slot: int, index: int) -> list[int]:
         dice, like = self._dice, self._shape
-        relations = {"same": 6, "broadcast": 3, "product": 2, "weight": 1, "free": 3}
+        relations = {
+            "same": 6,
+            "broadcast": 3,
+            "product": 2,
+            "weight": 2,
+            "kernel": 1,
+            "bias": 1,
+            "free": 3,
+        }
         size = self._size(slot, ("size", index))
         match dice.weighted(slot, ("relation", index), relations) if self.seen else "free":
             case "same":
@@ -204,6 +230,10 @@ class Operands:
                 ]
             case "product":
                 return [*like[:-2], *like[-1:], size]
+            case "bias":
+                return like[:1]
+            case "kernel":
+                return [size, *like[1:2], *(min(n, 2) for n in like[2:])]
             case "weight":
                 return [size, *like[-1:]]
         rank = dice.weighted(slot, ("rank", index), {2: 8, 1: 4, 3: 4, 4: 2, 0: 1})
@@ -216,7 +246,7 @@ class Operands:
         dtype = from_word(role or self._dtype(slot, index))
         # A graph file has no complex literals, so each element is given as two real ones.
         count = math.prod(shape) * (2 if dtype.is_complex else 1)
-        elements = self._elements(count, dtype, is_index=role == "i64")
+        elements = self._indices(count) if role == "i64" else self._elements(count, dtype)
         if dtype.is_complex:
             pairs = torch.tensor(elements, dtype=dtype.to_real()).view(*shape, 2)
             self.seen.append(torch.view_as_complex(pairs))
@@ -238,28 +268,33 @@ class Operands:
             strides[d], step = step, step * max(shape[d], 1)
         return strides
 
-    def _elements(self, count: int, dtype: torch.dtype, is_index: bool) -> list[Any]:
+    def _indices(self, count: int) -> list[Any]:
         source = self._dice.source
-        if dtype == torch.bool or is_index:
-            return [source.choice([0, 1] if is_index else [False, True]) for _ in range(count)]
-        style = source.choice(
-            ["mixed", "mixed", "positive", "mixed" if self._ordinary else "special"]
-        )
+        size = max(source.choice([2, *self._shape]), 1) if self.bounds_checked else 1
+        low = -size if self.bounds_checked and source.random() < 0.25 else 0
+        return [source.randrange(low, size) for _ in range(count)]
+
+    def _elements(self, count: int, dtype: torch.dtype) -> list[Any]:
+        source = self._dice.source
+        style = self._range or source.choice(_ORDINARY if self._ordinary else _ORDINARY + _EXTREME)
         low = 0 if style == "positive" or not dtype.is_signed else -1
-        special: Sequence[float]
-        if dtype.is_floating_point or dtype.is_complex:
-            # Two decimals read well, and yet fill the mantissa.
-            plain = [source.randint(300 * low, 300) / 100 for _ in range(count)]
+        plain: list[Any]
+        special: Sequence[Any]
+        if dtype == torch.bool:
+            plain, special = source.choices([False, True], k=count), [False, True]
+        elif dtype.is_floating_point or dtype.is_complex:
+            # Three digits read well, and yet fill the mantissa.
+            digits, exponent = _RANGES.get(style, (range(300 * low, 301), -2))
+            plain = [float(f"{n}e{exponent}") for n in source.choices(digits, k=count)]
             special = [*_SPECIAL, *(float(n) for n in self._numbers if abs(n) <= _LARGEST_SIZE)]
         else:
-            plain = [source.randint(5 * low, 5) for _ in range(count)]
-            limits = torch.iinfo(dtype)
+            plain, limits = source.choices(range(5 * low, 6), k=count), torch.iinfo(dtype)
             # Dividing the lowest 32-bit or 64-bit integer by -1 would end the process.
             special = [0, 1, min(limits.max, 2**63 - 1), limits.min + (limits.bits >= 32)]
-        return [
-            source.choice(special) if style == "special" and source.random() < 0.4 else n
-            for n in plain
-        ]
+        if style == "filled":
+            return [source.choice(special)] * count
+        share = 0.4 if style == "special" else 0
+        return [source.choice(special) if source.random() < share else n for n in plain]
 
 
 def _is_dtype(name: str) -> bool:

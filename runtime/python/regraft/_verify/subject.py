@@ -1,6 +1,8 @@
 """The rules under test, and what is found out about each."""
 
+import dataclasses
 import functools
+import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -10,6 +12,8 @@ from regraft._errors import Error
 from regraft._oracle import infer_types
 from regraft._outline import Rule
 from regraft._rules import Declare, load_rules
+from regraft._run_graph import Setup
+from regraft._terms import spell
 from regraft._verify.compare import Difference
 from regraft._writer import Types
 
@@ -38,6 +42,14 @@ class Finding:
     """Where it went wrong, or else why it is unchecked."""
     counterexample: str = ""
 
+    def __add__(self, later: "Finding") -> "Finding":
+        """The first proof that a rule is wrong stands, as does the first reason for no proof."""
+        stands = self.worst.wrong or (self.worst, bool(self.note)) >= (
+            later.worst,
+            bool(later.note),
+        )
+        return dataclasses.replace(self if stands else later, graphs=self.graphs + later.graphs)
+
 
 class Subject:
     def __init__(
@@ -50,6 +62,19 @@ class Subject:
     def with_options(self, options: Mapping[str, object]) -> "Subject":
         return Subject(self._sets, self.given | dict(options), self._declare) if options else self
 
+    def counterexample(self, module: Module, setup: Setup) -> str:
+        """The graph's text, after a comment with the flags that it goes wrong under."""
+        flags = [f"--ranks {setup.world}"] * (setup.world > 1) + [f"--seed {setup.seed}"] * (
+            setup.seed != 0
+        )
+        flags += [f"--size {symbol}={size}" for symbol, size in setup.sizes.items()]
+        for name, value in self.given.items():
+            spelt = spell(value) if isinstance(value, bool) else str(value)
+            flags += [f"-D {shlex.quote(f'{name}={spelt}')}"] * (
+                name != "world" and spelt.isprintable()
+            )
+        return f"# Goes wrong with {' '.join(flags)}\n" * bool(flags) + module.text()
+
     def rewrite(
         self, name: str, text: str | bytes, limit: int | None = None, only: Rule | None = None
     ) -> Rewritten:
@@ -59,7 +84,9 @@ class Subject:
             firings, refusal = self.engine.trace(
                 module := self.engine.read(name, text), None, limit, number
             )
-        except Error:
+        except Error as error:
+            if "nothing tells the type" not in str(error):
+                raise
             oracle = functools.partial(infer_types, Types())
             with _private.FakeTensorMode():
                 firings, refusal = self.engine.trace(

@@ -2,17 +2,17 @@
 
 import bisect
 import dataclasses
+import functools
 
 from regraft._engine import Module
-from regraft._errors import Error, first_line
+from regraft._errors import Error, NoKernel, first_line
 from regraft._ranks import Results
 from regraft._rules import check_placements
 from regraft._run_graph import Setup, outer_graphs, run_graph
-from regraft._verify.compare import Difference, compare, magnitude
+from regraft._verify.compare import Difference, compare, magnitude, tolerance_of
 from regraft._verify.excerpt import excerpts
 from regraft._verify.subject import Finding, Firing, Rewritten, Subject
 
-# A result that is zero but for rounding is measured against its larger neighbours.
 _SHARE_OF_THE_LARGEST = 0.01
 
 
@@ -36,8 +36,7 @@ class Trial:
             return {}
         worst = self.difference()
         if not worst.wrong:
-            for graph in self._rewritten.module.graphs():
-                check_placements(self._rewritten.module.nodes(graph))
+            self._check_placements()
             return {firing.rule.number: Finding(1, worst) for firing in self.firings}
 
         def after(count: int) -> Difference:
@@ -49,6 +48,14 @@ class Trial:
         ranks = f" on {self._setup.world} ranks" * (self._setup.world > 1)
         note = f" in {self._name}{ranks}, from firing {count} of {total}, at {firing.root}"
         return {firing.rule.number: Finding(1, after(count), note, self._excerpt(firing))}
+
+    def _check_placements(self) -> None:
+        """The comparison averages a gradient that no rule does, and training would not."""
+        try:
+            for graph in self._rewritten.module.graphs():
+                check_placements(self._rewritten.module.nodes(graph))
+        except Error as error:
+            raise Error(f"{self._name}: error: after rewriting, {error}") from None
 
     def _run(self, module: Module) -> dict[str, Results]:
         """By the words that say which graph and rank they are of."""
@@ -63,25 +70,24 @@ class Trial:
     def _compare(self, rewritten: Rewritten) -> Difference:
         try:
             actual = self._run(rewritten.module)
+        except NoKernel:
+            raise
         except Error as error:
             return Difference.failure(f"the rewritten graph fails: {first_line(error)}")
-        own = max(
-            (t for firing in rewritten.firings if (t := firing.rule.tolerance) is not None),
-            default=None,
-        )
+        own = [t for firing in rewritten.firings if (t := firing.rule.tolerance) is not None]
         worst = Difference()
         for place, expected in self._expected.items():
-            largest = {
-                kind: magnitude(t for key, t in expected.items() if key.startswith(kind))
-                for kind in ("output", "grad", "input")
-            }
             for key, tensor in expected.items():
-                scale = _SHARE_OF_THE_LARGEST * largest[key.partition(".")[0]]
-                worst = max(worst, compare(place + key, tensor, actual[place][key], scale, own))
+                tolerance = max([tolerance_of(tensor.dtype), *own])
+                scale = functools.partial(_least_scale, expected, key)
+                found = compare(
+                    place + key, tensor, actual[place][key], tolerance, scale, bool(own)
+                )
+                worst = max(worst, found)
         return worst
 
     def _excerpt(self, firing: Firing) -> str:
-        """The least of the graph around the firing that still goes wrong."""
+        """The least of the graph around the firing that still goes wrong, perhaps all."""
         for text in excerpts(self.original, firing.graph, firing.root):
             try:
                 trial = Trial(self._subject, self._name, text, self._setup)
@@ -89,5 +95,13 @@ class Trial:
                 continue
             fires = any(other.rule is firing.rule for other in trial.firings)
             if fires and trial.difference().wrong:
-                return trial.original.text()
-        return ""
+                return self._subject.counterexample(trial.original, self._setup)
+        return self._subject.counterexample(self.original, self._setup)
+
+
+def _least_scale(results: Results, key: str) -> float:
+    """A gradient that is zero but for rounding is measured against the larger ones."""
+    kind = key.partition(".")[0]
+    return _SHARE_OF_THE_LARGEST * magnitude(
+        t for other, t in results.items() if other.startswith(kind)
+    )

@@ -1,0 +1,224 @@
+"""A graph under construction, whose calls are run as they are added.
+
+That gives each its type, and weeds out arguments that it rejects. The leaves are constants, so the
+text is a whole counterexample.
+"""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from regraft._engine import Rules
+from regraft._errors import NoKernel, Unsupported, first_line
+from regraft._literals import from_word
+from regraft._outline import Signature
+from regraft._private import tree_leaves
+from regraft._run_inputs import with_strides
+from regraft._runtime import Program, Transport
+from regraft._signatures import call_operator, find_operator
+from regraft._terms import TensorType, Value, Word, spell
+from regraft._verify.operands import MOST_ELEMENTS, Drawn, Undrawable
+from regraft._writer import GraphWriter, Types, call, file_text
+
+GRAPH = "example"
+_REPLAYS = 16
+
+
+@dataclass(frozen=True, eq=False)
+class Held:
+    """A value of the graph with its content, and all the results of its node."""
+
+    value: Value
+    content: Any
+    siblings: list["Held"]
+
+
+def consumer(value: Value) -> tuple[str, TensorType]:
+    """A call that copies a tensor, and its type. A rule would be refused at an output itself, if
+    that came to share an input's storage."""
+    assert isinstance(value.type, TensorType)
+    copy = call("aten.clone", [value], {"memory_format": Word("contiguous_format")})
+    return copy, dataclasses.replace(value.type, strides=None)
+
+
+class Sketch:
+    """An argument is a literal term, a `Held`, a `Drawn` tensor or a list of these."""
+
+    def __init__(self, rules: Rules) -> None:
+        self._rules = rules
+        self._writer, self._types = GraphWriter(GRAPH, ""), Types()
+        self._leaves: dict[Drawn, Held] = {}
+        self._returned: list[Value] = []
+        self._outputs: list[Held] = []
+        self.work = 0
+        """The elements that its calls have taken and given, a given one counting far less."""
+        self.calls: list[tuple[Signature, list[Any], list[Held]]] = []
+
+    def add_call(self, op: Signature, arguments: list[Any]) -> list[Held]:
+        """Raises `Undrawable`, and then adds nothing."""
+        results = self._run(op, _each(arguments, lambda leaf: _content(leaf, {})))
+        types = self._types_of(results)
+        arguments = self.held(arguments)
+        terms = _each(arguments, lambda leaf: leaf.value if isinstance(leaf, Held) else leaf)
+        values = self._writer.add(_spell_call(op, terms), op.name.split(".")[1], types)
+        self.calls.append((op, arguments, _hold(values, results)))
+        return self.calls[-1][2]
+
+    def add_source(self, operation: str, drawn: Drawn) -> Held:
+        """A parameter or an input, whose elements are drawn anew when the graph runs."""
+        values = self._writer.add(operation, "x", self._types_of([drawn.tensor]), early=True)
+        self._leaves[drawn] = _hold(values, [drawn.tensor])[0]
+        return self._leaves[drawn]
+
+    def held(self, argument: Any) -> Any:
+        """The argument with a constant for each drawn tensor."""
+        return _each(
+            argument, lambda leaf: self._constant(leaf) if isinstance(leaf, Drawn) else leaf
+        )
+
+    def add_output(self, held: Held) -> None:
+        if isinstance(held.value.type, TensorType):
+            copy, type = consumer(held.value)
+            self._returned += self._writer.add(copy, "result", [type])
+        elif held.value.type is not None:
+            self._returned.append(held.value)
+        else:
+            return
+        self._outputs.append(held)
+
+    def finish(self) -> str:
+        self._writer.add(f"return {spell(self._returned)[1:-1]}")
+        return file_text([], [self._writer.text()])
+
+    def dtypes(self) -> set[torch.dtype]:
+        values = [
+            *self._leaves.values(),
+            *(held for _, _, results in self.calls for held in results),
+        ]
+        return {held.content.dtype for held in values if isinstance(held.content, torch.Tensor)}
+
+    def sensitivity(self, output: int, share: float) -> float:
+        """How far an output's elements move when every number on the way is off by up to this share
+        of itself. That is far where large numbers cancel, and so is the effect of rounding."""
+        generator = torch.Generator().manual_seed(0)
+        moves = [0.0]
+        with contextlib.suppress(Undrawable):  # a disturbed number may be out of a kernel's range
+            exact = self._replay(output, lambda tensor: tensor)
+            for _ in range(_REPLAYS):
+                other = self._replay(output, lambda tensor: _disturbed(tensor, share, generator))
+                if other.shape == exact.shape:
+                    moves.append((other - exact).abs().nan_to_num(0, 0, 0).max().item())
+        return max(moves)
+
+    def _replay(self, output: int, change: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
+        def changed(content: Any) -> Any:
+            is_tensor = isinstance(content, torch.Tensor)
+            return with_strides(change(content), content.stride()) if is_tensor else content
+
+        torch.default_generator.manual_seed(0)
+        contents = {held: changed(held.content) for held in self._leaves.values()}
+        current = functools.partial(_content, replaced=contents)
+        for op, arguments, results in self.calls:
+            computed = self._run(op, _each(arguments, current))
+            contents |= zip(results, map(changed, computed), strict=False)
+        return torch.as_tensor(contents[self._outputs[output]]).to(torch.complex128)
+
+    def _constant(self, drawn: Drawn) -> Held:
+        """Constants stand first, as a rule may put a node that uses one anywhere."""
+        if drawn not in self._leaves:
+            tensor = drawn.tensor
+            real = torch.view_as_real(tensor) if tensor.is_complex() else tensor
+            line = f"constant {spell(drawn.elements)}"
+            values = self._writer.add(line, "x", self._types_of([real]), early=True)
+            if tensor.is_complex():
+                line = call("aten.view_as_complex", values)
+                values = self._writer.add(line, "z", self._types_of([tensor]), early=True)
+            self._leaves[drawn] = _hold(values, [tensor])[0]
+        return self._leaves[drawn]
+
+    def _types_of(self, contents: Sequence[Any]) -> list[Any]:
+        try:
+            return [self._types.of(content) for content in contents]
+        except Unsupported as reason:
+            raise Undrawable(str(reason)) from None
+
+    def _run(self, op: Signature, arguments: list[Any]) -> list[Any]:
+        kernel = find_operator(op.name)
+        if kernel is None and not op.name.startswith(("sym.", "device.", "autograd.")):
+            raise NoKernel(
+                f"PyTorch has no operator {op.name}; --import the module that registers it"
+            )
+        self.work += _elements(arguments)
+        try:
+            results = (
+                call_operator(kernel, arguments) if kernel else self._run_builtin(op, arguments)
+            )
+        except Exception as error:  # a kernel in Python may raise anything
+            raise Undrawable(f"{op.name} fails: {first_line(error)}") from None
+        self.work += _elements(results) // 16
+        if _elements(results) > 16 * MOST_ELEMENTS:
+            raise Undrawable(f"the result of {op.name} is too large")
+        return results
+
+    def _run_builtin(self, op: Signature, arguments: list[Any]) -> list[Any]:
+        """One of the runtime's own operators on numbers, as a graph of one node."""
+        writer = GraphWriter("one", "")
+        types = [Word(kind if kind in ("float", "bool") else "int") for kind in op.results]
+        results = writer.add(_spell_call(op, arguments), "result", types)
+        writer.add(f"return {spell(results)[1:-1]}")
+        module = self._rules.read("one", file_text([], [writer.text()]))
+        return Program(module, "one", False).forward([], Transport(""))
+
+
+def _disturbed(tensor: torch.Tensor, share: float, generator: torch.Generator) -> torch.Tensor:
+    """The second term stands for underflow."""
+    if not tensor.is_floating_point() and not tensor.is_complex():
+        return tensor
+    draws = torch.rand(2, *tensor.shape, generator=generator, dtype=torch.float64) * 2 - 1
+    wide = tensor if tensor.is_complex() else tensor.double()
+    return (wide * (1 + share * draws[0]) + torch.finfo(tensor.dtype).tiny * draws[1]).to(
+        tensor.dtype
+    )
+
+
+def _elements(values: list[Any]) -> int:
+    return sum(leaf.numel() for leaf in tree_leaves(values) if isinstance(leaf, torch.Tensor))
+
+
+def _hold(values: Sequence[Value], contents: Sequence[Any]) -> list[Held]:
+    siblings: list[Held] = []
+    siblings += [
+        Held(value, content, siblings) for value, content in zip(values, contents, strict=True)
+    ]
+    return siblings
+
+
+def _spell_call(op: Signature, terms: Sequence[object]) -> str:
+    return call(op.name, [], {p.name: term for p, term in zip(op.parameters, terms, strict=True)})
+
+
+def _each(argument: Any, change: Callable[[Any], Any]) -> Any:
+    return (
+        [_each(item, change) for item in argument]
+        if isinstance(argument, list)
+        else change(argument)
+    )
+
+
+def _content(leaf: Any, replaced: Mapping[Held, Any]) -> Any:
+    match leaf:
+        case Held():
+            return replaced.get(leaf, leaf.content)
+        case Drawn():
+            return leaf.tensor
+        case Word(name):
+            try:
+                return from_word(name)
+            except RuntimeError:
+                raise NoKernel(f"PyTorch has no {name}") from None
+    return leaf
