@@ -43,6 +43,7 @@ class Formatter {
 
   std::string format() && {
     for (at_ = 0; at_ < lexemes_.size(); ++at_) {
+      while (next_ <= at_ || (following() && following()->category == Class::comment)) ++next_;
       const Lexeme& lexeme = lexemes_[at_];
       const bool comment = lexeme.category == Class::comment;
       if (const std::size_t breaks = breaks_before(); breaks > 0 || out_.empty()) {
@@ -77,12 +78,7 @@ class Formatter {
   bool in_signature() const { return among(statement_, {"op", "describe"}); }
 
   /// The next token after the current one.
-  const Lexeme* following() const {
-    for (std::size_t i = at_ + 1; i < lexemes_.size(); ++i) {
-      if (lexemes_[i].category != Class::comment) return &lexemes_[i];
-    }
-    return nullptr;
-  }
+  const Lexeme* following() const { return next_ < lexemes_.size() ? &lexemes_[next_] : nullptr; }
 
   std::size_t breaks_before() const {
     if (at_ == 0) return 0;
@@ -149,7 +145,7 @@ class Formatter {
   std::set<const char*> edits_;
 
   std::string out_;
-  std::size_t at_ = 0;
+  std::size_t at_ = 0, next_ = 0;
   /// The keyword of the current statement, and the last token.
   Where statement_, previous_;
   std::vector<Bracket> open_;

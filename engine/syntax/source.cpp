@@ -77,13 +77,13 @@ Error unreadable(std::string name, std::string_view cause) {
 
 }  // namespace
 
-std::string_view Sources::add(std::string name, std::string bytes) {
+std::string_view Sources::add(std::string name, std::string bytes, std::size_t first_line) {
   std::string text = to_utf8(std::move(bytes));
   const bool marked = text.starts_with(kMark);
   const bool crlf = Where(text).substr(0, text.find('\n')).ends_with('\r');
   while (text.starts_with(kMark)) text.erase(0, kMark.size());
   unify_line_ends(text);
-  files_.push_back({std::move(name), std::move(text), marked, crlf});
+  files_.push_back({std::move(name), std::move(text), first_line, marked, crlf});
   return files_.back().text;
 }
 
@@ -117,7 +117,7 @@ Diagnostic Sources::diagnose(const Fault& fault, Severity severity) const {
   const std::string_view before = text.substr(0, offset);
   const std::size_t start = before.rfind('\n') + 1;  // wraps to 0 on the first line
   diagnostic.file = file->name;
-  diagnostic.line = static_cast<std::size_t>(std::ranges::count(before, '\n')) + 1;
+  diagnostic.line = static_cast<std::size_t>(std::ranges::count(before, '\n')) + file->first_line;
   diagnostic.column = characters(before.substr(start)) + 1;
   diagnostic.length = characters(fault.where.substr(0, fault.where.find('\n')));
   diagnostic.line_text = text.substr(start, text.find('\n', offset) - start);

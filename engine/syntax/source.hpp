@@ -15,7 +15,8 @@ class Sources {
  public:
   /// Keeps `bytes` as UTF-8 with "\n" line ends and no byte order mark, and returns that text.
   /// UTF-16 with a mark is converted, and bytes that are not UTF-8 are read as Latin-1.
-  std::string_view add(std::string name, std::string bytes);
+  /// For a part of a file, `first_line` is the number that messages give its first line.
+  std::string_view add(std::string name, std::string bytes, std::size_t first_line = 1);
   std::string_view read(const std::filesystem::path& path);
   std::string_view read(std::string name, std::istream& stream);
 
@@ -30,6 +31,7 @@ class Sources {
   struct File {
     std::string name;
     std::string text;
+    std::size_t first_line;
     bool marked, crlf;
   };
   const File* file_of(Where where) const;

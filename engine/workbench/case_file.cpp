@@ -43,9 +43,9 @@ Where CaseFile::content(const Section& section) {
   if (section.kind == Section::Kind::error) return section.block;
   const auto lines =
       static_cast<std::size_t>(std::count(text_.begin(), section.block.begin(), '\n'));
-  return sources_.add(path_,
-                      concat(has_version(section.block) ? "" : concat("regraft ", kGraphFormat),
-                             std::string(lines, '\n'), section.block));
+  // The version takes the place of the section's heading.
+  const std::string version = has_version(section.block) ? "" : concat("regraft ", kGraphFormat);
+  return sources_.add(path_, concat(version, "\n", section.block), lines);
 }
 
 std::vector<std::string> CaseFile::sets(const Case& given) const {

@@ -11,6 +11,8 @@ namespace {
 
 constexpr std::size_t kMostLines = 16;
 constexpr std::size_t kMostItems = 8;
+/// Counting all the uses of a value at each of its users would take quadratic time.
+constexpr std::size_t kMostUses = 100;
 
 /// The expression's text on one line.
 std::string flattened(Where text) { return join(split_lines(text), " ", trimmed); }
@@ -72,8 +74,10 @@ class Witness {
   std::string particulars(const Term& term) const {
     const auto* value = term.get<ValueId>();
     if (value == nullptr) return {};
-    const auto uses = static_cast<std::size_t>(std::ranges::distance(graph_.uses(*value)));
-    return concat(" : ", to_string(graph_.type(*value)), ", with ", counted(uses, "use"));
+    const auto uses = static_cast<std::size_t>(
+        std::ranges::distance(graph_.uses(*value) | std::views::take(kMostUses)));
+    return concat(" : ", to_string(graph_.type(*value)), ", with ",
+                  uses == kMostUses ? "at least " : "", counted(uses, "use"));
   }
 
   const Graph& graph_;
@@ -85,9 +89,10 @@ class Witness {
 }  // namespace
 
 const Code& culprit(const Code& condition, Evaluator& evaluator, Frame frame) {
-  if (condition.form != Code::Form::both) return condition;
-  const bool first_holds = evaluator.condition(condition.operands[0], frame) == Outcome::yes;
-  return culprit(condition.operands[first_holds ? 1 : 0], evaluator, frame);
+  const Code* part = &condition;
+  while (part->form == Code::Form::both)
+    part = &part->operands[evaluator.condition(part->operands[0], frame) == Outcome::yes ? 1 : 0];
+  return *part;
 }
 
 std::vector<std::string> evidence(const Code& code, const Graph& graph, Evaluator& evaluator,

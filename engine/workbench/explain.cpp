@@ -85,6 +85,7 @@ class Inquiry {
       return concat(title, " did not run: it is for the stage '", to_string(pass_.stage()),
                     "', and no graph is at that stage\n");
     }
+    if (turn_ends_.empty()) return title + " did not run: rewriting was stopped before its turn\n";
     for (const auto& [seen, matched] : early_) note_forestalled(seen, matched);
     for (Graph& graph : module_.graphs)
       visit(graph, [this](Probe& probe, Place place) { note_late(probe, place); });

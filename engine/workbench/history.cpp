@@ -28,8 +28,8 @@ NodeId History::origin(Place place) const {
   const auto reach = [&queue](NodeId node) {
     if (queue.size() < kMostVisited && std::ranges::count(queue, node) == 0) queue.push_back(node);
   };
-  for (std::size_t next = 0; next < queue.size(); ++next) {
-    const NodeId node = queue[next];
+  for (std::size_t next = 0; next < queue.size();) {  // the queue grows meanwhile
+    const NodeId node = queue[next++];
     if (!tag_text({&graph, node}, "source").empty() || !tag_text({&graph, node}, "module").empty())
       return node;
     const auto events = of({&graph, node});

@@ -104,6 +104,19 @@ TEST_CASE("a replacement that an earlier edit made still takes the tags") {
                  R"(: f32[32, 64] {module="fc", own, source="model.py:7"})");
 }
 
+TEST_CASE("explain says when a rule never had its turn") {
+  const auto set = load("stage capture\nrule r: aten.tanh(x) => aten.sin(x)");
+  const auto told = [&set](const std::string& graph, const RewriteSettings& settings) {
+    Module module = read(graph, set.get());
+    return explain(module, *set, {.rule = "r"}, settings);
+  };
+  CHECK_CONTAINS(told(kGraph, {.max_firings = 0}), "stopped before its turn");
+  CHECK_CONTAINS(told(kGraph, {.disabled = [](const Rule& /*rule*/) { return true; }}),
+                 "is disabled");
+  CHECK_CONTAINS(told("regraft 1\ngraph g(stage=step) {\nreturn\n}", {}),
+                 "no graph is at that stage");
+}
+
 TEST_CASE("explain suggests a misspelt rule or value") {
   CHECK_CONTAINS(error_of([] { answer("use simplify", {.rule = "cancel_nge"}); }),
                  "did you mean 'cancel_neg'?");

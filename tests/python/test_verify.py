@@ -118,6 +118,8 @@ def test_a_rule_that_cannot_be_exercised_is_unchecked(command, tmp_path):
         "regraft 1\ngraph g {\n%x = input : f32[4]\n%y = aten.neg(%x) : f32[4] {hot}\nreturn %y\n}"
     )
     assert verdicts(command("verify", "my.rules", "-", input=graph).stdout) == {"marked": "ok"}
+    all_nan = graph.replace("input", "constant [nan, nan, nan, nan]")
+    assert "no finite number" in command("verify", "my.rules", "-", input=all_nan, status=1).stdout
 
 
 @pytest.mark.parametrize("given", [(), (ROOT / "docs/examples/linear.graph", "--ranks", 3)])

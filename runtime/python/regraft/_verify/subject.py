@@ -5,6 +5,7 @@ import functools
 import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from regraft import _private
 from regraft._engine import Module, Rules
@@ -44,10 +45,8 @@ class Finding:
 
     def __add__(self, later: "Finding") -> "Finding":
         """The first proof that a rule is wrong stands, as does the first reason for no proof."""
-        stands = self.worst.wrong or (self.worst, bool(self.note)) >= (
-            later.worst,
-            bool(later.note),
-        )
+        mine, theirs = ((each.worst, bool(each.note)) for each in (self, later))
+        stands = self.worst.wrong or mine >= theirs
         return dataclasses.replace(self if stands else later, graphs=self.graphs + later.graphs)
 
 
@@ -64,34 +63,34 @@ class Subject:
 
     def counterexample(self, module: Module, setup: Setup) -> str:
         """The graph's text, after a comment with the flags that it goes wrong under."""
-        flags = [f"--ranks {setup.world}"] * (setup.world > 1) + [f"--seed {setup.seed}"] * (
-            setup.seed != 0
-        )
-        flags += [f"--size {symbol}={size}" for symbol, size in setup.sizes.items()]
+        words = []
+        if setup.world > 1:
+            words += ["--ranks", str(setup.world)]
+        if setup.seed:
+            words += ["--seed", str(setup.seed)]
+        for symbol, size in setup.sizes.items():
+            words += ["--size", f"{symbol}={size}"]
         for name, value in self.given.items():
             spelt = spell(value) if isinstance(value, bool) else str(value)
-            flags += [f"-D {shlex.quote(f'{name}={spelt}')}"] * (
-                name != "world" and spelt.isprintable()
-            )
-        return f"# Goes wrong with {' '.join(flags)}\n" * bool(flags) + module.text()
+            if name != "world" and spelt.isprintable():
+                words += ["-D", f"{name}={spelt}"]
+        return (f"# Goes wrong with {shlex.join(words)}\n" if words else "") + module.text()
 
     def rewrite(
         self, name: str, text: str | bytes, limit: int | None = None, only: Rule | None = None
     ) -> Rewritten:
         """Types come from the rules' own annotations if they can, so that those are tested too."""
-        number = only.number if only else None
+
+        def attempt(oracle: Any) -> Rewritten:
+            module = self.engine.read(name, text)
+            found, refusal = self.engine.trace(module, oracle, limit, only.number if only else None)
+            firings = [Firing(self.rules[number], graph, root) for number, graph, root in found]
+            return Rewritten(module, firings, refusal)
+
         try:
-            firings, refusal = self.engine.trace(
-                module := self.engine.read(name, text), None, limit, number
-            )
+            return attempt(None)
         except Error as error:
             if "nothing tells the type" not in str(error):
                 raise
-            oracle = functools.partial(infer_types, Types())
-            with _private.FakeTensorMode():
-                firings, refusal = self.engine.trace(
-                    module := self.engine.read(name, text), oracle, limit, number
-                )
-        return Rewritten(
-            module, [Firing(self.rules[n], graph, root) for n, graph, root in firings], refusal
-        )
+        with _private.FakeTensorMode():
+            return attempt(functools.partial(infer_types, Types()))

@@ -37,7 +37,9 @@ class Trial:
         worst = self.difference()
         if not worst.wrong:
             self._check_placements()
-            return {firing.rule.number: Finding(1, worst) for firing in self.firings}
+            idle = Finding(note=f"{self._name} gives no finite number to compare")
+            finding = Finding(1, worst) if self._gives_numbers() else idle
+            return {firing.rule.number: finding for firing in self.firings}
 
         def after(count: int) -> Difference:
             return self._compare(self._subject.rewrite(self._name, self._text, limit=count))
@@ -48,6 +50,12 @@ class Trial:
         ranks = f" on {self._setup.world} ranks" * (self._setup.world > 1)
         note = f" in {self._name}{ranks}, from firing {count} of {total}, at {firing.root}"
         return {firing.rule.number: Finding(1, after(count), note, self._excerpt(firing))}
+
+    def _gives_numbers(self) -> bool:
+        """An input counts only if the graph has nothing else to show for its work."""
+        results = [item for by_key in self._expected.values() for item in by_key.items()]
+        made = [tensor for key, tensor in results if not key.startswith("input.")]
+        return any(tensor.isfinite().any() for tensor in made or [t for _, t in results])
 
     def _check_placements(self) -> None:
         """The comparison averages a gradient that no rule does, and training would not."""
@@ -60,12 +68,12 @@ class Trial:
     def _run(self, module: Module) -> dict[str, Results]:
         """By the words that say which graph and rank they are of."""
         names = outer_graphs(module)
-        return {
-            f"in graph '{name}', " * (len(names) > 1)
-            + f"on rank {rank}, " * (self._setup.world > 1): results
-            for name in names
-            for rank, results in enumerate(run_graph(module, name, self._setup))
-        }
+        found = {}
+        for name in names:
+            graph = f"in graph '{name}', " if len(names) > 1 else ""
+            for rank, results in enumerate(run_graph(module, name, self._setup)):
+                found[graph + (f"on rank {rank}, " if self._setup.world > 1 else "")] = results
+        return found
 
     def _compare(self, rewritten: Rewritten) -> Difference:
         try:
