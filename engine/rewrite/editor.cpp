@@ -76,9 +76,10 @@ void Editor::replace(ValueId old, ValueId replacement) {
 
 /// For a replacement that an earlier edit made, when it was not yet known what it would replace.
 void Editor::inherit_tags(NodeId heir, NodeId replaced) {
+  if (!journal_.is_new(heir) || graph_.op(replaced).role != Role::call) return;
   Tags tags = graph_.tags(replaced);
   const Tags own = graph_.tags(heir);
-  if (own == tags || !journal_.is_new(heir) || graph_.op(replaced).role != Role::call) return;
+  if (own == tags) return;
   for (const Term& tag : own.entries()) tags = tags.with(Tags::name(tag), Tags::value(tag));
   graph_.set_tags(heir, tags);
 }

@@ -30,12 +30,12 @@ def compare(folder, count, repeats, with_inductor):
         ours = write(folder / "in.rules", engines.regraft_rules(rules))
         theirs = write(folder / "rules.mlir", engines.mlir_rules(rules))
         runs = {"regraft": [], "MLIR PDL": [], "Inductor": []}
-        for _ in range(repeats):  # in turns, so that the machine's noise hits both alike
+        for turn in range(repeats):  # in turns, so that the machine's noise hits all alike
             runs["regraft"].append(engines.run_regraft(folder, graph, ours))
             if driver:
                 runs["MLIR PDL"].append(engines.run_mlir(driver, mlir_graph, theirs))
-        if with_inductor:
-            runs["Inductor"].append(engines.run_inductor(nodes, rules))
+            if with_inductor and (rule_count == 3 or turn == repeats // 2):  # the other is slow
+                runs["Inductor"].append(engines.run_inductor(nodes, rules))
         for engine, results in runs.items():
             if any(result["fired"] != workload.firings(nodes) for result in results):
                 raise SystemExit(f"{engine} did not do the same work: {results[0]}")
