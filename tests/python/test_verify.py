@@ -68,6 +68,12 @@ def test_the_standard_sets_are_right(command, name):
         assert re.findall(r"^ok .*(?<!error 0)(?<!approximate)$", printed, re.MULTILINE) == []
 
 
+def test_simplify_leaves_the_sharding_rules_something_to_do(command, root):
+    rules = re.findall(r"^rule (\w+)", (root / "rules/zero3.rules").read_text(), re.MULTILINE)
+    printed = command("verify", "simplify", "zero3", *(f"--rule={rule}" for rule in rules)).stdout
+    assert verdicts(printed) == dict.fromkeys(rules, "ok")
+
+
 def test_planted_mistakes_are_caught(command, tmp_path):
     names = write_rules(tmp_path, WRONG)
     printed = command("verify", "my.rules", status=1).stdout
