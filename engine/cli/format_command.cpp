@@ -24,11 +24,12 @@ bool format_file(const std::string& path, bool check) {
   } catch (const Fault& fault) {
     throw Error(sources.diagnose(fault));
   }
-  if (!check && (path == "-" || formatted != text))
+  if (formatted == text && (check || path != "-")) return true;
+  if (!check) {
     write_file(path, sources.saved_like(text, formatted));
-  if (!check && path != "-" && formatted != text)
-    print_out(concat("formatted ", printable(path), "\n"));
-  if (!check || formatted == text) return true;
+    if (path != "-") print_out(concat("formatted ", printable(path), "\n"));
+    return true;
+  }
   const bool ended = text.ends_with('\n');
   print_out(painted_diff(unified_diff(std::string(text) + (ended ? "" : "\n"), formatted, path,
                                       path + " (formatted)")));

@@ -21,17 +21,22 @@ constexpr std::array kPythonCommands{
     std::pair("ops", "Write the declarations of a module's operators (needs PyTorch)"),
 };
 
-void add_rule_options(CLI::App& command, RuleArguments& rules) {
-  command.add_option("-r,--rules", rules.sets, "A standard set's name, or a rule or dialect file")
-      ->type_name("SET")
+/// An option that takes one value each time that it is given.
+CLI::Option* add_repeatable(CLI::App& command, const std::string& flags,
+                            const std::string& value_name, std::vector<std::string>& values,
+                            const std::string& help) {
+  return command.add_option(flags, values, help)
+      ->type_name(value_name)
       ->expected(1)
       ->take_all()
       ->allow_extra_args(false);
-  command.add_option("-D,--define", rules.definitions, "Set an option of the rule sets")
-      ->type_name("OPTION=VALUE")
-      ->expected(1)
-      ->take_all()
-      ->allow_extra_args(false)
+}
+
+void add_rule_options(CLI::App& command, RuleArguments& rules) {
+  add_repeatable(command, "-r,--rules", "SET", rules.sets,
+                 "A standard set's name, or a rule or dialect file");
+  add_repeatable(command, "-D,--define", "OPTION=VALUE", rules.definitions,
+                 "Set an option of the rule sets")
       ->check([](const std::string& text) {
         return text.find('=') == std::string::npos ? "write OPTION=VALUE, not " + text : "";
       });
@@ -40,11 +45,7 @@ void add_rule_options(CLI::App& command, RuleArguments& rules) {
 void add_job_options(CLI::App& command, JobArguments& job) {
   command.add_option("graph", job.graph, "The graph file, or - for standard input")->required();
   add_rule_options(command, job.rules);
-  command.add_option("--disable", job.disabled, "Leave a rule out")
-      ->type_name("RULE")
-      ->expected(1)
-      ->take_all()
-      ->allow_extra_args(false);
+  add_repeatable(command, "--disable", "RULE", job.disabled, "Leave a rule out");
   command.add_option("--max-firings", job.max_firings, "Stop after so many firings")
       ->type_name("N")
       ->check([](const std::string& text) {

@@ -28,14 +28,13 @@ void print_float(std::string& out, double number) {
 }
 
 void print_string(std::string& out, std::string_view text) {
-  constexpr std::string_view kDigits = "0123456789abcdef";
   out += '"';
   for (const char letter : text) {
     const auto code = static_cast<unsigned char>(letter);
     if (letter == '"' || letter == '\\') {
       out += {'\\', letter};
     } else if (code < 0x20 || code == 0x7f) {
-      out += {'\\', 'x', kDigits[code / 16], kDigits[code % 16]};
+      out += printable({&letter, 1});
     } else {
       out += letter;
     }

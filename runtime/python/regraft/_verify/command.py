@@ -1,7 +1,6 @@
 """`regraft verify`: gathers the evidence on each rule."""
 
 import argparse
-import contextlib
 import functools
 import sys
 import warnings
@@ -110,9 +109,18 @@ def _examine(
 ) -> Iterator[Finding]:
     """Each rule's finding in turn, from the given graphs, built ones and the samples."""
     subject, setup = plans[0]
-    paths = sorted((STANDARD_FOLDER / "samples").glob("*.graph"))
-    samples = functools.cache(lambda: _run_graphs(plans, [read_input(str(path)) for path in paths]))
     about_ranks = any(rule.collective for rule in subject.rules)
+
+    @functools.cache
+    def samples() -> Findings:
+        paths = sorted((STANDARD_FOLDER / "samples").glob("*.graph"))
+        try:
+            return _run_graphs(plans, [read_input(str(path)) for path in paths])
+        except Error:
+            if about_ranks:
+                raise
+            return {}  # one rule's trouble, which that rule's own verdict tells
+
     local = [rule for rule in rules if rule.edits and is_local(rule)]
     results = isolated(
         [functools.partial(check_rule, subject, rule, tries, setup.seed) for rule in local]
@@ -123,11 +131,6 @@ def _examine(
             with progress(f"rule {index + 1} of {len(rules)}: {rule.name}"):
                 result = next(results)
             finding += Finding(note=result) if isinstance(result, str) else result
-        if about_ranks:
+        if about_ranks or (rule.edits and not finding.graphs):
             finding += samples().get(rule.number, Finding())
-        elif rule.edits and not finding.graphs:
-            with contextlib.suppress(
-                Error
-            ):  # another rule's trouble, which that one's verdict tells
-                finding += samples().get(rule.number, Finding())
         yield finding
