@@ -23,6 +23,7 @@ dependencies:
   - clangxx=22.1
   - compiler-rt=22.1
   - pytest=9.1
+  - pytest-xdist=3.8
   - selenium=4.51
   - graphviz=14.1
   - ruff=0.16

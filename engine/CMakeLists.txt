@@ -12,7 +12,7 @@ find_package(nlohmann_json REQUIRED)
 regraft_library(workbench workbench regraft_rewrite nlohmann_json::nlohmann_json)
 
 # The command carries the files of the page that `view` writes, as string literals.
-foreach(name page.html page.css page.js)
+foreach(name page.html page.css page.js chart.js)
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS workbench/page/${name})
   file(READ workbench/page/${name} content)
   file(CONFIGURE OUTPUT embedded/${name}.inc CONTENT "R\"embedded(@content@)embedded\"" @ONLY)

@@ -20,7 +20,8 @@ target_compile_definitions(regraft_libtorch INTERFACE USE_DISTRIBUTED)
 target_link_libraries(regraft_libtorch INTERFACE
   ${REGRAFT_torch_LIBRARY} ${REGRAFT_torch_cpu_LIBRARY} ${REGRAFT_c10_LIBRARY})
 
-regraft_library(runtime . regraft_syntax regraft_libtorch)
+add_subdirectory(${PROJECT_SOURCE_DIR}/kernels ${PROJECT_BINARY_DIR}/kernels)
+regraft_library(runtime . regraft_syntax regraft_kernels)
 
 # The package in the build folder: the two extension modules, and links to the sources and rules.
 set(package ${PROJECT_BINARY_DIR}/python/regraft)
@@ -38,6 +39,6 @@ foreach(name engine runtime)
   set_target_properties(_${name} PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${package})
   add_dependencies(product _${name})
 endforeach()
-target_sources(_engine PRIVATE python/outline.cpp python/terms.cpp)
+target_sources(_engine PRIVATE python/outline.cpp python/planning.cpp python/terms.cpp)
 target_link_libraries(_engine PRIVATE regraft_workbench)
 target_link_libraries(_runtime PRIVATE regraft_runtime ${REGRAFT_torch_python_LIBRARY})

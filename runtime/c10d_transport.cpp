@@ -1,14 +1,28 @@
-#include <ATen/ops/empty_like.h>
-#include <ATen/ops/sum.h>
+// Collectives on one of PyTorch's process groups.
+//
+// Gloo's gather goes through a temporary buffer, and its reduce-scatter moves as many bytes as an
+// all-reduce. So on a CPU each rank sends its parts straight to where its peers want them.
+#include <torch/headeronly/version.h>
 
 #include <torch/csrc/distributed/c10d/GroupRegistry.hpp>
 #include <utility>
 #include <vector>
 
+#include "kernels/transfer.hpp"
 #include "runtime/transport.hpp"
 
 namespace regraft::runtime {
 namespace {
+
+// PyTorch renamed these, and deprecated the old names.
+#if TORCH_VERSION_MAJOR == 2 && TORCH_VERSION_MINOR < 14
+#define all_gather_single _allgather_base
+#define reduce_scatter_single _reduce_scatter_base
+#define all_to_all_single alltoall_base
+#endif
+
+/// Messages with one tag are matched in order. This one is far from those that programs choose.
+constexpr int kTag = 0x72677266;
 
 /// Gloo rejects some dtypes, such as float8, even where it only moves them.
 at::Tensor as_bytes(const at::Tensor& tensor) { return tensor.view(-1).view(at::kByte); }
@@ -19,25 +33,42 @@ Completion completion(c10::intrusive_ptr<c10d::Work> work) {
 
 class C10dTransport final : public Transport {
  public:
-  explicit C10dTransport(std::string name) : name_(std::move(name)), size_(group()->getSize()) {}
+  explicit C10dTransport(std::string name)
+      : name_(std::move(name)), size_(group()->getSize()), rank_(group()->getRank()) {}
 
   int size() const override { return size_; }
+  int rank() const override { return rank_; }
 
   Completion all_gather(const at::Tensor& out, const at::Tensor& in) override {
     at::Tensor target = as_bytes(out);
     at::Tensor source = as_bytes(in);
-    return completion(group()->all_gather_single(target, source));
+    if (!in.is_cpu()) return completion(group()->all_gather_single(target, source));
+    Completion arrive = exchange([&](int /*peer*/) { return source; },
+                                 [&](int peer) { return part(target, peer); });
+    if (const at::Tensor own = part(target, rank_); own.data_ptr() != source.data_ptr()) {
+      kernels::pack(own.view({1, -1}), source);
+    }
+    return arrive;
   }
 
-  Completion reduce_scatter(const at::Tensor& out, const at::Tensor& in) override {
-    at::Tensor target = out;
-    at::Tensor source = in;
-    if (!in.is_cpu()) return completion(group()->reduce_scatter_single(target, source));
-    // Gloo's own reduce-scatter moves as many bytes as an all-reduce. This moves half of that.
-    const at::Tensor parts = at::empty_like(in);
-    return [arrive = all_to_all(parts, in), parts, flat = out.view(-1), ranks = size_]() mutable {
+  Completion reduce_scatter(const at::Tensor& out, const at::Tensor& in, int divisor) override {
+    at::Tensor source = in.view(-1);
+    // The first part lands in the result itself, so two ranks need no other buffer.
+    const auto buffer = [&] { return in.new_empty({out.numel()}); };
+    std::vector parts{out.dtype() == in.dtype() ? out.view(-1) : buffer()};
+    Completion arrive;
+    if (in.is_cpu() && size_ > 1) {
+      while (std::ssize(parts) < size_ - 1) parts.push_back(buffer());
+      auto next = parts.begin();
+      arrive = exchange([&](int peer) { return part(source, peer); },
+                        [&](int /*peer*/) { return *next++; });
+      parts.push_back(part(source, rank_));
+    } else {
+      arrive = completion(group()->reduce_scatter_single(parts[0], source));
+    }
+    return [arrive, out, parts, divisor] {
       arrive();
-      at::sum_out(flat, parts.view({ranks, -1}), 0);
+      kernels::sum(out, parts, divisor);
     };
   }
 
@@ -59,8 +90,30 @@ class C10dTransport final : public Transport {
     return c10d::resolve_process_group(name_);
   }
 
+  at::Tensor part(const at::Tensor& flat, int rank) const {
+    const std::int64_t size = flat.numel() / size_;
+    return flat.narrow(0, rank * size, size);
+  }
+
+  /// Sends `outgoing(peer)` to each peer, and receives `incoming(peer)` from it.
+  Completion exchange(const auto& outgoing, const auto& incoming) const {
+    const auto peers = group();
+    std::vector<c10::intrusive_ptr<c10d::Work>> messages;
+    for (int step = 1; step < size_; ++step) {
+      const int from = (rank_ + size_ - step) % size_;
+      const int to = (rank_ + step) % size_;
+      std::vector target{as_bytes(incoming(from))};
+      std::vector source{as_bytes(outgoing(to))};
+      messages.push_back(peers->recv(target, from, kTag));
+      messages.push_back(peers->send(source, to, kTag));
+    }
+    return [messages = std::move(messages)] {
+      for (const auto& message : messages) message->wait();
+    };
+  }
+
   std::string name_;
-  int size_;
+  int size_, rank_;
 };
 
 }  // namespace

@@ -23,7 +23,11 @@ c10::OperatorName dispatcher_name(const std::string& op) {
 
 /// Gives a value the exact form that a boxed call needs for `type`.
 void conform(c10::IValue& value, const c10::Type& type) {
-  if (value.isNone()) return;
+  if (value.isNone()) {
+    // Where a schema has a plain Tensor that may be absent, its kernel takes an undefined one.
+    if (type.kind() == c10::TypeKind::TensorType) value = at::Tensor();
+    return;
+  }
   if (const auto* optional = type.castRaw<c10::OptionalType>()) {
     conform(value, *optional->getElementType());
   } else if (const auto* list = type.castRaw<c10::ListType>(); list != nullptr && value.isList()) {

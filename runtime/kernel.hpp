@@ -10,6 +10,7 @@
 
 #include "ir/operator.hpp"
 #include "runtime/collectives.hpp"
+#include "runtime/endpoint.hpp"
 
 namespace regraft::runtime {
 
@@ -17,6 +18,7 @@ using Stack = std::vector<c10::IValue>;
 
 /// The state of one run of one phase.
 struct Context {
+  Endpoint& endpoint;
   Collectives collectives;
   /// Set by the first device guard. It returns the caller to its device, after an exception too.
   c10::OptionalDeviceGuard device{};

@@ -8,10 +8,11 @@ namespace {
 class LocalTransport final : public Transport {
  public:
   int size() const override { return 1; }
+  int rank() const override { return 0; }
   Completion all_gather(const at::Tensor& out, const at::Tensor& in) override {
     return copy(out, in);
   }
-  Completion reduce_scatter(const at::Tensor& out, const at::Tensor& in) override {
+  Completion reduce_scatter(const at::Tensor& out, const at::Tensor& in, int /*divisor*/) override {
     return copy(out, in);
   }
   Completion all_to_all(const at::Tensor& out, const at::Tensor& in) override {
@@ -23,7 +24,7 @@ class LocalTransport final : public Transport {
 
  private:
   static Completion copy(const at::Tensor& out, const at::Tensor& in) {
-    out.copy_(in);
+    if (out.data_ptr() != in.data_ptr()) out.view(-1).copy_(in.view(-1));
     return [] {};
   }
 };

@@ -63,8 +63,10 @@ class Lowering {
     for (const ValueId value : saved) {
       if (backward) routine.inputs.push_back(destination(value, false));
     }
+    std::size_t position = 0;
     for (const NodeId node : graph_.nodes()) {
-      if (graph_.in_backward(node) == backward) add(routine, node);
+      if (graph_.in_backward(node) == backward) add(routine, node, position);
+      ++position;
     }
     for (const ValueId value : saved) {
       if (!backward) routine.outputs.push_back(operand(value));
@@ -74,7 +76,7 @@ class Lowering {
   }
 
  private:
-  void add(Routine& routine, NodeId node) const {
+  void add(Routine& routine, NodeId node, std::size_t position) const {
     switch (graph_.op(node).role) {
       case Role::param:
       case Role::input: routine.inputs.push_back(destination(graph_.result(node), true)); break;
@@ -85,14 +87,18 @@ class Lowering {
       }
       case Role::grad: routine.outputs.push_back(operand(graph_.argument(node, 1))); break;
       case Role::boundary: break;
-      default: routine.instructions.push_back(instruction(node));
+      default: routine.instructions.push_back(instruction(node, position));
     }
   }
 
-  Instruction instruction(NodeId node) const {
+  Instruction instruction(NodeId node, std::size_t position) const {
     const Operator& op = graph_.op(node);
-    Instruction made{
-        .kernel = kernel(node), .variadic = op.variadic(), .text = print(graph_, node)};
+    Instruction made{.kernel = kernel(node),
+                     .variadic = op.variadic(),
+                     .keeps_spares = op.name.starts_with("comm.") || op.traits.view,
+                     .waits = op.traits.waits,
+                     .position = position,
+                     .text = print(graph_, node)};
     for (const Term& argument : graph_.arguments(node)) {
       if (op.role == Role::call && !argument.is<GraphName>())
         made.operands.push_back(operand(argument));
@@ -157,14 +163,27 @@ class Lowering {
   ProgramOptions options_;
 };
 
-Stack run(const Routine& routine, Stack inputs, Transport& transport, Streams& streams) {
+/// A message that was left under way would be taken for one of the next step.
+void abandon(Context& context) try {
+  context.endpoint.gathered.clear();
+  context.collectives.wait_for_all();
+} catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the first error is the cause
+}
+
+Stack run(const Routine& routine, Stack inputs, Endpoint& endpoint, Streams& streams,
+          NodeTimer* timer) {
   // The graph already holds its backward and its casts.
   const c10::AutoGradMode no_autograd(false);
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
-  Context context{{transport, streams}};
-  Stack outputs = routine.run(context, std::move(inputs));
-  context.collectives.wait_for_all();  // for what forward started on behalf of backward
-  return outputs;
+  Context context{endpoint, Collectives(streams)};
+  try {
+    Stack outputs = routine.run(context, std::move(inputs), timer);
+    context.collectives.wait_for_all();  // for what forward started on behalf of backward
+    return outputs;
+  } catch (...) {
+    abandon(context);
+    throw;
+  }
 }
 
 }  // namespace
@@ -177,12 +196,14 @@ Program::Program(const Module& module, const Graph& graph, ProgramOptions option
   for (const ValueId value : saved) saved_.emplace_back(graph.name(value));
 }
 
-Program::Values Program::forward(Values inputs, Transport& transport, Streams& streams) const {
-  return run(*forward_, std::move(inputs), transport, streams);
+Program::Values Program::forward(Values inputs, Endpoint& endpoint, Streams& streams,
+                                 NodeTimer* timer) const {
+  return run(*forward_, std::move(inputs), endpoint, streams, timer);
 }
 
-Program::Values Program::backward(Values inputs, Transport& transport, Streams& streams) const {
-  return run(*backward_, std::move(inputs), transport, streams);
+Program::Values Program::backward(Values inputs, Endpoint& endpoint, Streams& streams,
+                                  NodeTimer* timer) const {
+  return run(*backward_, std::move(inputs), endpoint, streams, timer);
 }
 
 }  // namespace regraft::runtime

@@ -9,8 +9,9 @@
 #include <vector>
 
 #include "ir/module.hpp"
+#include "runtime/endpoint.hpp"
+#include "runtime/node_timer.hpp"
 #include "runtime/streams.hpp"
-#include "runtime/transport.hpp"
 
 namespace regraft::runtime {
 
@@ -31,11 +32,13 @@ class Program {
 
   /// Takes the parameters and the inputs of forward in the graph's order. Gives the outputs, and
   /// then the values that backward needs.
-  Values forward(Values inputs, Transport& transport, Streams& streams) const;
+  Values forward(Values inputs, Endpoint& endpoint, Streams& streams,
+                 NodeTimer* timer = nullptr) const;
 
   /// Takes those saved values and then the inputs of backward. Gives the gradients in the order of
   /// the `grad` lines. Pass the only reference to a value, and it is freed at its last use.
-  Values backward(Values inputs, Transport& transport, Streams& streams) const;
+  Values backward(Values inputs, Endpoint& endpoint, Streams& streams,
+                  NodeTimer* timer = nullptr) const;
 
   /// The names of the saved values.
   const std::vector<std::string>& saved() const { return saved_; }

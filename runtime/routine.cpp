@@ -1,6 +1,7 @@
 #include "runtime/routine.hpp"
 
 #include <ATen/core/jit_type.h>
+#include <ATen/record_function.h>
 
 #include <utility>
 
@@ -49,6 +50,7 @@ void store(Stack& values, const std::vector<Destination>& destinations, Stack& r
 }
 
 void execute(const Instruction& instruction, Context& context, Stack& stack) try {
+  RECORD_USER_SCOPE(instruction.text.c_str());
   instruction.kernel(context, stack);
 } catch (c10::Error& error) {
   error.add_context("while running " + instruction.text);
@@ -59,17 +61,20 @@ void execute(const Instruction& instruction, Context& context, Stack& stack) try
 
 }  // namespace
 
-Stack Routine::run(Context& context, Stack arguments) const {
+Stack Routine::run(Context& context, Stack arguments, NodeTimer* timer) const {
   Stack file(registers);
   store(arguments, inputs, file, "the call");
   for (const Register unused : unread) file[unused] = {};
   Stack stack;
   for (const Instruction& instruction : instructions) {
+    if (timer != nullptr) timer->start(instruction.waits);
+    if (!instruction.keeps_spares) context.collectives.spares().drop();
     for (const Operand& operand : instruction.operands) stack.push_back(load(operand, file));
     execute(instruction, context, stack);
     if (instruction.variadic) flatten(stack);
     store(stack, instruction.results, file, instruction.text);
     for (const Register finished : instruction.dead) file[finished] = {};
+    if (timer != nullptr) timer->stop(instruction.position);
   }
   for (const Operand& output : outputs) stack.push_back(load(output, file));
   return stack;

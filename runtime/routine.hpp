@@ -8,6 +8,7 @@
 
 #include "ir/term.hpp"
 #include "runtime/kernel.hpp"
+#include "runtime/node_timer.hpp"
 
 namespace regraft::runtime {
 
@@ -35,7 +36,12 @@ struct Instruction {
   bool variadic = false;
   /// The registers that nothing reads afterwards.
   std::vector<Register> dead = {};
-  /// The node's line, for errors.
+  /// It allocates only through the spare buffers, if at all, so they may outlast it.
+  bool keeps_spares = false;
+  bool waits = false;
+  /// The node's number in its graph's order.
+  std::size_t position = 0;
+  /// The node's line, for errors and for PyTorch's profiler.
   std::string text = {};
 };
 
@@ -47,7 +53,8 @@ struct Routine {
   std::vector<Instruction> instructions;
   std::vector<Operand> outputs;
 
-  Stack run(Context& context, Stack arguments) const;
+  /// With a timer, it measures each instruction.
+  Stack run(Context& context, Stack arguments, NodeTimer* timer = nullptr) const;
 };
 
 }  // namespace regraft::runtime

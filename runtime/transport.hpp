@@ -21,10 +21,11 @@ class Transport {
   virtual ~Transport() = default;
 
   virtual int size() const = 0;
-  /// `out` is `size()` times as large as `in`.
+  virtual int rank() const = 0;
+  /// `out` is `size()` times as large as `in`, which may be this rank's part of it.
   virtual Completion all_gather(const at::Tensor& out, const at::Tensor& in) = 0;
-  /// `in` is `size()` times as large as `out`.
-  virtual Completion reduce_scatter(const at::Tensor& out, const at::Tensor& in) = 0;
+  /// `in` is `size()` times as large as `out`, which takes the sum over `divisor` in its own dtype.
+  virtual Completion reduce_scatter(const at::Tensor& out, const at::Tensor& in, int divisor) = 0;
   virtual Completion all_reduce(const at::Tensor& in_place) = 0;
   virtual Completion all_to_all(const at::Tensor& out, const at::Tensor& in) = 0;
 };

@@ -21,6 +21,9 @@ struct JobArguments {
   RuleArguments rules;
   std::vector<std::string> disabled;
   std::optional<std::size_t> max_firings;
+  /// Each is SYMBOL=N.
+  std::vector<std::string> sizes;
+  std::string profile;
 };
 
 struct RewriteArguments {
@@ -46,6 +49,11 @@ struct ViewArguments {
   std::string output;
 };
 
+struct PlanArguments {
+  JobArguments job;
+  std::string json, trace;
+};
+
 struct TestArguments {
   std::vector<std::string> paths{"."};
   std::string filter, junit;
@@ -61,6 +69,7 @@ void rewrite_command(const RewriteArguments& arguments);
 bool check_command(const CheckArguments& arguments);
 void explain_command(const ExplainArguments& arguments);
 void view_command(const ViewArguments& arguments);
+void plan_command(const PlanArguments& arguments);
 bool test_command(const TestArguments& arguments);
 bool format_command(const FormatArguments& arguments);
 

@@ -1,10 +1,11 @@
-// `explain` and `view`, which rewrite a graph only to tell what happened to it.
+// `explain`, `view` and `plan`, which rewrite a graph only to tell what happened to it.
 #include "cli/commands.hpp"
 #include "cli/job.hpp"
 #include "cli/system.hpp"
 #include "workbench/dot.hpp"
 #include "workbench/explain.hpp"
 #include "workbench/page.hpp"
+#include "workbench/plan_formats.hpp"
 
 namespace regraft::cli {
 
@@ -32,6 +33,19 @@ void view_command(const ViewArguments& arguments) {
   }
   progress.clear();
   write_file(arguments.output, std::move(text));
+}
+
+void plan_command(const PlanArguments& arguments) {
+  Progress progress;
+  Job job(arguments.job, progress);
+  rewrite(job.module, *job.rules, job.settings);
+  const Plan plan = make_plan(job.module, *job.rules, job.settings.conditions);
+  progress.clear();
+  std::vector<Output> outputs;
+  if (!arguments.json.empty()) outputs.emplace_back(arguments.json, to_json(plan));
+  if (!arguments.trace.empty()) outputs.emplace_back(arguments.trace, to_trace(plan));
+  if (arguments.json != "-" && arguments.trace != "-") outputs.emplace_back("-", to_table(plan));
+  for (Output& output : outputs) output.publish();
 }
 
 }  // namespace regraft::cli

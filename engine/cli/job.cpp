@@ -4,7 +4,9 @@
 #include <set>
 
 #include "cli/system.hpp"
+#include "ir/text.hpp"
 #include "syntax/graph_reader.hpp"
+#include "workbench/profile.hpp"
 
 namespace regraft::cli {
 namespace {
@@ -48,7 +50,18 @@ std::shared_ptr<const RuleSet> load(const RuleArguments& arguments, const Source
 Job::Job(const JobArguments& arguments, Progress& progress) {
   Sources sources;  // the graph does not point into its text, which is a fifth of the memory
   const Where text = read_input(sources, arguments.graph);
-  rules = load(arguments.rules, sources, {&text, 1});
+  Conditions& conditions = settings.conditions;
+  if (!arguments.profile.empty())
+    conditions.profile = read_profile(sources, read_input(sources, arguments.profile));
+  for (const std::string& size : arguments.sizes) {
+    const std::size_t sign = size.find('=');
+    conditions.sizes[size.substr(0, sign)] = std::stoll(size.substr(sign + 1));
+  }
+  RuleArguments given{arguments.rules.sets, {}};
+  for (const auto& [name, value] : conditions.profile.hardware)
+    given.definitions.push_back(concat(name, "=", value));
+  std::ranges::copy(arguments.rules.definitions, std::back_inserter(given.definitions));
+  rules = load(given, sources, {&text, 1});
   settings.disabled = named_rules(*rules, arguments.disabled);
   settings.max_firings = arguments.max_firings.value_or(settings.max_firings);
   progress.show("reading the graph");

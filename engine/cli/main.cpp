@@ -45,6 +45,20 @@ void add_rule_options(CLI::App& command, RuleArguments& rules) {
 void add_job_options(CLI::App& command, JobArguments& job) {
   command.add_option("graph", job.graph, "The graph file, or - for standard input")->required();
   add_rule_options(command, job.rules);
+  add_repeatable(command, "--size", "SYMBOL=N", job.sizes,
+                 "The number that memory and time are reckoned with")
+      ->check([](const std::string& text) {
+        constexpr std::size_t kMostDigits = 18;
+        const std::size_t digits = text.size() - 1 - text.find('=');
+        const bool fine = text.find('=') != std::string::npos &&
+                          text.find_last_not_of("0123456789") == text.find('=') && digits > 0 &&
+                          digits <= kMostDigits;
+        return fine ? "" : "write a symbol and a whole number, as in s0=512, not " + text;
+      });
+  command
+      .add_option("--profile", job.profile,
+                  "Take the hardware and the operators' times from a profile")
+      ->type_name("FILE");
   add_repeatable(command, "--disable", "RULE", job.disabled, "Leave a rule out");
   command.add_option("--max-firings", job.max_firings, "Stop after so many firings")
       ->type_name("N")
@@ -75,6 +89,7 @@ class CommandLine {
     add_test();
     add_explain();
     add_view();
+    add_plan();
     for (const auto& [name, summary] : kPythonCommands) app_.add_subcommand(name, summary);
   }
 
@@ -174,6 +189,19 @@ class CommandLine {
     command.callback([this] { view_command(view_); });
   }
 
+  void add_plan() {
+    CLI::App& command = add("plan", "Predict a step's memory and time",
+                            "step.graph -r zero3 -r schedule -D world=8 -D memory_budget=40GiB");
+    add_job_options(command, plan_.job);
+    command.add_option("--json", plan_.json, "Write the figures as JSON, or with - print them")
+        ->type_name("FILE")
+        ->check(refuse_sources);
+    command.add_option("--trace", plan_.trace, "Write the timeline as a trace for Perfetto")
+        ->type_name("FILE")
+        ->check(refuse_sources);
+    command.callback([this] { plan_command(plan_); });
+  }
+
   CLI::App app_{"Rewrites graphs with rules that it reads at run time.", "regraft"};
   RewriteArguments rewrite_;
   CheckArguments check_;
@@ -181,6 +209,7 @@ class CommandLine {
   TestArguments test_;
   ExplainArguments explain_;
   ViewArguments view_;
+  PlanArguments plan_;
   bool passed_ = true;
 };
 

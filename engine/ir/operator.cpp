@@ -46,6 +46,8 @@ std::span<const TraitFlag> trait_flags() {
       {"waits", &Traits::waits},
       {"collective", &Traits::collective},
       {"releases", &Traits::releases},
+      {"buffered", &Traits::buffered},
+      {"persists", &Traits::persists},
   });
   return kFlags;
 }

@@ -54,6 +54,10 @@ struct Traits {
   bool collective = false;
   /// It frees the storage of its argument.
   bool releases = false;
+  /// It copies its arguments as it starts, so their memory may go before its wait.
+  bool buffered = false;
+  /// Its results may be kept from one step to the next, so they take memory all the time.
+  bool persists = false;
   /// The classes of hidden state that it changes, and those that it only reads.
   std::vector<std::string> effects = {};
   std::vector<std::string> reads = {};

@@ -56,6 +56,28 @@ std::optional<std::int64_t> Size::constant() const {
   return std::nullopt;
 }
 
+std::optional<std::int64_t> Size::evaluate(const SymbolValues& values) const {
+  const auto number = [&values](const Factor& factor) -> std::optional<std::int64_t> {
+    if (!factor.arguments) return values(factor.text);
+    const auto a = factor.arguments->front().evaluate(values);
+    const auto b = factor.arguments->back().evaluate(values);
+    if (!a || !b) return std::nullopt;
+    const auto result = call(factor.text.substr(0, factor.text.find('(')), Size(*a), Size(*b));
+    return result ? result->constant() : std::nullopt;
+  };
+  std::int64_t sum = 0;
+  for (const auto& [product, coefficient] : coefficients_) {
+    std::int64_t term = coefficient;
+    for (const Factor& factor : product) {
+      const auto known = number(factor);
+      if (!known) return std::nullopt;
+      term = times(term, *known);
+    }
+    require_no_overflow(__builtin_add_overflow(sum, term, &sum));
+  }
+  return sum;
+}
+
 bool Size::provably_nonnegative() const {
   return std::ranges::all_of(coefficients_, [](const auto& term) {
     return term.second > 0 && std::ranges::all_of(term.first, &Factor::nonnegative);
@@ -85,7 +107,8 @@ Size Size::opaque(std::string_view function, const Size& a, const Size& b, bool 
   std::string text = concat(function, "(", a.text(), ", ", b.text(), ")");
   require_small(text.size() <= kLongestFactor);
   Size size;
-  size.add({{std::move(text), nonnegative}}, 1);
+  size.add({{std::move(text), nonnegative, std::make_shared<std::vector<Size>>(std::vector{a, b})}},
+           1);
   return size;
 }
 

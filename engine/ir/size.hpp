@@ -6,7 +6,9 @@
 
 #include <compare>
 #include <cstdint>
+#include <functional>
 #include <map>
+#include <memory>
 #include <optional>
 #include <stdexcept>
 #include <string>
@@ -20,6 +22,9 @@ struct ArithmeticError : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
+/// Gives the number that a symbol stands for, if that is known.
+using SymbolValues = std::function<std::optional<std::int64_t>(const std::string&)>;
+
 class Size {
  public:
   explicit Size(std::int64_t constant = 0);
@@ -28,6 +33,7 @@ class Size {
   static std::optional<Size> call(std::string_view function, const Size& a, const Size& b);
 
   std::optional<std::int64_t> constant() const;
+  std::optional<std::int64_t> evaluate(const SymbolValues& values) const;
   bool provably_nonnegative() const;
   std::string text() const;
 
@@ -45,7 +51,11 @@ class Size {
   struct Factor {
     std::string text;
     bool nonnegative;
-    friend auto operator<=>(const Factor&, const Factor&) = default;
+    /// The two arguments of an opaque factor, whose text starts with its function.
+    std::shared_ptr<const std::vector<Size>> arguments = {};
+
+    auto operator<=>(const Factor& other) const { return text <=> other.text; }
+    bool operator==(const Factor& other) const { return text == other.text; }
   };
   /// Sorted. The empty product is the constant term.
   using Product = std::vector<Factor>;

@@ -60,6 +60,18 @@ std::string printable(std::string_view text) {
   return out;
 }
 
+std::string size_text(std::int64_t bytes) {
+  std::int64_t unit = std::int64_t{1} << 40;
+  for (const std::string_view name : {"TiB", "GiB", "MiB", "KiB"}) {
+    if (bytes >= unit) {
+      const std::int64_t tenths = (bytes / unit * 10) + (((bytes % unit * 10) + unit - 1) / unit);
+      return concat(tenths / 10, ".", tenths % 10, name);
+    }
+    unit /= 1024;
+  }
+  return concat(bytes);
+}
+
 std::string counted(std::size_t count, std::string_view noun) {
   return concat(count, " ", noun, count == 1 ? "" : "s");
 }

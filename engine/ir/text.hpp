@@ -3,6 +3,7 @@
 
 #include <concepts>
 #include <cstddef>
+#include <cstdint>
 #include <functional>
 #include <span>
 #include <string>
@@ -44,6 +45,9 @@ std::string printable(std::string_view text);
 
 /// "1 result", "2 results".
 std::string counted(std::size_t count, std::string_view noun);
+
+/// "371.3MiB": rounded up, so that it can be given back as a budget.
+std::string size_text(std::int64_t bytes);
 
 /// "did you mean 'x'?" for the candidate nearest to `name`, or nothing if none is near.
 std::string suggest(std::string_view name, std::span<const std::string> candidates);

@@ -8,7 +8,8 @@ namespace regraft {
 namespace {
 
 auto families() {
-  return std::array{arithmetic_builtins(), list_builtins(), type_builtins(), graph_builtins()};
+  return std::array{arithmetic_builtins(), list_builtins(), type_builtins(), graph_builtins(),
+                    usage_builtins()};
 }
 
 }  // namespace
@@ -66,7 +67,8 @@ std::vector<std::string> builtin_names() {
 
 bool inspects_graph(const Builtin& builtin) {
   const auto same = [&builtin](const Builtin& other) { return &other == &builtin; };
-  return std::ranges::any_of(graph_builtins(), same) || builtin.name.ends_with("strides") ||
+  return std::ranges::any_of(graph_builtins(), same) ||
+         std::ranges::any_of(usage_builtins(), same) || builtin.name.ends_with("strides") ||
          builtin.name == "contiguous" || builtin.name == "text";
 }
 

@@ -15,8 +15,10 @@
 
 namespace regraft {
 
+class Forecast;
 class Storage;
 class Twins;
+class Usage;
 
 /// What a rule has relied on, beyond the nodes that its patterns matched.
 struct Observations {
@@ -24,6 +26,8 @@ struct Observations {
   std::vector<ValueId> sizes;
   /// The nodes whose results it takes to be what they computed.
   std::vector<NodeId> nodes;
+  /// The last function whose answer followed from this rank's own sizes, if there was one.
+  std::string_view local;
 };
 
 /// What a function may look at. The pointers are null only where the graph has no values.
@@ -33,6 +37,8 @@ struct Scene {
   const Module* module = nullptr;
   Storage* storage = nullptr;
   Twins* twins = nullptr;
+  Usage* usage = nullptr;
+  Forecast* forecast = nullptr;
   /// A list of sizes, or unknown.
   std::function<Term(ValueId)> strides = {};
   Observations* observations = nullptr;
@@ -84,6 +90,7 @@ std::span<const Builtin> arithmetic_builtins();
 std::span<const Builtin> list_builtins();
 std::span<const Builtin> type_builtins();
 std::span<const Builtin> graph_builtins();
+std::span<const Builtin> usage_builtins();
 
 /// The function of that name and arity, else one of that name, else null.
 const Builtin* find_builtin(std::string_view name, std::size_t arity);

@@ -1,6 +1,7 @@
 // Functions that look around the graph. Every list that they give is in execution order.
 #include <algorithm>
 #include <array>
+#include <set>
 
 #include "analysis/order.hpp"
 #include "analysis/storage.hpp"
@@ -118,6 +119,59 @@ Term nested_operators(const Call& call) {
   return names;
 }
 
+/// The listed nodes and the calls that `neighbours` leads to from them, as far as they lie
+/// `within`.
+Term closure(const Call& call, const auto& within, const auto& neighbours) {
+  const Graph& graph = call.graph();
+  const auto in_order = [&graph](NodeId a, NodeId b) { return graph.precedes(a, b); };
+  std::set<NodeId, decltype(in_order)> found(in_order);
+  std::vector<NodeId> pending;
+  const auto reach = [&](NodeId node) {
+    if (graph.op(node).role == Role::call && within(node) && found.insert(node).second)
+      pending.push_back(node);
+  };
+  for (const Term& item : call.list(0)) {
+    const NodeId node = node_of(graph, item);
+    if (!node) throw Misuse("a list of nodes", call[0], graph);
+    if (!graph.erased(node)) reach(node);
+  }
+  while (!pending.empty()) {
+    const NodeId node = pending.back();
+    pending.pop_back();
+    neighbours(node, reach);
+  }
+  return list_of(found |
+                 std::views::transform([&graph](NodeId node) { return handle(graph, node); }));
+}
+
+Term sources(const Call& call) {
+  const Graph& graph = call.graph();
+  const auto within = [&graph, since = call.node(1)](NodeId node) {
+    return !graph.precedes(node, since);
+  };
+  return closure(call, within, [&graph](NodeId node, const auto& reach) {
+    for (const UseId use : graph.operands(node)) reach(graph.definition(graph.value(use)));
+  });
+}
+
+Term dependents(const Call& call) {
+  const Graph& graph = call.graph();
+  const auto within = [&graph, until = call.node(1)](NodeId node) {
+    return !graph.precedes(until, node);
+  };
+  return closure(call, within, [&graph](NodeId node, const auto& reach) {
+    for (const ValueId result : graph.results(node)) {
+      for (const UseId use : graph.uses(result)) reach(graph.user(use));
+    }
+  });
+}
+
+Term has_trait(const Call& call) {
+  const auto flag = std::ranges::find(trait_flags(), call.text(1), &TraitFlag::name);
+  if (flag == trait_flags().end()) throw Misuse("the name of a trait", call[1], call.graph());
+  return op(call).traits.*flag->member;
+}
+
 constexpr std::array kBuiltins = std::to_array<Builtin>({
     {"twin", {kNode}, kNode | kNone, twin},
     {"operators", {kWord}, kList, nested_operators},
@@ -161,6 +215,10 @@ constexpr std::array kBuiltins = std::to_array<Builtin>({
      {kNode},
      kNode,
      [](const Call& c) { return neighbour(c, c.graph().previous(c.node(0))); }},
+    {"boundary", {}, kNode, [](const Call& c) { return neighbour(c, c.graph().boundary()); }},
+    {"sources", {kList, kNode}, kList, sources},
+    {"dependents", {kList, kNode}, kList, dependents},
+    {"has_trait", {kNode, kText}, kTruth, has_trait},
     {"between", {kNode, kNode}, kList, nodes_between},
     {"depends_on",
      {kNode, kNode},

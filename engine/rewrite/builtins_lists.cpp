@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <array>
 
+#include "ir/text.hpp"
 #include "rewrite/builtins.hpp"
 
 namespace regraft {
@@ -89,6 +90,12 @@ Term contains(const Call& call) {
   return result;
 }
 
+Term size_in_units(const Call& call) {
+  if (call[0].is<Size>()) return Unknown();
+  if (!call[0].is<std::int64_t>()) throw Misuse("an integer", call[0], call.graph());
+  return size_text(call[0].as<std::int64_t>());
+}
+
 constexpr std::array kBuiltins = std::to_array<Builtin>({
     {"[]", {kList | kNode, kNumeric}, kAny, index},
     {"[:]", {kList, kNumeric | kNone, kNumeric | kNone}, kList, slice},
@@ -113,6 +120,7 @@ constexpr std::array kBuiltins = std::to_array<Builtin>({
      {kText, kText},
      kTruth,
      [](const Call& c) { return Term(fnmatch(c.text(1).c_str(), c.text(0).c_str(), 0) == 0); }},
+    {"size_text", {kNumber}, kText, size_in_units},
     {"text",
      {kAny},
      kText,

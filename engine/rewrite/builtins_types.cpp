@@ -92,6 +92,8 @@ Term parameters(const Call& call) {
 }
 
 Term contiguous(const Call& call) {
+  // In a cost formula, a type stands for each value.
+  if (const auto* type = call[0].get<TensorType>()) return type->strides.is<None>();
   const auto given = call[0].is<ValueId>() ? layout(call, call.value(0)) : std::nullopt;
   if (!given) return Unknown();
   return same_strides(given->shape, given->strides, contiguous_strides(given->shape));

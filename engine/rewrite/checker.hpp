@@ -32,10 +32,11 @@ class Checker {
   Code query(const ast::Expr& expr, Sort wanted = sort::kAny);
   /// Appends the steps that match `slot` against the pattern, and binds its new variables.
   void match(const ast::Expr& expr, Slot slot, std::vector<Step>& steps);
-  /// Appends a `let` or an `each` step, and the pattern that its value must match.
+  /// Appends a `let` step or one that tries several items, and the pattern that its value must
+  /// match.
   void binding(Step::Form form, const ast::Expr& pattern, const ast::Expr& value,
                std::vector<Step>& steps);
-  void clauses(const std::vector<ast::Clause>& all, std::vector<Step>& steps);
+  void clauses(std::span<const ast::Clause> all, std::vector<Step>& steps);
   /// Matches the pattern's body, and gives the slots of its parameters.
   std::vector<Slot> expand(const NamedPattern& pattern, Slot slot, std::vector<Step>& steps);
 

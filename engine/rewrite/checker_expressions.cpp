@@ -199,7 +199,9 @@ std::optional<Code> Checker::find_name(Where name) {
                 .text = name};
   }
   if (const auto option = scope_->options.find(name); option != scope_->options.end()) {
-    return constant(name, option->second);
+    Code code = constant(name, option->second.value);
+    if (option->second.mixed) code.sort = sort::kAny;
+    return code;
   }
   if (environment_.dialects.find_word(name) != nullptr)
     return constant(name, Word{std::string(name)});
@@ -297,10 +299,21 @@ Code Checker::check_search(const ast::Expr& expr) {
   } else {
     code.form = Code::Form::comprehension;
     code.sort = sort::kList;
-    binding(Step::Form::each, expr.children[1], expr.children[2], code.steps);
-    code.steps.push_back(
-        {.form = Step::Form::where, .code = query(expr.children[3], sort::kTruth)});
+    const Step::Form source = expr.value.is<None>()          ? Step::Form::each
+                              : expr.value == Term("before") ? Step::Form::before
+                                                             : Step::Form::after;
+    binding(source, expr.children[1], expr.children[2], code.steps);
+    Code filter = query(expr.children[3], sort::kTruth);
+    code.steps.push_back({.form = Step::Form::where, .code = std::move(filter)});
     code.operands.push_back(check(expr.children[0]));
+    if (expr.children.size() > 4) {
+      code.steps.front().in_order = true;
+      code.slot = reserve(1, sort::kList);
+      variables_.push_back({"taken", code.slot, false});
+      code.operands.push_back(query(expr.children[4], sort::kTruth));
+      code.value = variables_.back().used;
+      variables_.pop_back();
+    }
   }
   leave(outer);
   return code;

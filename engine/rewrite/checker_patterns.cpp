@@ -14,8 +14,10 @@ using Form = ast::Expr::Form;
 constexpr std::size_t kMostParts = 1000;
 
 bool is_operator_call(const ast::Expr& expr) {
-  return expr.form == Form::call && (expr.where.find('.') != Where::npos || expr.where == "param" ||
-                                     expr.where == "input" || expr.where == "constant");
+  return expr.form == Form::call &&
+         (expr.where.find('.') != Where::npos || expr.where == "param" || expr.where == "input" ||
+          expr.where == "constant" || expr.where == "return" || expr.where == "backward" ||
+          (expr.where == "grad" && expr.children.size() == 2));
 }
 
 bool ends_open(const ast::Expr& expr) {
@@ -31,8 +33,10 @@ bool ends_open(const ast::Expr& expr) {
 
 void Checker::binding(Step::Form form, const ast::Expr& pattern, const ast::Expr& value,
                       std::vector<Step>& steps) {
-  const bool each = form == Step::Form::each;
-  Code code = query(value, each ? sort::kList : sort::kAny);
+  const bool each = form != Step::Form::let;
+  Code code = query(value, !each                      ? sort::kAny
+                           : form == Step::Form::each ? sort::kList
+                                                      : sort::kNode);
   const Slot slot = reserve(1, each ? sort::kAny : code.sort);
   steps.push_back({.form = form, .slot = slot, .code = std::move(code)});
   // `for u in …` always brings a new variable, even where the name means something outside.
@@ -43,10 +47,13 @@ void Checker::binding(Step::Form form, const ast::Expr& pattern, const ast::Expr
   }
 }
 
-void Checker::clauses(const std::vector<ast::Clause>& all, std::vector<Step>& steps) {
+void Checker::clauses(std::span<const ast::Clause> all, std::vector<Step>& steps) {
   for (const ast::Clause& clause : all) {
     if (clause.form == ast::Clause::Form::where) {
       steps.push_back({.form = Step::Form::where, .code = query(clause.value, sort::kTruth)});
+    } else if (clause.form == ast::Clause::Form::order) {
+      throw Fault(clause.value.text,
+                  "'order by' belongs in a rule that says 'once', and only once");
     } else {
       const auto form = clause.form == ast::Clause::Form::let ? Step::Form::let : Step::Form::each;
       binding(form, clause.pattern, clause.value, steps);

@@ -136,7 +136,17 @@ Rule check_rule(const ast::Rule& syntax, Stage stage, const Environment& environ
   checker.match(syntax.pattern, checker.reserve(1, sort::kNode), rule.steps);
   check_root(rule.steps, syntax.pattern.where, false);
   if (!rule.steps.empty()) rule.root_result = rule.steps[0].result;
-  checker.clauses(syntax.clauses, rule.steps);
+  std::span<const ast::Clause> clauses = syntax.clauses;
+  const auto order = std::ranges::find(clauses, ast::Clause::Form::order, &ast::Clause::form);
+  if (rule.once && order != clauses.end()) {
+    checker.clauses({clauses.begin(), order}, rule.steps);
+    Code key = checker.query(order->value, sort::kNumber);
+    rule.order = rule.steps.size();
+    rule.steps.push_back(
+        {.form = Step::Form::let, .slot = checker.reserve(), .code = std::move(key)});
+    clauses = {order + 1, clauses.end()};
+  }
+  checker.clauses(clauses, rule.steps);
   for (const ast::Action& action : syntax.actions) {
     if (stage == Stage::layout && action.verb != Verb::tag && action.verb != Verb::error) {
       throw Fault(action.where, "a layout rule can only 'tag' a parameter or raise an 'error'");
@@ -170,22 +180,23 @@ void check_pattern(const NamedPattern& pattern, const Environment& environment) 
 void check_type_rule(const ast::TypeRule& syntax, const Operator& op,
                      const Environment& environment, TypeRule& rule) {
   const auto add = [&](const std::optional<ast::Expr>& part, std::optional<Code>& code, Sort wanted,
-                       std::string_view extra) {
+                       std::initializer_list<std::string_view> extras) {
     if (!part) return;
     if (code) throw Fault(part->where, concat("this is already described for ", op.name));
     Checker checker(environment);
     for (const Parameter& parameter : op.parameters)
       checker.bind(parameter.name, checker.reserve());
-    const Slot slot = checker.reserve();
-    if (!extra.empty()) checker.bind(extra, slot);
+    for (const std::string_view extra : extras) checker.bind(extra, checker.reserve());
     code = checker.query(*part, wanted);
     rule.frame_size = std::max(rule.frame_size, checker.frame_size());
-    rule.inspects = rule.inspects || (extra.empty() && checker.inspects());
+    rule.inspects = rule.inspects || (extras.size() == 0 && checker.inspects());
   };
-  add(syntax.condition, rule.condition, sort::kTruth, "");
-  add(syntax.type, rule.type, sort::kWord | sort::kList | sort::kNone, "");
-  add(syntax.strides, rule.strides, sort::kList, "result");
-  add(syntax.region, rule.region, sort::kList, "part");
+  add(syntax.condition, rule.condition, sort::kTruth, {});
+  add(syntax.type, rule.type, sort::kWord | sort::kList | sort::kNone, {});
+  add(syntax.strides, rule.strides, sort::kList, {"result"});
+  add(syntax.region, rule.region, sort::kList, {"part"});
+  add(syntax.cost, rule.cost, sort::kNumber, {"result", "moved"});
+  add(syntax.scratch, rule.scratch, sort::kNumber, {"result", "moved"});
 }
 
 Term check_option(const ast::Option& syntax, const std::optional<std::string>& given,
@@ -207,19 +218,27 @@ Term check_option(const ast::Option& syntax, const std::optional<std::string>& g
   Evaluator evaluator({nothing, environment.dialects});
   List frame(checker.frame_size());
   frame[slot] = normalized(kind, evaluator.evaluate(fallback, frame));
-  if (!has_option_type(type, frame[slot])) {
+  const auto is_word = [&syntax](const Term& value) {
+    return std::ranges::any_of(syntax.words,
+                               [&](Where word) { return value == Term(read_string(word)); });
+  };
+  if (!has_option_type(type, frame[slot]) && !is_word(frame[slot])) {
     throw Fault(fallback.where, concat("this default is not of the type ", type));
   }
-  if (given) {
+  if (given && is_word(*given)) {
+    frame[slot] = *given;
+  } else if (given) {
     try {
       frame[slot] = normalized(kind, read_option(type, *given));
     } catch (const Fault&) {
       frame[slot] = None();
     }
     if (!has_option_type(type, frame[slot])) {
-      throw Fault(syntax.name,
-                  concat("option '", syntax.name, "' takes ", type, ", not '", *given, "'"),
-                  type == "bytes" ? "write a size as in 4096, 64KiB or 1.5GiB" : "");
+      throw Fault(
+          syntax.name,
+          concat("option '", syntax.name, "' takes ", type, syntax.words.empty() ? "" : " or ",
+                 join(syntax.words, " or "), ", not '", *given, "'"),
+          type == "bytes" ? "write a size as in 4096, 64KiB or 1.5GiB" : "");
     }
   }
   if (evaluator.condition(condition, frame) != Outcome::yes) {

@@ -102,7 +102,7 @@ void Editor::retype(ValueId value, const Term& type) {
   }
   if (type == graph_.type(value)) return;
   journal_.retyped.push_back({{value, graph_.type(value)}, graph_.node_capacity()});
-  graph_.set_type(value, type);
+  set_type(value, type);
 }
 
 void Editor::move(NodeId node, NodeId position) {
@@ -110,8 +110,7 @@ void Editor::move(NodeId node, NodeId position) {
   if (position == node || position == graph_.next(node)) return;
   safety_.check_move(node, position);
   journal_.moved.push_back({node, graph_.next(node)});
-  graph_.move(node, position);
-  workspace_.storage.touched(node);
+  relocate(node, position);
 }
 
 void Editor::erase(NodeId node) {
@@ -131,6 +130,7 @@ void Editor::tag(NodeId node, const std::string& name, const Term& value) {
 bool Editor::commit() {
   if (journal_.empty()) return false;
   safety_.check_outcome();
+  if (safety_.lets_ranks_diverge()) workspace_.usage.diverged = true;
   sweep();
   name_new_values();
   const auto survives = [this](NodeId node) { return !graph_.erased(node); };
@@ -150,12 +150,9 @@ void Editor::roll_back() {
     graph_.set_tags(node, tags);
   for (const auto& [use, value] : journal_.redirected | std::views::reverse)
     set_operand(use, value);
-  for (const auto& [node, next] : journal_.moved | std::views::reverse) {
-    graph_.move(node, next);
-    workspace_.storage.touched(node);
-  }
+  for (const auto& [node, next] : journal_.moved | std::views::reverse) relocate(node, next);
   for (const auto& change : journal_.retyped | std::views::reverse) {
-    graph_.set_type(change.subject, change.before);
+    set_type(change.subject, change.before);
   }
   for (const NodeId node : journal_.created | std::views::reverse) remove(node);
 }
@@ -170,6 +167,7 @@ NodeId Editor::insert(const Operator& op, std::span<const Term> arguments,
   journal_.created.push_back(node);
   graph_.set_tags(node, tags);
   workspace_.storage.touched(node);
+  workspace_.usage.touched(node);
   for (const UseId use : graph_.operands(node))
     workspace_.stride_reach.connected(graph_.value(use));
   return node;
@@ -179,11 +177,25 @@ void Editor::set_operand(UseId use, ValueId value) {
   const ValueId before = graph_.value(use);
   graph_.set_operand(use, value);
   workspace_.storage.redirected(use, before);
+  workspace_.usage.redirected(use, before);
   workspace_.stride_reach.connected(value);
   workspace_.typing.forget_strides(graph_.user(use));
 }
 
+void Editor::set_type(ValueId value, const Term& type) {
+  graph_.set_type(value, type);
+  workspace_.usage.touched(graph_.definition(value));
+  workspace_.forecast.forget();
+}
+
+void Editor::relocate(NodeId node, NodeId position) {
+  workspace_.usage.leaving(node);
+  graph_.move(node, position);
+  workspace_.storage.touched(node);
+}
+
 void Editor::remove(NodeId node) {
+  workspace_.usage.leaving(node);
   workspace_.storage.touched(node);
   graph_.erase(node);
 }

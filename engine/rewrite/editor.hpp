@@ -66,6 +66,8 @@ class Editor {
   NodeId insert(const Operator& op, std::span<const Term> arguments, std::span<const Term> types,
                 NodeId position, const Tags& tags);
   void set_operand(UseId use, ValueId value);
+  void set_type(ValueId value, const Term& type);
+  void relocate(NodeId node, NodeId position);
   void remove(NodeId node);
   Term with_values(const Term& argument, NodeId position);
   void sweep();

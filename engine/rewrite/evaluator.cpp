@@ -102,17 +102,27 @@ Term Evaluator::apply(const Code& code, Frame frame) {
       if (choice == Outcome::undecided) return Unknown();
       return evaluate(code.operands[choice == Outcome::yes ? 0 : 2], frame);
     }
-    case comprehension: {
-      List items;
-      const Outcome outcome = search(code.steps, frame, [&] {
-        items.push_back(evaluate(code.operands[0], frame));
-        return Outcome::no;
-      });
-      return outcome == Outcome::undecided ? Term(Unknown()) : Term(std::move(items));
-    }
+    case comprehension: return collect(code, frame);
     case test: return to_term(search(code.steps, frame, [] { return Outcome::yes; }));
     default: return evaluate(code, frame);
   }
+}
+
+Term Evaluator::collect(const Code& code, Frame frame) {
+  List items;
+  Outcome goes_on = Outcome::yes;
+  const Outcome outcome = search(code.steps, frame, [&] {
+    if (code.value == Term(true)) {
+      spend(items.size(), code.where);
+      frame[code.slot] = items;
+    }
+    if (code.operands.size() > 1) goes_on = condition(code.operands[1], frame);
+    if (goes_on != Outcome::yes) return Outcome::yes;
+    items.push_back(evaluate(code.operands[0], frame));
+    return Outcome::no;
+  });
+  const bool known = outcome != Outcome::undecided && goes_on != Outcome::undecided;
+  return known ? Term(std::move(items)) : Unknown();
 }
 
 List Evaluator::evaluate_all(const Code& code, Frame frame) {
@@ -145,6 +155,8 @@ Outcome Evaluator::search(std::span<const Step> steps, Frame frame, Continuation
     switch (step.form) {
       case Step::Form::call: return try_call(steps, frame, accept);
       case Step::Form::each: return try_each(steps, frame, accept);
+      case Step::Form::before:
+      case Step::Form::after: return try_nodes(steps, frame, accept);
       case Step::Form::choice: return try_choice(steps, frame, accept);
       case Step::Form::equals:
         if (!equals(step, frame)) return Outcome::no;
@@ -201,7 +213,25 @@ Outcome Evaluator::try_each(std::span<const Step> steps, Frame frame, Continuati
     spend(1, step.code.where);
     frame[step.slot] = item;
     outcome = std::max(outcome, search(steps.subspan(1), frame, accept));
-    if (outcome == Outcome::yes) break;
+    if (outcome == Outcome::yes || (outcome == Outcome::undecided && step.in_order)) break;
+  }
+  return outcome;
+}
+
+Outcome Evaluator::try_nodes(std::span<const Step> steps, Frame frame, Continuation accept) {
+  const Step& step = steps.front();
+  const Graph& graph = scene_.graph;
+  const Term start = evaluate(step.code, frame);
+  if (start.is<Unknown>()) return Outcome::undecided;
+  NodeId node = node_of(graph, start);
+  if (!node) throw Fault(step.code.where, Misuse("a node, a value or a use", start, graph).what());
+  if (graph.erased(node)) return Outcome::undecided;
+  Outcome outcome = Outcome::no;
+  while (outcome == Outcome::no &&
+         (node = step.form == Step::Form::before ? graph.previous(node) : graph.next(node))) {
+    spend(1, step.code.where);
+    frame[step.slot] = handle(graph, node);
+    outcome = search(steps.subspan(1), frame, accept);
   }
   return outcome;
 }

@@ -49,6 +49,7 @@ class Evaluator {
  private:
   Term compute(const Code& code, Frame frame);
   Term apply(const Code& code, Frame frame);
+  Term collect(const Code& code, Frame frame);
   List evaluate_all(const Code& code, Frame frame);
   Term call_builtin(const Code& code, Frame frame);
   void spend(std::size_t work, Where where);
@@ -56,6 +57,7 @@ class Evaluator {
   // Each of these tries its step, and then the steps that follow it.
   Outcome try_call(std::span<const Step> steps, Frame frame, Continuation accept);
   Outcome try_each(std::span<const Step> steps, Frame frame, Continuation accept);
+  Outcome try_nodes(std::span<const Step> steps, Frame frame, Continuation accept);
   Outcome try_choice(std::span<const Step> steps, Frame frame, Continuation accept);
   bool equals(const Step& step, Frame frame);
 

@@ -1,6 +1,7 @@
 #include "rewrite/firing.hpp"
 
 #include <algorithm>
+#include <cmath>
 #include <utility>
 
 #include "rewrite/refusal.hpp"
@@ -16,7 +17,7 @@ Firing::Firing(Workspace& workspace, RefusalHandler on_refusal, Mode mode)
       on_refusal_(std::move(on_refusal)),
       mode_(mode) {}
 
-bool Firing::attempt(const Rule& rule, NodeId node) {
+bool Firing::start(const Rule& rule, NodeId node) {
   if (rule.root_result && *rule.root_result >= graph_.result_count(node)) return false;
   if (frame_.size() < rule.frame_size) frame_.resize(rule.frame_size);
   rule_ = &rule;
@@ -26,6 +27,24 @@ bool Firing::attempt(const Rule& rule, NodeId node) {
   evaluator_.restart();
   observations_.sizes.clear();
   observations_.nodes.clear();
+  observations_.local = {};
+  return true;
+}
+
+std::optional<double> Firing::key(const Rule& rule, NodeId node) {
+  if (!rule.order || !start(rule, node)) return std::nullopt;
+  const std::span steps = std::span(rule.steps).first(*rule.order + 1);
+  if (evaluator_.search(steps, frame_, [] { return Outcome::yes; }) != Outcome::yes)
+    return std::nullopt;
+  const Term found = normalized({{"float"}}, frame_[steps.back().slot]);
+  if (found.is<Size>()) return std::nullopt;
+  if (!found.is<double>() || std::isnan(found.as<double>()))
+    throw Fault(steps.back().code.where, Misuse("a number", found, graph_).what());
+  return found.as<double>();
+}
+
+bool Firing::attempt(const Rule& rule, NodeId node) {
+  if (!start(rule, node)) return false;
   const auto accept = [this] { return carry_out() ? Outcome::yes : Outcome::no; };
   return evaluator_.search(rule.steps, frame_, accept) == Outcome::yes;
 }

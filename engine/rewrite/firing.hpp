@@ -31,11 +31,14 @@ class Firing {
   /// Whether the rule changed the graph. Throws a `Fault` if the rule itself is at fault.
   bool attempt(const Rule& rule, NodeId node);
 
+  /// What the rule's `order by` gives at the node, if it matches so far.
+  std::optional<double> key(const Rule& rule, NodeId node);
   /// What the last successful attempt did.
   const Journal& journal() const { return editor_.journal(); }
   std::size_t refusals() const { return refusals_; }
 
  private:
+  bool start(const Rule& rule, NodeId node);
   bool carry_out();
   void note_matches();
   void perform(const Action& action);

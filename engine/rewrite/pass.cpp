@@ -108,8 +108,24 @@ Pass::Pass(std::string set, Stage stage, std::vector<const Rule*> rules)
       index_(rules_),
       local_(std::ranges::all_of(rules_, &Rule::local)) {}
 
+void Pass::run_in_order(const Graph& graph, Firing& firing, const Listener& fired) const {
+  const Rule& rule = *rules_.front();
+  std::vector<std::pair<double, NodeId>> matches;
+  for (const NodeId node : graph.nodes()) {
+    if (const auto key = firing.key(rule, node)) matches.emplace_back(*key, node);
+  }
+  std::ranges::stable_sort(matches, {}, &std::pair<double, NodeId>::first);
+  for (const NodeId node : matches | std::views::values) {
+    if (!graph.erased(node) && firing.attempt(rule, node) && !fired(rule, node)) return;
+  }
+}
+
 void Pass::run(const Graph& graph, Firing& firing, const RuleFilter& disabled,
                const Listener& fired) const {
+  if (rules_.front()->order) {
+    if (!disabled || !disabled(*rules_.front())) run_in_order(graph, firing, fired);
+    return;
+  }
   Fuel fuel(graph);
   std::vector<std::uint32_t> candidates;
   for (bool again = true; again;) {

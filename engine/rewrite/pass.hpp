@@ -32,6 +32,8 @@ class Pass {
            const Listener& fired) const;
 
  private:
+  void run_in_order(const Graph& graph, Firing& firing, const Listener& fired) const;
+
   std::string set_;
   Stage stage_;
   std::vector<const Rule*> rules_;

@@ -22,18 +22,20 @@ using Slot = std::uint32_t;
 /// A checked expression.
 struct Code {
   enum class Form : std::uint8_t {
-    constant,       // `value`
-    variable,       // `slot`
-    builtin,        // `builtin` of the operands
-    function,       // `function` of the operands
-    word,           // the type `value`, with the operands as its parameters
-    build,          // a new node of `op`: an operand for each parameter, then maybe an annotation
-    list,           // of the operands
-    both,           // operands[0] and operands[1]
-    either,         // operands[0] or operands[1]
-    conditional,    // operands[0] if operands[1] else operands[2]
-    comprehension,  // operands[0] for each way that `steps` succeed
-    test,           // whether `steps` can succeed
+    constant,     // `value`
+    variable,     // `slot`
+    builtin,      // `builtin` of the operands
+    function,     // `function` of the operands
+    word,         // the type `value`, with the operands as its parameters
+    build,        // a new node of `op`: an operand for each parameter, then maybe an annotation
+    list,         // of the operands
+    both,         // operands[0] and operands[1]
+    either,       // operands[0] or operands[1]
+    conditional,  // operands[0] if operands[1] else operands[2]
+    // operands[0] for each way that `steps` succeed, while operands[1] holds if there is one. That
+    // sees the items so far in `slot`, if `value` is true.
+    comprehension,
+    test,  // whether `steps` can succeed
   };
 
   Form form = Form::constant;
@@ -60,6 +62,8 @@ struct Step {
     let,     // `slot` takes `code`
     choice,  // one of `branches` succeeds on `slot`
     each,    // `slot` takes each item of `code` in turn
+    before,  // `slot` takes each node before `code` in turn, the nearest first
+    after,   // likewise
   };
   /// The argument that a slot was loaded from, where that is a dimension.
   struct Dimension {
@@ -84,6 +88,8 @@ struct Step {
   std::vector<Load> loads = {};
   /// For `unpack`: more items may follow, and may go to one more slot as a list.
   bool open = false, binds_rest = false;
+  /// For `each`: an item that cannot be decided ends the search.
+  bool in_order = false;
   std::optional<Dimension> dimension = {};
   std::vector<std::vector<Step>> branches = {};
 };
@@ -101,10 +107,11 @@ struct Function {
 };
 
 /// Expressions over an operator's arguments. In the slot after them, `strides` also has the
-/// result's type, and `region` the result's index.
+/// result's type, and `region` the result's index. `cost` and `scratch` have the first result's
+/// type and the bytes moved, and see types in the place of values.
 struct TypeRule {
   std::size_t frame_size = 0;
-  std::optional<Code> condition, type, strides, region;
+  std::optional<Code> condition, type, strides, region, cost, scratch;
   /// `condition` or `type` looks at more of the graph than the arguments' types.
   bool inspects = false;
 };
@@ -134,6 +141,8 @@ struct Rule {
   /// The error that it allows itself, if it is approximate.
   std::optional<double> tolerance = {};
   std::optional<std::size_t> root_result = {};
+  /// The step that computes the key of `order by`.
+  std::optional<std::size_t> order = {};
   /// It does not run together with the rule before it.
   bool starts_group = false;
   /// Whether the pattern alone decides a match, so that only a nearby edit can create one.

@@ -20,20 +20,18 @@ class Rewriter {
 
   Report run() && {
     if (settings_.layout != nullptr || std::ranges::any_of(rules_.passes, is_layout)) lay_out();
-    for (Graph& graph : module_.graphs) {
-      run_passes(
-          graph, [&](const Pass& pass) { return !is_layout(pass) && applies(pass, graph); },
-          [&](const Rule& rule, NodeId root, const Journal& journal) {
-            if (settings_.on_firing)
-              settings_.on_firing(make_record(rule, {&graph, root}, journal));
-          });
-      if (stopped()) break;
-      if (const auto fault = verify_gradients(graph)) {
-        throw Error(
-            {.message =
-                 concat("after rewriting graph '", graph.header().name, "', ", fault->message),
-             .hint = "a rule that retypes a parameter needs another that converts its gradient"});
-      }
+    // A pass finishes with all graphs before the next starts, as they share one step's memory.
+    Workspaces workspaces(module_, rules_.formulas, settings_.oracle, settings_.conditions);
+    run_passes(workspaces, std::not_fn(is_layout),
+               [&](const Rule& rule, Place root, const Journal& journal) {
+                 if (settings_.on_firing) settings_.on_firing(make_record(rule, root, journal));
+               });
+    for (const Graph& graph : module_.graphs) {
+      const auto fault = stopped() ? std::nullopt : verify_gradients(graph);
+      if (!fault) continue;
+      throw Error(
+          {.message = concat("after rewriting graph '", graph.header().name, "', ", fault->message),
+           .hint = "a rule that retypes a parameter needs another that converts its gradient"});
     }
     return report();
   }
@@ -50,10 +48,12 @@ class Rewriter {
       publish_all(*settings_.layout);
       return;
     }
-    Graph parameters = layout.extract();
+    Module alone{module_.dialects};
+    const Graph& parameters = alone.graphs.emplace_back(layout.extract());
     publish_all(parameters);
-    run_passes(parameters, is_layout, [&](const Rule& rule, NodeId root, const Journal& journal) {
-      const auto [graph, node] = layout.originals(parameters, root).front();
+    Workspaces workspaces(alone, rules_.formulas, settings_.oracle, settings_.conditions);
+    run_passes(workspaces, is_layout, [&](const Rule& rule, Place root, const Journal& journal) {
+      const auto [graph, node] = layout.originals(parameters, root.node).front();
       Record record{&rule, {graph, node}, describe(*graph, node), {node}};
       for (const auto& change : journal.tagged) {
         layout.publish(parameters, change.subject);
@@ -64,23 +64,31 @@ class Rewriter {
     });
   }
 
-  void run_passes(Graph& graph, const auto& selected, const auto& announce) {
-    Workspace workspace(graph, module_, rules_.type_rules, settings_.oracle);
-    Firing firing(workspace, [&](const Rule& rule, NodeId node, std::string_view why) {
-      const std::string message = concat("rule '", rule.name, "' matched ", describe(graph, node),
-                                         " but was refused: ", why);
-      if (rule.required) throw Fault(rule.where, message);
-      first_refusals_.try_emplace(&rule, message);
-    });
+  void run_passes(Workspaces& workspaces, const auto& selected, const auto& announce) {
+    std::deque<Firing> firings;
+    for (Workspace& workspace : workspaces.all) {
+      firings.emplace_back(workspace,
+                           [this, &workspace](const Rule& rule, NodeId node, std::string_view why) {
+                             const std::string message =
+                                 concat("rule '", rule.name, "' matched ",
+                                        describe(workspace.graph, node), " but was refused: ", why);
+                             if (rule.required) throw Fault(rule.where, message);
+                             first_refusals_.try_emplace(&rule, message);
+                           });
+    }
     for (const Pass& pass : rules_.passes) {
-      if (stopped() || !selected(pass)) continue;
-      pass.run(graph, firing, settings_.disabled, [&](const Rule& rule, NodeId root) {
-        ++fired_[&rule];
-        ++firings_;
-        announce(rule, root, firing.journal());
-        return !stopped();
-      });
-      if (settings_.after_pass) settings_.after_pass(pass, graph);
+      for (std::size_t i = 0; i < firings.size() && selected(pass); ++i) {
+        Graph& graph = workspaces.all[i].graph;
+        if (stopped() || !applies(pass, graph)) continue;
+        workspaces.forecast.forget();
+        pass.run(graph, firings[i], settings_.disabled, [&](const Rule& rule, NodeId root) {
+          ++fired_[&rule];
+          ++firings_;
+          announce(rule, Place{&graph, root}, firings[i].journal());
+          return !stopped();
+        });
+        if (settings_.after_pass) settings_.after_pass(pass, graph);
+      }
     }
   }
 

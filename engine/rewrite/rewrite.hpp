@@ -18,6 +18,7 @@ struct RewriteSettings {
   /// module's own parameters.
   const Graph* layout = nullptr;
   TypeOracle oracle = {};
+  Conditions conditions = {};
   RuleFilter disabled = {};
   /// Rewriting stops after so many firings. The gradients may then not fit their parameters yet.
   std::size_t max_firings = std::numeric_limits<std::size_t>::max();

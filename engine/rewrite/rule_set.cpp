@@ -90,6 +90,14 @@ class Loader {
     Scope all;
     for (const fs::path& file : files) all.import(load_file(file, {}).own);
     prelude_ = std::move(all);
+    const auto formula = [this](std::string_view name, std::size_t arity) -> const Function* {
+      const auto found = prelude_.functions.find(name);
+      const bool usable = found != prelude_.functions.end() && found->second->arity == arity &&
+                          !found->second->builds;
+      return usable ? found->second : nullptr;
+    };
+    result_->formulas.default_cost = formula("default_cost", 2);
+    result_->formulas.resident_bytes = formula("resident_bytes", 1);
     loading_dialects_ = false;
   }
 
@@ -242,9 +250,9 @@ class Loader {
     const auto given = request_.options.find(name);
     const auto text = given == request_.options.end() ? std::nullopt : std::optional(given->second);
     // Bound even if its value is refused, so that one mistake gives one message.
-    unit.scope.options[name] = unit.exports.options[name] = Unknown();
-    result_->options[name] = unit.own.options[name] = unit.scope.options[name] =
-        unit.exports.options[name] = check_option(syntax, text, environment(unit));
+    unit.scope.options[name] = unit.exports.options[name] = {Unknown()};
+    const Term& value = result_->options[name] = check_option(syntax, text, environment(unit));
+    unit.own.options[name] = unit.scope.options[name] = unit.exports.options[name] = {value, !syntax.words.empty()};
   }
 
   void declare_in(Unit& /*unit*/, const ast::Phases& syntax) {
@@ -263,9 +271,12 @@ class Loader {
   static void declare_in(Unit& /*unit*/, const ast::Use& /*syntax*/) {}
 
   void describe(const Unit& unit, const Operator& op, const ast::TypeRule& syntax) {
-    if (!syntax.condition && !syntax.type && !syntax.strides && !syntax.region) return;
-    result_->type_rules.resize(result_->dialects->operator_count());
-    check_type_rule(syntax, op, environment(unit), result_->type_rules[op.id]);
+    if (!syntax.condition && !syntax.type && !syntax.strides && !syntax.region && !syntax.cost &&
+        !syntax.scratch)
+      return;
+    std::vector<TypeRule>& all = result_->formulas.by_operator;
+    all.resize(result_->dialects->operator_count());
+    check_type_rule(syntax, op, environment(unit), all[op.id]);
   }
 
   const Operator& find_operator(Where name) {

@@ -37,8 +37,7 @@ struct RuleSet {
   std::shared_ptr<Dialects> dialects = std::make_shared<Dialects>();
   std::deque<Function> functions;
   std::deque<Rule> rules;
-  /// Indexed by operator id.
-  std::vector<TypeRule> type_rules;
+  Formulas formulas;
   /// In the order in which they run.
   std::vector<Pass> passes;
   std::map<std::string, Term> options;

@@ -342,7 +342,19 @@ void Safety::check_effects() const {
   }
 }
 
+bool Safety::lets_ranks_diverge() const {
+  return !observations_.local.empty() &&
+         std::ranges::any_of(journal_.moved, [this](const auto& move) {
+           const Traits& traits = graph_.op(move.subject).traits;
+           return traits.collective || traits.waits || traits.releases;
+         });
+}
+
 void Safety::check_ranks_agree(NodeId collective) const {
+  if (!observations_.local.empty()) {
+    refuse("whether ", name(collective), " runs, or when, would depend on ", observations_.local,
+           "(…), which may differ between ranks");
+  }
   for (const ValueId value : observations_.sizes) {
     if (sized_alike_on_all_ranks(graph_, value)) continue;
     refuse("whether ", name(collective), " runs, or when, would depend on the size of ",

@@ -29,6 +29,8 @@ class Safety {
   /// After `copy` was made from `original`.
   void check_copy(NodeId original, NodeId copy) const;
   void check_outcome() const;
+  /// Whether this rank's own sizes have moved a collective or a wait.
+  bool lets_ranks_diverge() const;
 
  private:
   void check_types(ValueId old, std::span<const UseId> uses, ValueId replacement) const;

@@ -13,13 +13,19 @@ namespace regraft {
 
 struct NamedPattern;
 
+struct OptionValue {
+  Term value;
+  /// It takes words beside its type, so this value does not tell the sort of all.
+  bool mixed = false;
+};
+
 /// Functions, patterns and options belong to the file that defines them and to the files that use
 /// it, and a later definition hides an earlier one. So a new standard function never breaks a
 /// user's file. One whose name starts with `_` is private to its file.
 struct Scope {
   std::map<std::string, const Function*, std::less<>> functions;
   std::map<std::string, std::shared_ptr<const NamedPattern>, std::less<>> patterns;
-  std::map<std::string, Term, std::less<>> options;
+  std::map<std::string, OptionValue, std::less<>> options;
 
   void import(const Scope& other) {
     for (const auto& [name, function] : other.functions) functions[name] = function;

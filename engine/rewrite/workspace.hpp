@@ -1,35 +1,57 @@
-// One graph, with the analyses that stay current while it is rewritten.
+// Graphs, with the analyses that stay current while they are rewritten.
 #pragma once
 
-#include <span>
-#include <vector>
+#include <deque>
 
 #include "analysis/storage.hpp"
 #include "analysis/stride_reach.hpp"
 #include "analysis/twins.hpp"
 #include "ir/module.hpp"
+#include "rewrite/forecast.hpp"
 #include "rewrite/typing.hpp"
 
 namespace regraft {
 
 struct Workspace {
-  Workspace(Graph& edited, const Module& file, std::span<const TypeRule> type_rules,
-            const TypeOracle& oracle)
-      : graph(edited), module(file), typing(scene(), type_rules, oracle) {}
+  Workspace(Graph& edited, const Module& file, const Formulas& formulas, const TypeOracle& oracle,
+            Forecast& step)
+      : graph(edited),
+        module(file),
+        forecast(step),
+        typing(scene(), formulas.by_operator, oracle) {}
 
   /// What rules see. With `observations`, it collects what the rule has looked at.
   Scene scene(Observations* observations = nullptr) {
-    return {graph,       *module.dialects, &module,
-            &storage,    &twins,           [this](ValueId value) { return typing.strides(value); },
-            observations};
+    return {.graph = graph,
+            .dialects = *module.dialects,
+            .module = &module,
+            .storage = &storage,
+            .twins = &twins,
+            .usage = &usage,
+            .forecast = &forecast,
+            .strides = [this](ValueId value) { return typing.strides(value); },
+            .observations = observations};
   }
 
   Graph& graph;
   const Module& module;
+  Forecast& forecast;
   Storage storage{graph};
   StrideReach stride_reach{graph};
   Twins twins{graph};
+  Usage usage{graph, storage, forecast.costing()};
   Typing typing;
+};
+
+/// One for each graph of a module, in its order. The arguments must outlive them.
+struct Workspaces {
+  Workspaces(Module& module, const Formulas& formulas, const TypeOracle& oracle,
+             const Conditions& conditions);
+
+  Workspace& of(const Graph& graph);
+
+  Forecast forecast;
+  std::deque<Workspace> all;
 };
 
 }  // namespace regraft

@@ -15,20 +15,22 @@ namespace regraft::ast {
 /// An expression or a pattern. They share one syntax, and the checker tells them apart.
 struct Expr {
   enum class Form : std::uint8_t {
-    literal,        // `value`
-    name,           // `where` is the name
-    call,           // `where` is a function, an operator or a sign such as `+`
-    list,           // [children…]
-    index,          // children[0][children[1]]
-    slice,          // children[0][children[1] : children[2]], with none for an omitted bound
-    conditional,    // children[0] if children[1] else children[2]
-    comprehension,  // [children[0] for children[1] in children[2] if children[3]]
-    test,           // children[0] is children[1]
-    typed,          // children[0] : children[1]
-    either,         // children[0] | children[1]
-    optional,       // `where`?(children…)
-    named,          // `where` @ children[0]
-    rest,           // `..`, or `..children[0]`
+    literal,      // `value`
+    name,         // `where` is the name
+    call,         // `where` is a function, an operator or a sign such as `+`
+    list,         // [children…]
+    index,        // children[0][children[1]]
+    slice,        // children[0][children[1] : children[2]], with none for an omitted bound
+    conditional,  // children[0] if children[1] else children[2]
+    // [children[0] for children[1] in children[2] if children[3] while children[4]], where the
+    // last may be absent, and `value` is "before" or "after" if that stands for `in`
+    comprehension,
+    test,      // children[0] is children[1]
+    typed,     // children[0] : children[1]
+    either,    // children[0] | children[1]
+    optional,  // `where`?(children…)
+    named,     // `where` @ children[0]
+    rest,      // `..`, or `..children[0]`
   };
 
   Form form = Form::literal;
@@ -43,7 +45,7 @@ struct Expr {
 };
 
 struct Clause {
-  enum class Form : std::uint8_t { where, let, each };
+  enum class Form : std::uint8_t { where, let, each, order };
   Form form = Form::where;
   Expr pattern;
   Expr value;
@@ -93,7 +95,7 @@ struct Rule {
 
 /// How the results of an operator follow from its arguments.
 struct TypeRule {
-  std::optional<Expr> condition, type, strides, region;
+  std::optional<Expr> condition, type, strides, region, cost, scratch;
 };
 
 struct OperatorDeclaration {
@@ -123,6 +125,8 @@ struct Pattern {
 struct Option {
   Where name;
   Where type;
+  /// The quoted words that it takes besides.
+  std::vector<Where> words;
   Expr fallback;
   std::optional<Expr> condition;
 };

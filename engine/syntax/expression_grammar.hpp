@@ -134,10 +134,17 @@ inline const auto primary_def =
                                               nested(need("a pattern", signed_operand))[child])) |
             brackets[assign] | ('(' >> an_expression[assign] >> need("')'", ')')));
 
+inline constexpr auto scan = act([](Expr& list, Where direction) {
+  list.form = Form::comprehension;
+  if (direction != "in") list.value = std::string(direction);
+});
+
 inline constexpr auto comprehension_tail =
-    need("'in'", keyword("in"))[set(&Expr::form, Form::comprehension)] >>
-    need("a list", disjunction)[child] >>
-    ((keyword("if") >> an_expression[child]) | here[literal_child(true)]) >> need("']'", ']');
+    need("'in', 'before' or 'after'",
+         keyword("in")[scan] | keyword("before")[scan] | keyword("after")[scan]) >>
+    need("a list or a node", disjunction)[child] >>
+    ((keyword("if") >> an_expression[child]) | here[literal_child(true)]) >>
+    -(keyword("while") >> an_expression[child]) >> need("']'", ']');
 
 /// `[u in list if c]` is short for `[u for u in list if c]`. It has been parsed as a list of one
 /// conditional that lacks its `else`. The checker refuses any other such conditional.

@@ -73,7 +73,9 @@ class Formatter {
   bool starts_clause(Where token) const {
     if (!bare() || edits_.contains(token.data())) return false;
     if (among(token, {"=>", "where", "let", "for"})) return true;
-    return in_signature() && after_operand_ && among(token, {"is", "gives", "strides", "covers"});
+    if (token == "order" && after_operand_ && !head_open_) return !in_signature();
+    return in_signature() && after_operand_ &&
+           among(token, {"is", "gives", "strides", "covers", "costs", "scratch"});
   }
   bool in_signature() const { return among(statement_, {"op", "describe"}); }
 
@@ -136,7 +138,8 @@ class Formatter {
     if (among(token, {")", "]", "}"})) open_.pop_back();
     after_operand_ = lexeme.category == Class::atom || among(token, {")", "]", "?", "!"}) ||
                      (token == ">" && generic_) ||
-                     (lexeme.category == Class::word && !starts && !after_operand_);
+                     (lexeme.category == Class::word && !starts && !after_operand_ &&
+                      !(token == "by" && previous_ == "order"));
     previous_ = token;
   }
 

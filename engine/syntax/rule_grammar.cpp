@@ -23,7 +23,9 @@ constexpr x3::rule<struct DialectFileRule, File> dialect_file{"dialect_file"};
 const auto type_rule_def = -(keyword("where") >> an_expression[set(&ast::TypeRule::condition)]) >>
                            -(keyword("gives") >> an_expression[set(&ast::TypeRule::type)]) >>
                            -(keyword("strides") >> an_expression[set(&ast::TypeRule::strides)]) >>
-                           -(keyword("covers") >> an_expression[set(&ast::TypeRule::region)]);
+                           -(keyword("covers") >> an_expression[set(&ast::TypeRule::region)]) >>
+                           -(keyword("costs") >> an_expression[set(&ast::TypeRule::cost)]) >>
+                           -(keyword("scratch") >> an_expression[set(&ast::TypeRule::scratch)]);
 
 const auto operator_declaration_def =
     signature[set(&OperatorDeclaration::signature)] >> type_rule[set(&OperatorDeclaration::rule)];
@@ -41,6 +43,7 @@ const auto function_def = keyword("def") >>
 const auto option_def = keyword("option") >>
                         need("the option's name", variable)[set(&Option::name)] >>
                         need("':' and a type", ':') >> need("a type", name)[set(&Option::type)] >>
+                        *('|' >> need("a word in quotes", quoted)[push(&Option::words)]) >>
                         need("'=' and a default", '=') >>
                         need("a default", signed_operand)[set(&Option::fallback)] >>
                         -(keyword("where") >> an_expression[set(&Option::condition)]);
@@ -75,6 +78,8 @@ const auto condition_def = keyword("where") >> need("a condition", expression)[s
 
 const auto clause_def =
     condition[assign] |
+    (keyword("order") >> keyword("by")[set(&Clause::form, Clause::Form::order)] >>
+     an_expression[set(&Clause::value)]) |
     (keyword("let")[set(&Clause::form, Clause::Form::let)] >> a_pattern[set(&Clause::pattern)] >>
      need("'='", '=') >> an_expression[set(&Clause::value)]) |
     (keyword("for")[set(&Clause::form, Clause::Form::each)] >> a_pattern[set(&Clause::pattern)] >>

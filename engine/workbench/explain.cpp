@@ -49,8 +49,9 @@ void collect_roots(std::span<const Step> steps, std::set<std::string>& operators
 class Inquiry {
  public:
   Inquiry(const Rule& rule, Module& module, const RuleSet& rules, const History& history,
-          const std::string& value)
-      : rule_(rule),
+          const std::string& value, const Conditions& conditions)
+      : conditions_(conditions),
+        rule_(rule),
         pass_(pass_of(rules, rule)),
         module_(module),
         rules_(rules),
@@ -116,8 +117,8 @@ class Inquiry {
   void visit(Graph& graph, const std::function<void(Probe&, Place)>& look) {
     if (!applies(pass_, graph)) return;
     const TypeOracle no_oracle;
-    Workspace workspace(graph, module_, rules_.type_rules, no_oracle);
-    Probe probe(rule_, workspace);
+    Workspaces workspaces(module_, rules_.formulas, no_oracle, conditions_);
+    Probe probe(rule_, workspaces.of(graph));
     const ValueId wanted = value_.empty() ? ValueId() : graph.find_value(value_);
     const std::vector<NodeId> nodes(graph.nodes().begin(), graph.nodes().end());
     for (const NodeId node : nodes) {
@@ -243,6 +244,7 @@ class Inquiry {
                   listed.empty() ? "" : concat(" The graph has ", join(listed), "."), "\n");
   }
 
+  const Conditions& conditions_;
   const Rule& rule_;
   const Pass& pass_;
   Module& module_;
@@ -298,7 +300,8 @@ std::string explain(Module& module, const RuleSet& rules, const Question& questi
   std::vector<const Rule*> asked;
   if (!question.rule.empty()) asked = find_rules(rules, question.rule);
   for (const Rule* rule : asked)
-    inquiries.emplace_back(*rule, module, rules, history, question.value).before();
+    inquiries.emplace_back(*rule, module, rules, history, question.value, settings.conditions)
+        .before();
   settings.on_firing = [&history](const Record& record) { history.add(record); };
   settings.after_pass = [&inquiries](const Pass& pass, Graph& graph) {
     for (Inquiry& inquiry : inquiries) inquiry.after_pass(pass, graph);

@@ -8,6 +8,7 @@
 #include "syntax/diff.hpp"
 #include "syntax/graph_printer.hpp"
 #include "workbench/history.hpp"
+#include "workbench/plan_formats.hpp"
 
 namespace regraft {
 namespace {
@@ -19,6 +20,9 @@ constexpr std::string_view kHtml =
     ;
 constexpr std::string_view kStyle =
 #include "page.css.inc"
+    ;
+constexpr std::string_view kChartScript =
+#include "chart.js.inc"
     ;
 constexpr std::string_view kScript =
 #include "page.js.inc"
@@ -89,6 +93,28 @@ Json rows_of(Snapshot before, Snapshot after) {
   return rows;
 }
 
+/// The step's predicted course, or null where its sizes are not known.
+Json chart_of(Module& module, const RuleSet& rules, const Conditions& conditions) try {
+  const Plan plan = make_plan(module, rules, conditions);
+  Json chart{{"table", to_table(plan)},
+             {"memory", Json::array()},
+             {"stalls", Json::array()},
+             {"link", Json::array()}};
+  std::int64_t level = -1;
+  for (const Plan::Moment& moment : plan.moments) {
+    if (std::exchange(level, moment.live_bytes) != moment.live_bytes)
+      chart["memory"].push_back({moment.stall.start, level});
+    if (moment.stall.seconds > 0)
+      chart["stalls"].push_back({moment.stall.start, moment.stall.end()});
+    if (moment.link.seconds > 0) chart["link"].push_back({moment.link.start, moment.link.end()});
+  }
+  chart["seconds"] = plan.moments.back().work.end();
+  chart["peak"] = size_text(plan.moments[plan.peak].live_bytes);
+  return chart;
+} catch (const Error&) {
+  return nullptr;
+}
+
 /// With no `<` in it, nothing in the data can end its script element.
 std::string embedded(const Json& data) {
   std::string out;
@@ -114,6 +140,7 @@ std::string rewrite_to_page(Module& module, const RuleSet& rules, std::string_vi
   rewrite(module, rules, settings);
 
   Json data{{"title", title}, {"rewritten", !rules.passes.empty()}, {"rules", Json::array()}};
+  data["plan"] = chart_of(module, rules, settings.conditions);
   for (const Rule* rule : history.rules()) {
     const std::filesystem::path place = rules.sources.location(rule->where);
     data["rules"].push_back(
@@ -131,7 +158,7 @@ std::string rewrite_to_page(Module& module, const RuleSet& rules, std::string_vi
   }
   return concat(kHtml, "<style>\n", kStyle,
                 "</style>\n<script id=\"data\" type=\"application/json\">", embedded(data),
-                "</script>\n<script>\n", kScript, "</script>\n");
+                "</script>\n<script>\n", kScript, kChartScript, "</script>\n");
 }
 
 }  // namespace regraft

@@ -8,6 +8,7 @@
 #include "binding.hpp"
 #include "ir/text.hpp"
 #include "outline.hpp"
+#include "planning.hpp"
 #include "rewrite/refusal.hpp"
 #include "rewrite/rewrite.hpp"
 #include "syntax/graph_lines.hpp"
@@ -72,9 +73,11 @@ class Rules {
     return read_module(sources, sources.add(std::move(name), std::move(bytes)), set_->dialects);
   }
 
-  py::tuple apply(Module& module, const Module* layout, const py::object& oracle) const {
+  py::tuple apply(Module& module, const Module* layout, const py::object& oracle,
+                  const Conditions& conditions) const {
     const Report report = rewrite(
-        module, *set_, {layout != nullptr ? layout->graphs.data() : nullptr, oracle_from(oracle)});
+        module, *set_,
+        {layout != nullptr ? layout->graphs.data() : nullptr, oracle_from(oracle), conditions});
     std::vector<std::string> refusals;
     refusals.reserve(report.refusals.size());
     for (const Diagnostic& note : report.refusals) refusals.push_back(render(note));
@@ -104,7 +107,9 @@ class Rules {
   /// How far the rule gets in the module's first graph, and the part of it that then fails.
   std::pair<std::size_t, std::string> nearest_miss(Module& module, std::size_t rule) const {
     const TypeOracle no_oracle;
-    Workspace workspace(module.graphs[0], module, set_->type_rules, no_oracle);
+    const Conditions conditions;
+    Workspaces workspaces(module, set_->formulas, no_oracle, conditions);
+    Workspace& workspace = workspaces.all[0];
     Probe probe(set_->rules.at(rule), workspace);
     std::pair<std::size_t, std::string> nearest;
     for (const NodeId node : workspace.graph.nodes()) {
@@ -113,6 +118,23 @@ class Rules {
         nearest = std::max(nearest, {miss->progress, std::string(miss->where)});
     }
     return nearest;
+  }
+
+  /// Of the module's last graph. The others are nested in it.
+  std::optional<Footprint> footprint_of(Module& module, const Conditions& conditions) const {
+    const TypeOracle no_oracle;
+    Workspaces workspaces(module, set_->formulas, no_oracle, conditions);
+    return footprint(workspaces.all.back().usage, workspaces.forecast.costing());
+  }
+
+  /// For each node of the module's last graph, its name in a profile, if it is a call.
+  std::vector<std::string> signatures(const Module& module, const Conditions& conditions) const {
+    const Costing costing(set_->formulas, *module.dialects, conditions);
+    const Graph& graph = module.graphs.back();
+    std::vector<std::string> all;
+    for (const NodeId node : graph.nodes())
+      all.push_back(graph.op(node).role == Role::call ? costing.signature(graph, node) : "");
+    return all;
   }
 
   py::list outlines() const {
@@ -168,6 +190,7 @@ PYBIND11_MODULE(_engine, module) {
     return find_declaration(sources, sources.add(std::move(name), std::move(bytes)), op);
   });
 
+  bind_planning(module);
   py::class_<Module>(module, "Module")
       .def("text", [](const Module& self) { return print(self); })
       .def("graphs", graph_names)
@@ -179,7 +202,10 @@ PYBIND11_MODULE(_engine, module) {
                     std::map<std::string, std::string>,
                     std::function<std::string(std::string_view)>>())
       .def("read", &Rules::read_text)
-      .def("rewrite", &Rules::apply)
+      .def("rewrite", &Rules::apply, py::arg("module"), py::arg("layout"), py::arg("oracle"),
+           py::arg("conditions") = Conditions())
+      .def("footprint", &Rules::footprint_of)
+      .def("signatures", &Rules::signatures)
       .def("trace", &Rules::trace)
       .def("nearest_miss", &Rules::nearest_miss)
       .def("outlines", &Rules::outlines)

@@ -11,8 +11,10 @@
 namespace regraft::python {
 namespace {
 
+using runtime::Collectives;
+using runtime::Endpoint;
+using runtime::NodeTimer;
 using runtime::Program;
-using runtime::Transport;
 
 c10::IValue from_python(const py::handle& value) {
   if (value.is_none()) return {};
@@ -46,13 +48,14 @@ auto released(const auto& body) {
 
 /// Empties `arguments`, so that a value that only it held is freed at its last use.
 template <auto Phase>
-py::list run_phase(const Program& program, const py::list& arguments, Transport& transport) {
+py::list run_phase(const Program& program, const py::list& arguments, Endpoint& endpoint,
+                   NodeTimer* timer) {
   Program::Values inputs;
   for (const py::handle argument : arguments) inputs.push_back(from_python(argument));
   arguments.attr("clear")();
   const Program::Values outputs = released([&] {
     runtime::InlineStreams streams;
-    return (program.*Phase)(std::move(inputs), transport, streams);
+    return (program.*Phase)(std::move(inputs), endpoint, streams, timer);
   });
   py::list results;
   for (const c10::IValue& output : outputs) results.append(to_python(output));
@@ -60,16 +63,41 @@ py::list run_phase(const Program& program, const py::list& arguments, Transport&
 }
 
 /// One collective from start to finish, for code that is not compiled.
-template <auto Start, class Argument>
-at::Tensor run_collective(Transport& transport, const at::Tensor& tensor, Argument argument) {
+at::Tensor run_collective(const auto& start) {
   return released([&] {
     const c10::AutoGradMode no_autograd(false);
     runtime::InlineStreams streams;
-    runtime::Collectives collectives(transport, streams);
-    at::Tensor result = (collectives.*Start)(tensor, argument);
-    collectives.wait(result);
-    return result;
+    Collectives collectives(streams);
+    const runtime::Tensors results = start(collectives);
+    collectives.wait_for_all();
+    return results[0];
   });
+}
+
+at::Tensor all_gather(Endpoint& self, const at::Tensor& shard, std::int64_t rows,
+                      const std::string& group) {
+  return run_collective(
+      [&](Collectives& c) { return c.all_gather(*self.groups.at(group), shard, rows); });
+}
+
+at::Tensor reduce_scatter(Endpoint& self, const at::Tensor& whole, bool mean,
+                          const std::string& group) {
+  return run_collective(
+      [&](Collectives& c) { return c.reduce_scatter(*self.groups.at(group), whole, mean); });
+}
+
+at::Tensor all_reduce(Endpoint& self, const at::Tensor& x, bool mean, const std::string& group) {
+  return run_collective(
+      [&](Collectives& c) { return c.all_reduce(*self.groups.at(group), x, mean); });
+}
+
+/// From the names of process groups. An empty name, or no group at all, is this process alone.
+Endpoint make_endpoint(std::map<std::string, std::string> names) {
+  names.try_emplace("all");
+  Endpoint made;
+  for (const auto& [role, name] : names)
+    made.groups[role] = name.empty() ? runtime::local_transport() : runtime::c10d_transport(name);
+  return made;
 }
 
 Program make_program(const Module& module, const std::string& name, bool check_results) {
@@ -83,22 +111,26 @@ Program make_program(const Module& module, const std::string& name, bool check_r
 
 PYBIND11_MODULE(_runtime, module) {
   using namespace regraft::python;
-  using regraft::runtime::Collectives;
   py::module_::import("regraft._engine");
   translate_errors();
 
-  py::class_<Transport, std::shared_ptr<Transport>>(module, "Transport")
-      .def(py::init([](const std::string& group) {
-        return group.empty() ? regraft::runtime::local_transport()
-                             : regraft::runtime::c10d_transport(group);
-      }))
-      .def("all_gather", run_collective<&Collectives::all_gather, std::int64_t>)
-      .def("reduce_scatter", run_collective<&Collectives::reduce_scatter, bool>)
-      .def("all_reduce", run_collective<&Collectives::all_reduce, bool>);
-
+  const auto group = py::arg("group") = "all";
+  py::class_<Endpoint>(module, "Endpoint")
+      .def(py::init(&make_endpoint))
+      .def("all_gather", all_gather, py::arg("shard"), py::arg("rows"), group)
+      .def("reduce_scatter", reduce_scatter, py::arg("whole"), py::arg("mean"), group)
+      .def("all_reduce", all_reduce, py::arg("x"), py::arg("mean"), group)
+      .def("forget_gathered", [](Endpoint& self) { self.gathered.clear(); })
+      .def("exchange_deferred", [](Endpoint& self, std::map<std::string, at::Tensor> given) {
+        return std::exchange(self.deferred, std::move(given));
+      });
+  py::class_<NodeTimer>(module, "NodeTimer")
+      .def(py::init([](const std::string& device) { return NodeTimer(c10::Device(device)); }))
+      .def("seconds", &NodeTimer::seconds);
+  const auto timer = py::arg("timer") = nullptr;
   py::class_<Program>(module, "Program")
       .def(py::init(&make_program))
-      .def("forward", run_phase<&Program::forward>)
-      .def("backward", run_phase<&Program::backward>)
+      .def("forward", run_phase<&Program::forward>, py::arg("inputs"), py::arg("endpoint"), timer)
+      .def("backward", run_phase<&Program::backward>, py::arg("inputs"), py::arg("endpoint"), timer)
       .def("saved", &Program::saved);
 }

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 os.environ.update(GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1", MKL_NUM_THREADS="1")
+os.environ.update(NCCL_SOCKET_IFNAME="lo")
 
 ROOT = Path(__file__).parents[2]
 

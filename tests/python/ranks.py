@@ -1,4 +1,4 @@
-"""Runs a function on local Gloo ranks, and compares their training with one process's."""
+"""Runs a function on local ranks, and compares their training with one process's."""
 
 import copy
 import datetime
@@ -17,15 +17,15 @@ SHARD_ALL = {"min_shard_bytes": 0}
 multiprocessing.get_context("forkserver").set_forkserver_preload(["models", "regraft._api"])
 
 
-def on_ranks(world, function, *arguments):
+def on_ranks(world, function, *arguments, backend="gloo"):
     with tempfile.TemporaryDirectory() as folder:
-        given = (world, folder, function, arguments)
+        given = (world, backend, folder, function, arguments)
         torch.multiprocessing.start_processes(_main, given, world, start_method="forkserver")
 
 
-def _main(rank, world, folder, function, arguments):
+def _main(rank, world, backend, folder, function, arguments):
     timeout = datetime.timedelta(seconds=120)
-    dist.init_process_group("gloo", f"file://{folder}/store", timeout, world, rank)
+    dist.init_process_group(backend, f"file://{folder}/store", timeout, world, rank)
     function(*arguments)
     dist.barrier()
     dist.destroy_process_group()
@@ -59,4 +59,9 @@ def train_like_one_process(build, loss, rules=("zero3",), options=SHARD_ALL, ste
 
 
 def whole(parameter):
+    if parameter.is_cuda and dist.is_initialized() and dist.get_backend() == "gloo":
+        # DTensor's own gather crashes there.
+        parts = [None] * dist.get_world_size()
+        dist.all_gather_object(parts, parameter.to_local().detach().cpu())
+        return (torch.cat(parts) if parameter.placements[0].is_shard() else parts[0]).cuda()
     return parameter.full_tensor() if hasattr(parameter, "full_tensor") else parameter

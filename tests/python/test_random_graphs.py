@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from regraft._rules import load_rules
-from regraft._runtime import Program, Transport
+from regraft._runtime import Endpoint, Program
 from regraft._signatures import find_operator
 from regraft._writer import GraphWriter, Types, call, file_text
 
@@ -66,7 +66,7 @@ def random_graph(seed, properties):
 def observe(module):
     """The outputs and the inputs afterwards, and again after the caller has written each output."""
     inputs = [x.clone() for x in draw_inputs()]
-    visible = Program(module, "g", True).forward(list(inputs), Transport("")) + inputs
+    visible = Program(module, "g", True).forward(list(inputs), Endpoint({})) + inputs
     seen = [tensor.tolist() for tensor in visible]
     for tensor in visible:
         tensor.add_(1)

@@ -22,11 +22,12 @@ class MirrorTransport final : public Transport {
  public:
   explicit MirrorTransport(Log& log) : log_(log) {}
   int size() const override { return 2; }
+  int rank() const override { return 1; }
   Completion all_gather(const at::Tensor& out, const at::Tensor& in) override {
     return later(out, in.flatten().repeat(2).view_as(out));
   }
-  Completion reduce_scatter(const at::Tensor& out, const at::Tensor& in) override {
-    return later(out, in.chunk(2)[1].mul(2));
+  Completion reduce_scatter(const at::Tensor& out, const at::Tensor& in, int divisor) override {
+    return later(out, in.flatten().chunk(2)[1].mul(2).div(divisor).view_as(out));
   }
   Completion all_reduce(const at::Tensor& in_place) override {
     return later(in_place, in_place.mul(2));
@@ -68,16 +69,16 @@ struct Run {
       : module(read(graph_file(body, declarations))),
         program(module, module.graphs.back(), {true}) {}
   Program::Values forward(Program::Values inputs) {
-    return program.forward(std::move(inputs), transport, streams);
+    return program.forward(std::move(inputs), endpoint, streams);
   }
   Program::Values backward(Program::Values inputs) {
-    return program.backward(std::move(inputs), transport, streams);
+    return program.backward(std::move(inputs), endpoint, streams);
   }
 
   Module module;
   Program program;
   Log log;
-  MirrorTransport transport{log};
+  Endpoint endpoint{{{"all", std::make_shared<MirrorTransport>(log)}}};
   RecordingStreams streams{log};
 };
 
@@ -206,7 +207,8 @@ TEST_CASE("a constant has the strides of its type") {
     %b = constant [5, 6, 5, 6] : i64[2, 2] strides[0, 1]
     return %a, %b)"));
   InlineStreams streams;
-  const auto results = Program(module, module.graphs[0]).forward({}, *local_transport(), streams);
+  Endpoint alone{{{"all", local_transport()}}};
+  const auto results = Program(module, module.graphs[0]).forward({}, alone, streams);
   CHECK(results[0].toTensor().strides().vec() == std::vector<std::int64_t>{2, 4});
   CHECK(results[0].toTensor().equal(at::arange(1, 5).view({2, 2})));
   CHECK(results[1].toTensor().strides().vec() == std::vector<std::int64_t>{0, 1});

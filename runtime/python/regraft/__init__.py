@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING
 from regraft._errors import Error
 
 if TYPE_CHECKING:
-    from regraft._api import backend, capture, compile, report
+    from regraft._api import backend, capture, compile, no_sync, profile, report
     from regraft._compiler import Report
 
-__all__ = ["Error", "Report", "backend", "capture", "compile", "report"]
+__all__ = ["Error", "Report", "backend", "capture", "compile", "no_sync", "profile", "report"]
 
 
 def __getattr__(name: str) -> object:

@@ -3,20 +3,25 @@
 import itertools
 import types
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor
 
-from regraft import _modules, _placement, _private
+from regraft import _modules, _private
 from regraft._compiler import Compiler, Report
 from regraft._distribute import distribute_model
 from regraft._dumps import Dumps, Folder
 from regraft._errors import Error
+from regraft._hardware import device_memory
+from regraft._peers import Peers, replicas_of
+from regraft._planner import Planner
+from regraft._profile import File, profiling, read_profile
 from regraft._recorder import Recorder, leaving_no_trace
+from regraft._rulebook import Rulebook
 from regraft._rules import RuleSets, load_rules, placements, plan_layout, read_layout, set_names
 
 _COMPILATIONS_PER_MODULE = 8
@@ -27,22 +32,20 @@ class _Entry:
 
     def __init__(self, model: nn.Module, backend: Callable[..., Any], spread: bool = False) -> None:
         self.backend = backend
+        self._step = (
+            backend.planner.step if isinstance(backend, Compiler) else lambda *_: nullcontext()
+        )
         self._spread = spread
         # Each module of a class compiles that class's code anew, as its parameters are its own.
         self._limit = _COMPILATIONS_PER_MODULE * len(list(model.modules()))
-        self._call = torch.compile(  # type: ignore[call-overload]
-            _own_copy(_modules.call_plainly),
-            backend=backend,
-            recompile_limit=self._limit,
-            isolate_recompiles=True,
-        )
+        self._call = _private.compile_apart(_own_copy(_modules.call_plainly), backend, self._limit)
 
     def __call__(self, model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if self._spread:
             for name, parameter in _modules.stored_parameters(model):
                 if not isinstance(parameter, DTensor):
                     raise Error(f"the parameter {name} was added after regraft.compile")
-        with _private.dynamo_settings(self._limit):
+        with self._step(model, (args, kwargs)), _private.dynamo_settings(self._limit):
             return self._call(model, *args, **kwargs)
 
 
@@ -63,33 +66,40 @@ def compile[M: nn.Module](
     executor: str = "native",
     *,
     dump: Folder | None = None,
+    profile: File | None = None,
 ) -> M:
     """Shards the model in place as the rules say, and makes its calls run their rewritten graphs.
 
     All ranks must call this alike. Build the optimizer afterwards: the parameters are new DTensors,
     which start from rank 0's values. `mesh` defaults to all ranks, or to this process alone where
     there is no process group. `dump` is a folder for each stage's graph before and after its rules.
+    `profile` is a file that `regraft.profile` saved.
     """
     _check_arguments(model, mesh, executor)
     if mesh is None and dist.is_initialized():
         mesh = init_device_mesh(_device_type(model), (dist.get_world_size(),))
-    world = 1 if mesh is None else mesh.size()
-    if str((options or {}).get("world", world)) != str(world):
-        raise Error(f"the option world must be left out or be the mesh's size, {world}")
+    peers = Peers(mesh, _device_type(model))
+    given = dict(options or {})
+    for name, size in {"world": peers.count, "replicas": replicas_of(mesh)}.items():
+        if str(given.setdefault(name, size)) != str(size):
+            raise Error(f"the option {name} must be left out or be the mesh's, {size}")
 
     sets = ["device_guards", *set_names(rules)]
     device = None if mesh is None else mesh.device_type
+    measured = None if profile is None else read_profile(peers, profile)
     for extra in ([], ["ddp"]):  # parameters that no rule places must still stay in step
-        loaded = load_rules(sets + extra, {**(options or {}), "world": world})
-        layout = plan_layout(loaded, model, device)
+        rulebook = Rulebook(sets + extra, given, measured)
+        layout = plan_layout(rulebook.given, model, device)
         placed = placements(layout[0])
-        if world == 1 or None not in placed.values():
+        if peers.count == 1 or None not in placed.values():
             break
+    if rulebook.budget == "auto":
+        rulebook = rulebook.amended({"device_memory": device_memory(peers)}, rulebook.profile)
     dumps = Dumps(dump)
     if dump is not None:
-        with dumps.around("layout", unplaced := read_layout(loaded, model, device)):
-            loaded.rewrite(unplaced, None, None)
-    compiler = Compiler(loaded, dumps, model, layout, _placement.group_name(mesh))
+        with dumps.around("layout", unplaced := read_layout(rulebook.given, model, device)):
+            rulebook.given.rewrite(unplaced, None, None)
+    compiler = Compiler(Planner(rulebook, peers, model), dumps, model, layout)
     if mesh is not None:
         distribute_model(model, mesh, placed)
     _modules.adopt(model, _Entry(model, compiler, spread=mesh is not None))
@@ -103,10 +113,31 @@ def backend(
     dump: Folder | None = None,
 ) -> Compiler:
     """A backend for `torch.compile` that applies rules which move no parameter."""
-    loaded = load_rules(["device_guards", *set_names(rules)], options)
-    if placing := loaded.rules_at("layout"):
+    rulebook = Rulebook(["device_guards", *set_names(rules)], options or {})
+    if placing := rulebook.given.rules_at("layout"):
         raise Error(f"{', '.join(placing)} would place parameters, which needs regraft.compile")
-    return Compiler(loaded, Dumps(dump))
+    if isinstance(rulebook.budget, int):
+        raise Error("a memory_budget is for a model's whole step, which needs regraft.compile")
+    return Compiler(Planner(rulebook, Peers(None), None), Dumps(dump))
+
+
+def no_sync(model: nn.Module) -> AbstractContextManager[None]:
+    """For all but the last step of a gradient accumulation, forward and backward. Gradients that a
+    rank holds whole are not reduced, and weights that are held through a step are gathered once."""
+    return _planner_of(model, "no_sync").accumulation.holding()
+
+
+def profile(model: nn.Module, save: File | None = None) -> AbstractContextManager[None]:
+    """Measures the training steps inside it. At its end the ranks agree on one profile, by which
+    later steps are planned. The first rank writes it to `save`."""
+    return profiling(_planner_of(model, "profile"), save)
+
+
+def _planner_of(model: nn.Module, function: str) -> Planner:
+    entry = _modules.entry_of(model) if isinstance(model, nn.Module) else None
+    if entry is None:
+        raise Error(f"regraft.{function} takes a model from regraft.compile")
+    return entry.backend.planner  # type: ignore[no-any-return]
 
 
 def report(compiled: nn.Module | Compiler) -> Report:
@@ -141,8 +172,8 @@ def _check_arguments(model: nn.Module, mesh: DeviceMesh | None, executor: str) -
         raise Error(f"regraft.compile takes a torch.nn.Module, not a {type(model).__name__}")
     if executor != "native":
         raise Error(f"there is no executor '{executor}': the only one is 'native'")
-    if mesh is not None and mesh.ndim != 1:
-        raise Error(f"the mesh has {mesh.ndim} dimensions, and regraft shards over one")
+    if mesh is not None and mesh.ndim > 2:
+        raise Error(f"the mesh has {mesh.ndim} dimensions, and regraft takes one or two")
     if any(map(_modules.is_adopted, model.modules())):
         raise Error("this model, or a part of it, is already compiled")
     for name, parameter in model.named_parameters():
@@ -152,4 +183,4 @@ def _check_arguments(model: nn.Module, mesh: DeviceMesh | None, executor: str) -
 
 def _device_type(model: nn.Module) -> str:
     on_gpu = any(parameter.is_cuda for parameter in model.parameters())
-    return "cuda" if on_gpu or dist.get_backend() == "nccl" else "cpu"
+    return "cuda" if on_gpu or (dist.is_initialized() and dist.get_backend() == "nccl") else "cpu"

@@ -1,6 +1,5 @@
 """The backend that Dynamo calls: from one FX graph to a function that runs the rewritten step."""
 
-import copy
 import functools
 import re
 import warnings
@@ -24,6 +23,9 @@ from regraft._logical import check_inputs, make_logical
 from regraft._modules import stored_parameters
 from regraft._oracle import infer_types
 from regraft._placement import local_part
+from regraft._plan import Plan
+from regraft._planner import Planner
+from regraft._rulebook import Course
 from regraft._rules import check_placements
 from regraft._translate import Names, Step, placeholders, translate
 from regraft._writer import file_text
@@ -34,7 +36,7 @@ class Report:
     """What has been compiled so far. Dynamo compiles a graph the first time that it runs."""
 
     graphs: list[str] = field(default_factory=list)
-    """The text of each rewritten graph."""
+    """The text of each rewritten graph, as it ran last."""
     fired: dict[str, int] = field(default_factory=dict)
     """How often each rule has fired."""
     uncompiled: list[str] = field(default_factory=list)
@@ -72,7 +74,7 @@ class Tracer:
             return build(*halves, num_fwd_outputs).stand_ins(*halves, num_fwd_outputs)
 
         def compile_inference(forward: GraphModule, example_inputs: object) -> Any:
-            return _private.boxed(build(forward).forward)
+            return _private.boxed(build(forward).infer)
 
         compiled = _private.differentiate(graph, logical, partition, runner, compile_inference)
         return functools.partial(_call_with_local_parts, compiled, list(names.parameters))
@@ -101,15 +103,9 @@ class Tracer:
 
     def _rewrite_capture(self, text: str) -> tuple[Module, Module]:
         before, after = (self._rules.read("<Dynamo's graph>", text) for _ in range(2))
-        self._rewrite("capture", after, None, None)
+        with self._dumps.around("capture", after):
+            self._fired.update(_warn_of_refusals(*self._rules.rewrite(after, None, None)))
         return before, after
-
-    def _rewrite(self, stage: str, module: Module, layout: Module | None, oracle: Any) -> None:
-        with self._dumps.around(stage, module):
-            fired, refusals = self._rules.rewrite(module, layout, oracle)
-        self._fired.update(fired)
-        for refusal in refusals:
-            warnings.warn(refusal, stacklevel=1)
 
 
 class Compiler(Tracer):
@@ -117,45 +113,62 @@ class Compiler(Tracer):
 
     def __init__(
         self,
-        rules: Rules,
+        planner: Planner,
         dumps: Dumps,
         model: nn.Module | None = None,
         layout: tuple[Module, dict[str, int]] | None = None,
-        group: str = "",
     ) -> None:
-        super().__init__(rules, dumps, model)
-        if unapplied := rules.rules_at("forward"):
+        super().__init__(planner.rulebook.given, dumps, model)
+        if unapplied := self._rules.rules_at("forward"):
             raise Error(
                 f"a live model has no forward stage, so {', '.join(unapplied)} cannot apply"
             )
         self.__name__ = "regraft"
         self._layout = layout[0] if layout else None
         self._fired.update(layout[1] if layout else {})
-        self._group = group
-        self._report = Report()
+        self.planner = planner
+        self._executables: list[Executable] = []
+        self._uncompiled: list[str] = []
 
     def __call__(self, graph: GraphModule, inputs: Sequence[object]) -> Callable[..., Any]:
         try:
             return self.trace(graph, inputs, self._finish)
         except Unsupported as reason:
-            if str(reason) not in self._report.uncompiled:
-                self._report.uncompiled.append(str(reason))
+            if str(reason) not in self._uncompiled:
+                self._uncompiled.append(str(reason))
             warnings.warn(f"regraft leaves a function uncompiled: {reason}", stacklevel=1)
             # Dynamo then runs this function uncompiled, and tries the functions that it calls.
             raise _private.SkipFrame(str(reason)) from None
 
     def report(self) -> Report:
-        self._report.fired = dict(self._fired)
-        return copy.deepcopy(self._report)
+        plans = [executable.plan for executable in self._executables]
+        fired = sum((Counter(plan.fired) for plan in plans), self._fired)
+        return Report([plan.module.text() for plan in plans], dict(fired), list(self._uncompiled))
 
     def _finish(self, step: Step) -> Executable:
         text = file_text(list(step.declarations.values()), step.graphs)
-        module = self._rules.read("<captured graph>", text)
-        self._rewrite("step", module, self._layout, functools.partial(infer_types, step.types))
-        check_placements(module.nodes(step.name))
-        executable = Executable(module, step, self._group)
-        self._report.graphs.append(module.text())
-        return executable
+        name, types, traced_in = step.name, step.types, _private.fake_mode()
+        dumps, layout = self._dumps, self._layout
+
+        def oracle(op: str, arguments: list[Any]) -> list[str] | str | None:
+            with traced_in:  # a later plan is made when tracing is long over
+                return infer_types(types, op, arguments)
+
+        def rewrite(course: Course) -> Plan:
+            module = course.rules().read("<captured graph>", text)
+            with dumps.around("step", module):
+                outcome = course.rules().rewrite(module, layout, oracle, course.conditions())
+            check_placements(module.nodes(name))
+            return Plan(course, module, name, _warn_of_refusals(*outcome))
+
+        self._executables.append(Executable(step, self.planner, rewrite))
+        return self._executables[-1]
+
+
+def _warn_of_refusals(fired: dict[str, int], refusals: list[str]) -> dict[str, int]:
+    for refusal in refusals:
+        warnings.warn(refusal, stacklevel=1)
+    return fired
 
 
 def _call_with_local_parts(

@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from regraft import _private
 from regraft._errors import Error
-from regraft._placement import take_shard
+from regraft._placement import shard_position, take_shard
 
 
 def distribute_model(model: nn.Module, mesh: DeviceMesh, placements: Mapping[str, object]) -> None:
@@ -40,12 +40,10 @@ def distribute_model(model: nn.Module, mesh: DeviceMesh, placements: Mapping[str
 def _distribute(parameter: nn.Parameter, mesh: DeviceMesh, sharded: bool) -> nn.Parameter:
     """The parameter as a DTensor that holds rank 0's values."""
     whole = _from_first_rank(parameter.detach(), mesh)
-    local = take_shard(whole, mesh.get_local_rank(), mesh.size()) if sharded else whole
-    placement = Shard(0) if sharded else Replicate()
+    local = take_shard(whole, *shard_position(mesh)) if sharded else whole
+    placements = [*[Replicate()] * (mesh.ndim - 1), Shard(0) if sharded else Replicate()]
     layout = torch.empty(whole.shape, device="meta")
-    spread = DTensor.from_local(
-        local, mesh, [placement], shape=layout.shape, stride=layout.stride()
-    )
+    spread = DTensor.from_local(local, mesh, placements, shape=layout.shape, stride=layout.stride())
     result = nn.Parameter(spread, parameter.requires_grad)
     vars(result).update(vars(parameter))
     _private.copy_gradient_hooks(parameter, result)
@@ -59,7 +57,8 @@ def _from_first_rank(tensor: torch.Tensor, mesh: DeviceMesh) -> torch.Tensor:
     tensor = tensor.to(mesh.device_type).contiguous()
     if tensor.numel() > 0:
         as_bytes = tensor.detach().view(-1).view(torch.uint8)  # Gloo rejects some dtypes
-        dist.broadcast(as_bytes, group=mesh.get_group(), group_src=0)
+        for group in mesh.get_all_groups():
+            dist.broadcast(as_bytes, group=group, group_src=0)
     return tensor
 
 

@@ -8,6 +8,30 @@ from regraft._terms import Node
 type Oracle = Callable[[str, list[Any]], list[str] | str | None]
 
 def find_declaration(name: str, text: str | bytes, op: str, /) -> str: ...
+def size_text(count: int, /) -> str: ...
+def step_memory(calls: list[Footprint], resident: int, /) -> tuple[int, Envelope]: ...
+
+class Profile:
+    hardware: dict[str, str]
+    def __init__(self, name: str = ..., content: bytes = ..., /) -> None: ...
+
+class Envelope:
+    reserved: int
+    weights: int
+    pace: float
+    def __init__(self, reserved: int, weights: int, pace: float, /) -> None: ...
+
+class Conditions:
+    def __init__(
+        self,
+        profile: Profile,
+        envelope: Envelope | None,
+        sizes: dict[str, int],
+        other_sizes: int | None,
+        /,
+    ) -> None: ...
+
+class Footprint: ...
 
 class Module:
     def text(self) -> str: ...
@@ -30,8 +54,11 @@ class Rules:
         module: Module,
         layout: Module | None,
         oracle: Oracle | None,
+        conditions: Conditions = ...,
         /,
     ) -> tuple[dict[str, int], list[str]]: ...
+    def footprint(self, module: Module, conditions: Conditions, /) -> Footprint: ...
+    def signatures(self, module: Module, conditions: Conditions, /) -> list[str]: ...
     def trace(
         self, module: Module, oracle: Oracle | None, limit: int | None, only: int | None, /
     ) -> tuple[list[tuple[int, str, str]], str]: ...

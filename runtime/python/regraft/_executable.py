@@ -2,15 +2,19 @@
 
 import operator
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch.fx import Graph, GraphModule
 
 from regraft import _private
-from regraft._engine import Module
+from regraft._errors import Error
 from regraft._placement import pad
-from regraft._runtime import Program, Transport
+from regraft._plan import Plan, Sizes
+from regraft._planner import Planner
+from regraft._rulebook import Course
+from regraft._runtime import NodeTimer
 from regraft._terms import TensorType
 from regraft._translate import Step, outputs, placeholders
 
@@ -18,30 +22,29 @@ _RUN = "regraft_run"
 
 
 class Executable:
-    def __init__(self, module: Module, step: Step, group: str) -> None:
-        with _private.real_tensors():
-            self._program = Program(module, step.name, False)
-        self._transport = Transport(group)
+    """One of Dynamo's graphs, with a plan for each course that it has been run on."""
+
+    def __init__(self, step: Step, planner: Planner, rewrite: Callable[[Course], Plan]) -> None:
+        self._planner, self._rewrite = planner, rewrite
         self._sources, self._constants, self._gradients = (
             step.sources,
             step.constants,
             step.gradients,
         )
-        nodes = module.nodes(step.name)
-        inputs = [n for n in nodes if n.op in ("param", "input") and not n.in_backward]
+        self._plans: list[Plan] = []
+        self._numbers: dict[Course, int] = {}
+        self.plan = self._plans[self._number_of(planner.course().cautious())]
+        """The one that ran last."""
         # A shard that is shorter than the others is padded on the way in, and its gradient cut.
         self._padded_rows = {
             source: node.results[0].type.shape[0]
-            for source, node in zip(step.sources, inputs, strict=True)
+            for source, node in zip(step.sources, self.plan.inputs, strict=True)
             if "rows" in node.tags and isinstance(node.results[0].type, TensorType)
         }
         self._held_rows: dict[int, int] = {}
-        types = {value.name: value.type for node in nodes for value in node.results}
-        self.saved = self._program.saved()
-        # Autograd saves only tensors, so a saved number travels in one.
-        self._numbers = [
-            i for i, name in enumerate(self.saved) if not isinstance(types[name], TensorType)
-        ]
+        # AOTAutograd fixes the number of saved tensors, and a later plan may keep each weight. The
+        # last one is a token, which tells backward its plan and its sizes.
+        self._slots = self.plan.saved_count + len(self._padded_rows) + 1
 
     def forward(self, arguments: list[Any]) -> list[Any]:
         for position, rows in self._padded_rows.items():
@@ -49,25 +52,59 @@ class Executable:
             arguments[position] = pad(arguments[position], rows)  # type: ignore[arg-type]
         given = [*arguments, *self._constants]
         arguments.clear()
-        results = self._program.forward(
-            [given[source] for source in self._sources], self._transport
-        )
-        count = len(results) - len(self.saved)
-        for index in self._numbers:
-            number = results[count + index]
-            dtype = torch.float64 if isinstance(number, float) else None
-            results[count + index] = torch.tensor(number, dtype=dtype, device="cpu")
-        return _distinct(results[:count], [*given, *results[count:]]) + results[count:]
+        inputs = [given[source] for source in self._sources]
+        course = self._planner.course()
+        number = self._number_of(course)
+        plan = self.plan = self._plans[number]
+        sizes = plan.sizes(inputs)
+        token = torch.tensor([number, *sizes], device="cpu")
+        if self._planner.is_watching():
+            self._planner.note_call(self._plans[self._number_of(course.cautious())], sizes, token)
+        with self._timing(plan, sizes, backward=False) as timer:
+            results = plan.program.forward(inputs, self._planner.peers.endpoint, timer)
+        count = len(results) - plan.saved_count
+        saved = results[count:]
+        for index in plan.saved_numbers:  # autograd saves only tensors
+            dtype = torch.float64 if isinstance(saved[index], float) else None
+            saved[index] = torch.tensor(saved[index], dtype=dtype, device="cpu")
+        tokens = [token] * (self._slots - len(saved))
+        return _distinct(results[:count], [*given, *saved]) + saved + tokens
+
+    def infer(self, arguments: list[Any]) -> list[Any]:
+        return self.forward(arguments)[: -self._slots]
 
     def backward(self, arguments: list[Any]) -> list[Any]:
-        for index in self._numbers:
+        number, *sizes = arguments[self._slots - 1].tolist()
+        plan = self._plans[number]
+        del arguments[plan.saved_count : self._slots]
+        for index in plan.saved_numbers:
             arguments[index] = arguments[index].item()
-        results = self._program.backward(arguments, self._transport)
+        self._planner.accumulation.lend_sums()
+        with self._timing(plan, tuple(sizes), backward=True) as timer:
+            results = plan.program.backward(arguments, self._planner.peers.endpoint, timer)
         gradients: list[Any] = [None] * (len(self._sources) - len(self._constants))
         for position, gradient in zip(self._gradients, results, strict=True):
             held = self._held_rows.get(position)
-            gradients[position] = gradient if held is None else gradient[:held]
+            gradients[position] = gradient if held is None or gradient is None else gradient[:held]
         return gradients
+
+    def _number_of(self, course: Course) -> int:
+        if course not in self._numbers:
+            plan = self._rewrite(course)
+            if self._plans and plan.saved_count >= self._slots:
+                raise Error(
+                    "the rules save more values for backward than under memory_budget=min, "
+                    "beyond one for each sharded parameter"
+                )
+            self._numbers[course] = len(self._plans)
+            self._plans.append(plan)
+        return self._numbers[course]
+
+    def _timing(
+        self, plan: Plan, sizes: Sizes, backward: bool
+    ) -> AbstractContextManager[NodeTimer | None]:
+        stopwatch = self._planner.stopwatch
+        return nullcontext() if stopwatch is None else stopwatch.timing(plan, sizes, backward)
 
     def stand_ins(
         self, forward: GraphModule, backward: GraphModule, output_count: int
@@ -75,7 +112,7 @@ class Executable:
         """Graphs for AOTAutograd to inspect. They have the signatures of the rewritten halves and
         no bodies, and `runner` finds the executor behind them."""
         with _private.fake_mode():
-            saved = [torch.empty(0) for _ in self.saved]
+            saved = [torch.empty(0) for _ in range(self._slots)]
 
         def examples(nodes: Sequence[Any]) -> list[Any]:
             return [

@@ -7,11 +7,12 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from regraft._errors import Error
-from regraft._runtime import Transport
+from regraft._runtime import Endpoint
 
 
-def group_name(mesh: DeviceMesh | None) -> str:
-    return "" if mesh is None else str(mesh.get_group().group_name)
+def shard_position(mesh: DeviceMesh) -> tuple[int, int]:
+    """This rank's place among those that share a parameter's rows, and their number."""
+    return mesh.get_local_rank(mesh.ndim - 1), mesh.size(mesh.ndim - 1)
 
 
 def padded_rows(rows: int, world: int) -> int:
@@ -42,7 +43,7 @@ def pad(shard: torch.Tensor, rows: int) -> torch.Tensor:
 
 
 def is_sharded(parameter: torch.Tensor) -> bool:
-    return isinstance(parameter, DTensor) and parameter.placements[0].is_shard()
+    return isinstance(parameter, DTensor) and parameter.placements[-1].is_shard()
 
 
 def local_part(parameter: torch.Tensor) -> torch.Tensor:
@@ -61,22 +62,28 @@ def whole(parameter: torch.Tensor, name: str) -> torch.Tensor:
         return parameter.view_as(parameter)
     mesh = parameter.device_mesh
     rows = parameter.shape[0] if is_sharded(parameter) else None
-    return _Whole.apply(parameter.to_local(), group_name(mesh), mesh.size(), rows)  # type: ignore[no-any-return]
+    groups = [str(group.group_name) for group in mesh.get_all_groups()]
+    return _Whole.apply(parameter.to_local(), groups, shard_position(mesh)[1], rows)  # type: ignore[no-any-return]
 
 
 class _Whole(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, local: torch.Tensor, group: str, world: int, rows: int | None) -> Any:
-        context.group = group
+    def forward(
+        context: Any, local: torch.Tensor, groups: list[str], world: int, rows: int | None
+    ) -> Any:
+        context.groups = groups
         context.held = None if rows is None else len(local)
-        return local.view_as(local) if rows is None else _gather(local, group, world, rows)
+        return local.view_as(local) if rows is None else _gather(local, groups[-1], world, rows)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(context: Any, gradient: torch.Tensor) -> Any:
         if gradient.is_sparse:
             raise Error("regraft cannot average a sparse gradient: use sparse=False")
-        return _average(gradient, context.group, context.held), None, None, None
+        gradient = _average(gradient, context.groups[-1], context.held)
+        for replicas in context.groups[:-1]:
+            gradient = _average(gradient, replicas, None)
+        return gradient, None, None, None
 
 
 # As operators, these two stay right when another compiler traces through them.
@@ -84,14 +91,14 @@ class _Whole(torch.autograd.Function):
 
 @torch.library.custom_op("regraft::gather", mutates_args=())
 def _gather(shard: torch.Tensor, group: str, world: int, rows: int) -> torch.Tensor:
-    return Transport(group).all_gather(pad(shard, padded_rows(rows, world)), rows).detach()
+    return Endpoint({"all": group}).all_gather(pad(shard, padded_rows(rows, world)), rows).detach()
 
 
 @torch.library.custom_op("regraft::average", mutates_args=())
 def _average(gradient: torch.Tensor, group: str, held: int | None) -> torch.Tensor:
     if held is None:
-        return Transport(group).all_reduce(gradient, True)
-    return Transport(group).reduce_scatter(gradient, True)[:held]
+        return Endpoint({"all": group}).all_reduce(gradient, True)
+    return Endpoint({"all": group}).reduce_scatter(gradient, True)[:held]
 
 
 @_gather.register_fake

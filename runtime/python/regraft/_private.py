@@ -94,6 +94,16 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def after_backward(callback: Callable[[], None]) -> None:
+    """Calls it when the running backward pass has ended."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def hooks_saved_tensors() -> bool:
+    """Whether what autograd saves goes through hooks, as it does inside a checkpoint."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
 def version(tensor: torch.Tensor) -> int:
     return tensor._version
 
@@ -118,16 +128,33 @@ def mark_dynamic(tensor: torch.Tensor, dimension: int) -> None:
     torch._dynamo.maybe_mark_dynamic(tensor, dimension)
 
 
+# PyTorch 2.11 has only a global recompile limit, which counts all models together. It also prints a
+# traceback at each compilation, as its metrics try to sort the logging functions that we ignore.
+_OLD_DYNAMO = torch.__version__ < "2.14"
+if _OLD_DYNAMO:
+    torch._dynamo.utils._get_dynamo_config_for_logging = lambda: None
+
+
+def compile_apart(
+    function: Callable[..., Any], backend: Callable[..., Any], recompile_limit: int
+) -> Callable[..., Any]:
+    """`torch.compile` with a limit of its own. Call the result under `dynamo_settings`."""
+    own: dict[str, Any] = {"recompile_limit": recompile_limit, "isolate_recompiles": True}
+    return torch.compile(function, backend=backend, **({} if _OLD_DYNAMO else own))
+
+
 @contextlib.contextmanager
 def dynamo_settings(recompile_limit: int) -> Iterator[None]:
     """For the length of one call: logging does not break graphs, and our errors stay our own."""
     config = torch._dynamo.config
     levels = ("debug", "info", "warning", "warning_once", "info_once")
     loggers = {getattr(logging.Logger, level) for level in levels if hasattr(logging.Logger, level)}
+    limit = {"recompile_limit": recompile_limit} if _OLD_DYNAMO else {}
     try:
         with config.patch(
             ignore_logging_functions=config.ignore_logging_functions | loggers,
             accumulated_recompile_limit=config.accumulated_recompile_limit + 64 * recompile_limit,
+            **limit,
         ):
             yield
     except BackendCompilerFailed as failure:

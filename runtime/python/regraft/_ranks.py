@@ -18,22 +18,28 @@ from torch.multiprocessing.spawn import (
 )
 
 from regraft._errors import Error
-from regraft._placement import group_name
+from regraft._peers import Peers
+from regraft._runtime import Endpoint
 
 Results = dict[str, torch.Tensor]
 
 
-def on_ranks(world: int, run_rank: Callable[[int, str], Results]) -> list[Results]:
+def on_ranks(
+    world: int, replicas: int, run_rank: Callable[[int, Endpoint], Results]
+) -> list[Results]:
     """The ranks are forked, so they share the prepared program. The first failure ends them all."""
     if world == 1:
-        return [run_rank(0, "")]
+        return [run_rank(0, Endpoint({}))]
 
     def main(rank: int, folder: Path) -> None:
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"
         torch.set_num_threads(1)
         dist.init_process_group("gloo", (folder / "store").as_uri(), rank=rank, world_size=world)
         try:
-            results = run_rank(rank, group_name(init_device_mesh("cpu", (world,))))
+            mesh = init_device_mesh(
+                "cpu", (world,) if replicas == 1 else (replicas, world // replicas)
+            )
+            results = run_rank(rank, Peers(mesh).endpoint)
         except Error as error:
             with contextlib.suppress(FileExistsError), (folder / "error").open("x") as file:
                 file.write(str(error))

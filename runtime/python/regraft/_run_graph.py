@@ -13,7 +13,7 @@ from regraft._errors import Error, NoKernel
 from regraft._literals import from_word
 from regraft._ranks import Results, on_ranks
 from regraft._run_inputs import Inputs, key_of
-from regraft._runtime import Program, Transport
+from regraft._runtime import Endpoint, Program
 from regraft._terms import GraphName, Node, TensorType, evaluate, spell
 
 _MOST_RANKS = 64
@@ -39,14 +39,26 @@ def outer_graphs(module: Module) -> list[str]:
 
 
 def count_ranks(nodes: Sequence[Node], wanted: int | None, otherwise: int = 1) -> int:
-    sized = ("comm.all_gather", "comm.reduce_scatter", "comm.all_to_all")
-    planned = next((node.arguments[1] for node in nodes if node.op in sized), None)
-    world = wanted or planned or otherwise
+    """A graph for a two-dimensional mesh does not tell the number of replicas, so that is 2."""
+    sizes = _group_sizes(nodes)
+    planned, shards = sizes.get("all"), sizes.get("shard")
+    world = wanted or planned or (2 * shards if shards else otherwise)
     if planned not in (None, world):
         raise Error(f"the graph is planned for {planned} ranks, not for {world}")
+    if shards and (world % shards != 0 or world == shards):
+        raise Error(f"the graph is planned for replicas of {shards} ranks, not for {world} ranks")
     if not isinstance(world, int) or not 1 <= world <= _MOST_RANKS:
         raise Error(f"this command starts 1 to {_MOST_RANKS} ranks, not {spell(world)}")
     return world
+
+
+def _group_sizes(nodes: Sequence[Node]) -> dict[str, int]:
+    sized = ("comm.all_gather", "comm.reduce_scatter", "comm.all_to_all")
+    return {
+        node.arguments[-1]: next(a for a in node.arguments if isinstance(a, int))
+        for node in nodes
+        if node.op.startswith(sized) and any(isinstance(a, int) for a in node.arguments)
+    }
 
 
 def run_graph(module: Module, name: str, setup: Setup) -> list[Results]:
@@ -58,17 +70,26 @@ def run_graph(module: Module, name: str, setup: Setup) -> list[Results]:
     except Error as error:
         raise NoKernel(str(error)) from None
 
-    def run_rank(rank: int, group: str) -> Results:
+    shards = max(_group_sizes(nodes).get("shard", setup.world), 1)
+
+    def run_rank(rank: int, endpoint: Endpoint) -> Results:
         torch.default_generator.manual_seed(setup.seed + rank)
-        inputs = Inputs(nodes, setup.given, setup.sizes, setup.seed, rank, setup.world)
+        inputs = Inputs(nodes, setup.given, setup.sizes, setup.seed, rank, setup.world, shards)
         try:
-            return _run_step(program, nodes, inputs, Transport(group), setup.comparable)
+            return _run_step(
+                program,
+                nodes,
+                inputs,
+                endpoint,
+                "all" if shards == setup.world else "shard",
+                setup.comparable,
+            )
         except Error:
             raise
         except Exception as error:  # a kernel in Python may raise anything
             raise Error(str(error) or type(error).__name__) from error
 
-    return on_ranks(setup.world, run_rank)
+    return on_ranks(setup.world, setup.world // shards, run_rank)
 
 
 def _check_memory(nodes: Sequence[Node], setup: Setup) -> None:
@@ -89,7 +110,12 @@ def _check_memory(nodes: Sequence[Node], setup: Setup) -> None:
 
 
 def _run_step(
-    program: Program, nodes: Sequence[Node], inputs: Inputs, transport: Transport, comparable: bool
+    program: Program,
+    nodes: Sequence[Node],
+    inputs: Inputs,
+    endpoint: Endpoint,
+    shard_group: str,
+    comparable: bool,
 ) -> Results:
     sources = [node for node in nodes if node.op in ("param", "input") and not node.in_backward]
     given = inputs.of_phase(backward=False)
@@ -98,21 +124,23 @@ def _run_step(
         for node, value in zip(sources, given, strict=True)
         if comparable and node.op == "input"
     }
-    produced = program.forward(given, transport)
+    produced = program.forward(given, endpoint)
     count = len(produced) - len(program.saved())
     results = {f"output.{index}": value for index, value in enumerate(produced[:count])}
-    gradients = program.backward(produced[count:] + inputs.of_phase(backward=True), transport)
+    gradients = program.backward(produced[count:] + inputs.of_phase(backward=True), endpoint)
     definitions = {node.results[0].name: node for node in nodes if node.op in ("param", "input")}
-    for line, gradient in zip(
-        (node for node in nodes if node.op == "grad"), gradients, strict=True
-    ):
+    deferred = endpoint.exchange_deferred({})
+    for line, reduced in zip((node for node in nodes if node.op == "grad"), gradients, strict=True):
         target = definitions[line.arguments[0].name]
         rows = target.tags.get("rows")
-        local = "averaged" not in line.tags and (rows is None or rows == len(gradient))
+        own = deferred.get(key_of(target))
+        gradient = reduced if own is None else own
+        unreduced = "averaged" not in line.tags and (rows is None or rows == len(gradient))
+        local = own is not None or unreduced
         if comparable and target.op == "param" and local:
-            gradient = transport.all_reduce(gradient, True)
-        elif rows is not None:
-            gradient = transport.all_gather(gradient, rows)
+            gradient = endpoint.all_reduce(gradient, True)
+        elif rows is not None and not local:
+            gradient = endpoint.all_gather(gradient, rows, shard_group)
         results[f"grad.{key_of(target)}"] = gradient
     return {
         key: torch.as_tensor(

@@ -39,9 +39,10 @@ class Inputs:
         seed: int,
         rank: int,
         world: int,
+        shards: int,
     ) -> None:
         self._nodes = [node for node in nodes if node.op in ("param", "input")]
-        self._seed, self._rank, self._world = seed, rank, world
+        self._seed, self._rank, self._shards = seed, rank, shards
         keys = [key_of(node) for node in self._nodes]
         known = {*keys, *(f"{key}/{other}" for key in keys for other in range(world))}
         if unknown := sorted(set(given) - known):
@@ -92,9 +93,8 @@ class Inputs:
             given = f"{tensor.dtype} {list(tensor.shape)}"
             raise Error(f"the given {key} is {given}, but the graph takes {dtype} {shape}")
         if sharded:
-            return pad(
-                take_shard(tensor, self._rank, self._world), padded_rows(shape[0], self._world)
-            )
+            shard = take_shard(tensor, self._rank % self._shards, self._shards)
+            return pad(shard, padded_rows(shape[0], self._shards))
         if not isinstance(type.strides, list):
             return tensor
         return with_strides(tensor, [evaluate(stride, self._sizes) for stride in type.strides])

@@ -40,6 +40,7 @@ _WRITE_RUNNING_STATISTICS = {
     *("batch_norm", "native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm", "instance_norm"),
     *("_batch_norm_impl_index", "batch_norm_update_stats"),
 }
+_MAY_BE_ABSENT = {"attn_bias", "cum_seq_q", "cum_seq_k"}  # in the backward of fused attention
 
 
 def find_operator(name: str) -> Operator | None:
@@ -111,6 +112,8 @@ def _kind(argument: SchemaArgument, label: str, base: str) -> str:
     if text not in _KINDS or suffix.count("[]") > 1:
         raise Unsupported(f"a graph file cannot hold an argument of the type {argument.real_type}")
     kind = _KINDS[text]
+    if base.endswith("_backward") and argument.name in _MAY_BE_ABSENT:
+        suffix = "?"
     counts_in_rank = base and base not in _COUNTS_IN_ANOTHER_RANK and "backward" not in base
     if kind == "int" and argument.name in _DIMENSIONS and counts_in_rank:
         kind = "NewDim" if base in _ADDS_A_DIMENSION else "Dim"

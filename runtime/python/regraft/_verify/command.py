@@ -13,18 +13,16 @@ from regraft._errors import Error
 from regraft._files import check_output, read_input
 from regraft._outline import Rule
 from regraft._progress import progress
-from regraft._rules import STANDARD_FOLDER
 from regraft._run_graph import Setup, count_ranks
 from regraft._signatures import declare_by_name
 from regraft._verify.isolation import isolated
 from regraft._verify.local import check_rule, is_local
 from regraft._verify.report import Report
+from regraft._verify.samples import Files, Plans, sample_trials
 from regraft._verify.subject import Finding, Subject
 from regraft._verify.whole import Trial
 
 type Findings = dict[int, Finding]
-type Files = Sequence[tuple[str, bytes]]
-type Plans = Sequence[tuple[Subject, Setup]]
 
 # A rule that is right only for two ranks, or for an even split, is an easy slip.
 _DEFAULT_RANKS = (2, 3)
@@ -113,13 +111,17 @@ def _examine(
 
     @functools.cache
     def samples() -> Findings:
-        paths = sorted((STANDARD_FOLDER / "samples").glob("*.graph"))
+        findings: Findings = {}
         try:
-            return _run_graphs(plans, [read_input(str(path)) for path in paths])
-        except Error:
+            for trial in sample_trials(plans):
+                findings = _run_graphs(*trial) | findings
+                fired = findings.keys() | given.keys()
+                if not about_ranks or all(r.number in fired for r in rules if r.edits):
+                    break
+        except Error:  # or else one rule's trouble, which that rule's own verdict tells
             if about_ranks:
                 raise
-            return {}  # one rule's trouble, which that rule's own verdict tells
+        return findings
 
     local = [rule for rule in rules if rule.edits and is_local(rule)]
     results = isolated(

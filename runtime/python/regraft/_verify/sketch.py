@@ -19,7 +19,7 @@ from regraft._literals import from_word
 from regraft._outline import Signature
 from regraft._private import tree_leaves
 from regraft._run_inputs import with_strides
-from regraft._runtime import Program, Transport
+from regraft._runtime import Endpoint, Program
 from regraft._signatures import call_operator, find_operator
 from regraft._terms import TensorType, Value, Word, spell
 from regraft._verify.operands import MOST_ELEMENTS, Drawn, Undrawable
@@ -172,7 +172,7 @@ class Sketch:
         results = writer.add(_spell_call(op, arguments), "result", types)
         writer.add(f"return {spell(results)[1:-1]}")
         module = self._rules.read("one", file_text([], [writer.text()]))
-        return Program(module, "one", False).forward([], Transport(""))
+        return Program(module, "one", False).forward([], Endpoint({}))
 
 
 def _disturbed(tensor: torch.Tensor, share: float, generator: torch.Generator) -> torch.Tensor:

@@ -1,0 +1,1 @@
+regraft_library(kernels . regraft_libtorch)

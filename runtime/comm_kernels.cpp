@@ -1,0 +1,123 @@
+// The kernels of the comm dialect. Each finds its arguments in the order of its declaration.
+#include <algorithm>
+#include <array>
+
+#include "runtime/kernel.hpp"
+
+namespace regraft::runtime {
+namespace {
+
+using c10::IValue;
+
+Transport& group(Context& context, const IValue& name) {
+  const auto found = context.endpoint.groups.find(name.toStringRef());
+  TORCH_CHECK(found != context.endpoint.groups.end(), "these ranks have no group \"",
+              name.toStringRef(), "\"");
+  return *found->second;
+}
+
+Transport& group(Context& context, const IValue& name, const IValue& world) {
+  Transport& found = group(context, name);
+  TORCH_CHECK(world.toInt() == found.size(), "the graph was planned for ", world.toInt(),
+              " ranks, but runs on ", found.size());
+  return found;
+}
+
+bool is_mean(const IValue& reduce) {
+  const std::string& name = reduce.toStringRef();
+  TORCH_CHECK(name == "sum" || name == "mean", "a reduction is sum or mean, not ", name);
+  return name == "mean";
+}
+
+/// The items of a list, or else the value alone.
+template <class T>
+std::vector<T> items(const IValue& value) {
+  std::vector<T> all;
+  for (const IValue& item : value.isList() ? value.toListRef() : c10::ArrayRef(value))
+    all.push_back(item.to<T>());
+  return all;
+}
+
+Stack stacked(const Tensors& results) { return {results.begin(), results.end()}; }
+
+void all_gather(Context& c, Stack& s) {
+  s = stacked(c.collectives.all_gather(group(c, s[4], s[1]), items<at::Tensor>(s[0]),
+                                       items<std::int64_t>(s[2]),
+                                       s[3].toOptional<at::ScalarType>()));
+}
+
+void all_gather_once(Context& c, Stack& s) {
+  const std::string name = s[1].toStringRef();
+  if (const auto kept = c.endpoint.gathered.find(name); kept != c.endpoint.gathered.end()) {
+    s = {kept->second};
+    return;
+  }
+  s.erase(s.begin() + 1);
+  all_gather(c, s);
+  c.endpoint.gathered[name] = s[0].toTensor();
+}
+
+void reduce_scatter(Context& c, Stack& s) {
+  s = stacked(c.collectives.reduce_scatter(group(c, s[4], s[1]), items<at::Tensor>(s[0]),
+                                           is_mean(s[2]), s[3].toOptional<at::ScalarType>()));
+}
+
+void all_reduce(Context& c, Stack& s) {
+  s = stacked(c.collectives.all_reduce(group(c, s[2]), items<at::Tensor>(s[0]), is_mean(s[1])));
+}
+
+void all_to_all(Context& c, Stack& s) {
+  s = {c.collectives.all_to_all(group(c, s[2], s[1]), s[0].toTensor())};
+}
+
+void wait(Context& c, Stack& s) { c.collectives.wait(s[0].toTensor()); }
+
+/// A release is its buffer's last use, and the executor drops every value at its last use.
+void release(Context& c, Stack& s) {
+  c.collectives.spares().offer(s[0].toTensor());
+  s.clear();
+}
+
+void defer(Context& c, Stack& s) {
+  c.collectives.spares().drop();
+  at::Tensor& sum = c.endpoint.deferred[s[1].toStringRef()];
+  sum = sum.defined() ? sum.add_(s[0].toTensor())
+                      : s[0].toTensor().clone(at::MemoryFormat::Contiguous);
+  s = {IValue()};
+}
+
+void add_deferred(Context& c, Stack& s) {
+  c.collectives.spares().drop();
+  const auto sum = c.endpoint.deferred.extract(s[1].toStringRef());
+  s = {sum ? sum.mapped().add_(s[0].toTensor())
+           : s[0].toTensor().clone(at::MemoryFormat::Contiguous)};
+}
+
+struct Entry {
+  std::string_view name;
+  void (*run)(Context&, Stack&);
+};
+
+constexpr std::array kEntries = std::to_array<Entry>({
+    {"comm.all_gather", all_gather},
+    {"comm.all_gather_many", all_gather},
+    {"comm.all_gather_once", all_gather_once},
+    {"comm.reduce_scatter", reduce_scatter},
+    {"comm.reduce_scatter_many", reduce_scatter},
+    {"comm.all_reduce", all_reduce},
+    {"comm.all_reduce_many", all_reduce},
+    {"comm.all_to_all", all_to_all},
+    {"comm.wait", wait},
+    {"comm.release", release},
+    {"comm.defer", defer},
+    {"comm.add_deferred", add_deferred},
+});
+
+}  // namespace
+
+Kernel comm_kernel(std::string_view op) {
+  const auto* entry = std::ranges::find(kEntries, op, &Entry::name);
+  return entry == kEntries.end() ? Kernel() : entry->run;
+}
+
+}  // namespace regraft::runtime

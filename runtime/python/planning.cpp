@@ -1,0 +1,40 @@
+#include "planning.hpp"
+
+#include <pybind11/stl.h>
+
+#include "ir/text.hpp"
+#include "rewrite/forecast.hpp"
+#include "workbench/profile.hpp"
+
+namespace regraft::python {
+
+namespace py = pybind11;
+
+void bind_planning(py::module_& module) {
+  py::class_<Profile>(module, "Profile")
+      .def(py::init())
+      .def(py::init([](std::string name, std::string bytes) {
+        Sources sources;
+        return read_profile(sources, sources.add(std::move(name), std::move(bytes)));
+      }))
+      .def_readonly("hardware", &Profile::hardware);
+  py::class_<Envelope>(module, "Envelope")
+      .def(py::init<std::int64_t, std::int64_t, double>())
+      .def_readonly("reserved", &Envelope::reserved)
+      .def_readonly("weights", &Envelope::weights)
+      .def_readonly("pace", &Envelope::pace);
+  py::class_<Conditions>(module, "Conditions")
+      .def(py::init([](const Profile& profile, std::optional<Envelope> envelope,
+                       std::map<std::string, std::int64_t> sizes,
+                       std::optional<std::int64_t> other_sizes) {
+        return Conditions{std::move(sizes), other_sizes, profile, false, envelope};
+      }));
+  const py::class_<Footprint> opaque(module, "Footprint");
+  module.def("step_memory", [](std::vector<Footprint> calls, std::int64_t resident) {
+    const StepMemory memory(std::move(calls), resident);
+    return std::pair(memory.peak(), memory.envelope());
+  });
+  module.def("size_text", size_text);
+}
+
+}  // namespace regraft::python

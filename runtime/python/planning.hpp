@@ -1,0 +1,10 @@
+// The engine's view of a whole step, for Python: profiles, footprints and envelopes.
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+namespace regraft::python {
+
+void bind_planning(pybind11::module_& module);
+
+}  // namespace regraft::python

@@ -1,0 +1,83 @@
+"""How the ranks agree on the memory that a step needs, so that all plan the same collectives."""
+
+import operator
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+import torch
+
+from regraft import _private
+from regraft._engine import Footprint, size_text, step_memory
+from regraft._errors import Error
+from regraft._peers import Peers
+
+
+class _Need(NamedTuple):
+    peak: float = 0
+    reserved: float = 0
+    weights: float = 0
+    pace: float = 0
+
+
+class Agreement:
+    """The most that any rank has needed so far. Only `settle` communicates."""
+
+    def __init__(self, peers: Peers, budget: int | str) -> None:
+        self._peers, self._budget = peers, budget
+        self._own = self._agreed = _Need()
+
+    def envelope(self) -> tuple[int, int, float]:
+        return int(self._agreed.reserved), int(self._agreed.weights), self._agreed.pace
+
+    def note(self, calls: list[Footprint], resident: int) -> None:
+        """Takes in a step of this rank, by its cautious plans."""
+        peak, envelope = step_memory(calls, resident)
+        need = _Need(peak, envelope.reserved, envelope.weights, envelope.pace)
+        self._own = _Need(*map(max, self._own, need))
+
+    def settle(self, doubt: bool = False) -> bool:
+        """Whether any rank has a doubt. Raises on all of them if one cannot keep the budget."""
+        doubts, *figures = self._peers.maximum([doubt, *self._own])
+        need = _Need(*figures)
+        if isinstance(self._budget, int) and need.peak > self._budget:
+            self._own = self._agreed  # smaller batches may go on
+            least = int(need.peak)
+            raise Error(
+                f"the step does not fit a memory_budget of {size_text(self._budget)}: "
+                f"the least that it fits is {least} ({size_text(least)})"
+            )
+        self._own = self._agreed = need
+        return doubts > 0
+
+
+class Batches:
+    """Remembers the largest inputs of each form. One that is no larger needs no more memory."""
+
+    def __init__(self) -> None:
+        self._largest: defaultdict[Hashable, list[Sequence[int]]] = defaultdict(list)
+
+    def covers(self, form: Hashable, sizes: Sequence[int]) -> bool:
+        return any(_within(sizes, known) for known in self._largest.get(form, ()))
+
+    def add(self, form: Hashable, sizes: Sequence[int]) -> None:
+        if not self.covers(form, sizes):
+            others = [known for known in self._largest[form] if not _within(known, sizes)]
+            self._largest[form] = [*others, sizes]
+
+
+def describe_batch(arguments: object) -> tuple[Hashable, list[int]]:
+    """The form of a call's arguments, and the sizes of their tensors."""
+    form: list[Hashable] = []
+    sizes: list[int] = []
+    for leaf in _private.tree_leaves(arguments):
+        if isinstance(leaf, torch.Tensor):
+            form.append((leaf.dtype, leaf.dim(), leaf.requires_grad))
+            sizes += leaf.shape
+        elif leaf is None or isinstance(leaf, bool):
+            form.append(leaf)
+    return tuple(form), sizes
+
+
+def _within(sizes: Sequence[int], bounds: Sequence[int]) -> bool:
+    return all(map(operator.le, sizes, bounds))

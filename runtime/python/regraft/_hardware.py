@@ -1,0 +1,60 @@
+"""Measures the machine, for the options of the hardware dialect."""
+
+import os
+import statistics
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+from regraft._peers import Peers
+
+_REPEATS = 7
+_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+def device_memory(peers: Peers) -> int:
+    """Of the rank that has least. The ranks of one host share its main memory."""
+    if peers.device == "cuda":
+        own = torch.cuda.mem_get_info()[1]
+    else:
+        limits = [
+            Path(file).read_text().strip() for file in _CONTAINER_LIMITS if os.path.exists(file)
+        ]
+        installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", peers.count))
+        own = min([installed, *(int(limit) for limit in limits if limit.isdigit())]) // neighbours
+    return int(-peers.maximum([-own])[0])
+
+
+def measure_hardware(peers: Peers, dtype: torch.dtype) -> dict[str, float]:
+    """All ranks call this together. It takes 16 MiB of a CPU's memory, and 256 MiB of a GPU's."""
+    side = 1024 if peers.device == "cpu" else 4096
+    source, target = torch.ones(2, side, side, dtype=dtype, device=peers.device)
+
+    def seconds(work: Callable[[], object]) -> float:
+        def once() -> float:
+            start = time.perf_counter()
+            work()
+            torch.get_device_module(peers.device).synchronize()
+            return time.perf_counter() - start
+
+        return statistics.median([once() for _ in range(_REPEATS)])
+
+    figures = {
+        "flops": 2 * side**3 / seconds(lambda: torch.mm(source, source, out=target)),
+        "memory_bandwidth": 2 * source.nbytes / seconds(lambda: target.copy_(source)),
+    }
+    if peers.count > 1:
+
+        def gather(shard: torch.Tensor) -> float:
+            return seconds(lambda: peers.endpoint.all_gather(shard, len(shard) * peers.count))
+
+        part = source.view(-1)[: 2 * source.numel() // peers.count]
+        latency, large = gather(part[:1]), gather(part)
+        figures["link_latency"] = latency
+        figures["link_bandwidth"] = (
+            part.nbytes * (peers.count - 1) / max(large - latency, large / 2)
+        )
+    return figures

@@ -1,0 +1,68 @@
+"""One graph as the rules rewrote it for one course, ready to run."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from regraft import _private
+from regraft._engine import Footprint, Module
+from regraft._rulebook import Course
+from regraft._runtime import Program
+from regraft._terms import Size, TensorType, Word
+
+Sizes = tuple[int, ...]
+"""The numbers that a graph's symbols stand for in one call."""
+
+_REMEMBERED_SIZES = 1024
+
+
+class Plan:
+    def __init__(self, course: Course, module: Module, name: str, fired: Mapping[str, int]) -> None:
+        self.module, self.fired = module, fired
+        with _private.real_tensors():
+            self.program = Program(module, name, False)
+        nodes = module.nodes(name)
+        self.inputs = [n for n in nodes if n.op in ("param", "input") and not n.in_backward]
+        types = {value.name: value.type for node in nodes for value in node.results}
+        saved = [types[name] for name in self.program.saved()]
+        self.saved_count = len(saved)
+        self.saved_numbers = [i for i, type in enumerate(saved) if not isinstance(type, TensorType)]
+        self.deferring = {
+            node.arguments[1] for node in nodes if node.op in ("comm.defer", "comm.add_deferred")
+        }
+        """The parameters whose whole gradients are held between steps."""
+        self._symbols = _places_of_symbols([node.results[0].type for node in self.inputs])
+        self._course = course
+        self.footprint = functools.lru_cache(_REMEMBERED_SIZES)(
+            functools.partial(_footprint, course, module, list(self._symbols))
+        )
+
+    def sizes(self, inputs: Sequence[Any]) -> Sizes:
+        return tuple(
+            inputs[position] if dimension is None else inputs[position].shape[dimension]
+            for position, dimension in self._symbols.values()
+        )
+
+    def signatures(self, sizes: Sizes) -> list[str]:
+        """What a profile calls each node, or nothing if it is no call."""
+        conditions = self._course.conditions(dict(zip(self._symbols, sizes, strict=True)))
+        return self._course.rules().signatures(self.module, conditions)
+
+
+def _footprint(course: Course, module: Module, symbols: list[str], sizes: Sizes) -> Footprint:
+    conditions = course.conditions(dict(zip(symbols, sizes, strict=True)))
+    return course.rules().footprint(module, conditions)
+
+
+def _places_of_symbols(types: Sequence[object]) -> dict[str, tuple[int, int | None]]:
+    """An input that tells each symbol's number, and its dimension if it is a tensor."""
+    places: dict[str, tuple[int, int | None]] = {}
+    for position, type in enumerate(types):
+        match type:
+            case Word("int", [Size(text)]):
+                places[text] = position, None
+            case TensorType(shape=shape):
+                places |= {
+                    s.text: (position, d) for d, s in enumerate(shape) if isinstance(s, Size)
+                }
+    return places

@@ -1,0 +1,48 @@
+"""The graphs on which rules about a whole training step are tried."""
+
+import dataclasses
+import tomllib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from regraft._files import read_input
+from regraft._rules import STANDARD_FOLDER, load_rules
+from regraft._run_graph import Setup
+from regraft._verify.subject import Subject
+
+type Files = Sequence[tuple[str, bytes]]
+type Plans = Sequence[tuple[Subject, Setup]]
+
+_FOLDER = STANDARD_FOLDER / "samples"
+
+
+def sample_trials(plans: Plans) -> Iterator[tuple[Plans, Files]]:
+    """The samples as they are, and then under each of their settings that suits the rules."""
+    files = [read_input(str(path)) for path in sorted(_FOLDER.glob("*.graph"))]
+    yield plans, files
+    for setting in tomllib.loads((_FOLDER / "settings.toml").read_text())["setting"]:
+        for subject, setup in plans[:1] if "ranks" in setting else plans:
+            if _suits(setting, subject):
+                setup = dataclasses.replace(setup, world=setting.get("ranks", setup.world))
+                yield _trial(setting, subject, setup, files)
+
+
+def _suits(setting: dict[str, Any], subject: Subject) -> bool:
+    free = subject.engine.options().keys() - subject.given.keys()
+    places = bool(subject.engine.rules_at("layout"))
+    return setting.get("options", {}).keys() <= free and places != ("placed_by" in setting)
+
+
+def _trial(
+    setting: dict[str, Any], subject: Subject, setup: Setup, files: Files
+) -> tuple[Plans, Files]:
+    ranks = {"world": setup.world}
+    plans = [(subject.with_options(ranks | setting.get("options", {})), setup)]
+    if "placed_by" not in setting:
+        return plans, files
+    rules = load_rules([setting["placed_by"]], ranks)
+    placed = []
+    for name, text in files:
+        rules.rewrite(module := rules.read(name, text), None, None)
+        placed.append((f"{name} after {setting['placed_by']}", module.text().encode()))
+    return plans, placed

@@ -1,0 +1,104 @@
+"""Training on one GPU gives eager PyTorch's weights."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+import models
+import regraft
+from models import VOCABULARY, WIDTH, Pair
+from ranks import SHARD_ALL, on_ranks, train_like_one_process
+from regraft._rules import load_rules
+from regraft._runtime import Endpoint, Program
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+# Rule sets and their options.
+SETUPS = {
+    "zero3": (["zero3"], SHARD_ALL),
+    "zero3_simplify": (["zero3", "simplify"], {"min_shard_bytes": "1KiB"}),
+}
+
+
+def next_token(model, generator):
+    """The length differs between ranks and between steps."""
+    length = int(torch.randint(3, 6, (), generator=generator))
+    ids = torch.randint(VOCABULARY, (2, length), generator=generator).cuda()
+    return model(input_ids=ids, labels=ids).loss
+
+
+def squared(model, generator):
+    return model(torch.randn(4, WIDTH, generator=generator).cuda()).square().mean()
+
+
+def train_llama(rules, options):
+    torch.cuda.set_device(0)  # all ranks share it
+    model = train_like_one_process(lambda: models.llama().cuda(), next_token, rules, options)
+    report = regraft.report(model)
+    assert report.uncompiled == []
+    assert all("@cuda:0" in graph for graph in report.graphs)
+    assert any("comm.all_gather" in graph for graph in report.graphs)
+    if dist.is_initialized():
+        assert all(parameter.to_local().is_cuda for parameter in model.parameters())
+
+
+@pytest.mark.parametrize("setup", SETUPS)
+def test_llama_without_a_process_group(setup):
+    train_llama(*SETUPS[setup])
+
+
+@pytest.mark.parametrize("setup", SETUPS)
+@pytest.mark.parametrize(("backend", "world"), [("nccl", 1), ("gloo", 2)])
+def test_llama_on_ranks(backend, world, setup):
+    on_ranks(world, train_llama, *SETUPS[setup], backend=backend)
+
+
+@pytest.mark.parametrize("kernel", ["flash", "efficient", "cudnn"])
+def test_fused_attention(kernel):
+    def attend(x):
+        return nn.functional.scaled_dot_product_attention(x, x.sin(), x.cos(), is_causal=True)
+
+    backend = regraft.backend()
+    compiled = torch.compile(attend, backend=backend)
+    for length in (32, 48):  # the second graph is symbolic
+        x = torch.randn(2, 2, length, 64, device="cuda", dtype=torch.bfloat16, requires_grad=True)
+        with sdpa_kernel(getattr(SDPBackend, f"{kernel.upper()}_ATTENTION")):
+            outputs = [function(x) for function in (compiled, attend)]
+            gradients = [torch.autograd.grad(y.square().sum(), x) for y in outputs]
+        torch.testing.assert_close(*outputs)
+        torch.testing.assert_close(*gradients, atol=0.05, rtol=0.05)
+    assert f"_{kernel}_attention_backward" in regraft.report(backend).graphs[-1]
+
+
+def test_an_idle_guard_is_dropped():
+    def guarded(m, x):
+        with torch.cuda.device(0):
+            return m.b(m.a(x))
+
+    report = regraft.report(train_like_one_process(lambda: Pair(guarded).cuda(), squared))
+    assert report.fired["drop_idle_guard"] == 1
+    assert report.uncompiled == []
+
+
+def test_a_guard_that_is_needed_leaves_its_function_uncompiled():
+    def guarded(m, x):
+        with torch.cuda.device(0):
+            return m.b(m.a(x) + torch.ones(WIDTH, device="cuda"))
+
+    with pytest.warns(UserWarning, match="device guard"):
+        train_like_one_process(lambda: Pair(guarded).cuda(), squared)
+
+
+def test_the_executor_runs_a_guard():
+    text = """regraft 1
+    graph g {
+      %before = device.enter(0) : int
+      %ones = aten.ones([2], device=cuda) : f32[2]@cuda:0
+      device.restore(%before)
+      return %before, %ones
+    }"""
+    program = Program(load_rules([]).read("guard.graph", text), "g", True)
+    before, ones = program.forward([], Endpoint({}))
+    assert (before, ones.device, ones.tolist()) == (0, torch.device("cuda:0"), [1, 1])
