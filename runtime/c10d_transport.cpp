@@ -2,8 +2,11 @@
 //
 // Gloo's gather goes through a temporary buffer, and its reduce-scatter moves as many bytes as an
 // all-reduce. So on a CPU each rank sends its parts straight to where its peers want them.
+#include <c10/core/thread_pool.h>
 #include <torch/headeronly/version.h>
 
+#include <future>
+#include <optional>
 #include <torch/csrc/distributed/c10d/GroupRegistry.hpp>
 #include <utility>
 #include <vector>
@@ -29,6 +32,21 @@ at::Tensor as_bytes(const at::Tensor& tensor) { return tensor.view(-1).view(at::
 
 Completion completion(c10::intrusive_ptr<c10d::Work> work) {
   return [work = std::move(work)] { work->wait(); };
+}
+
+struct Swap {
+  int from, to;
+  std::vector<at::Tensor> target, source;
+};
+using Messages = std::vector<c10::intrusive_ptr<c10d::Work>>;
+
+Messages post(c10::intrusive_ptr<c10d::ProcessGroup> peers, std::vector<Swap> swaps) {
+  Messages messages;
+  for (Swap& swap : swaps) {
+    messages.push_back(peers->recv(swap.target, swap.from, kTag));
+    messages.push_back(peers->send(swap.source, swap.to, kTag));
+  }
+  return messages;
 }
 
 class C10dTransport final : public Transport {
@@ -96,24 +114,29 @@ class C10dTransport final : public Transport {
   }
 
   /// Sends `outgoing(peer)` to each peer, and receives `incoming(peer)` from it.
-  Completion exchange(const auto& outgoing, const auto& incoming) const {
-    const auto peers = group();
-    std::vector<c10::intrusive_ptr<c10d::Work>> messages;
+  Completion exchange(const auto& outgoing, const auto& incoming) {
+    std::vector<Swap> swaps;
     for (int step = 1; step < size_; ++step) {
       const int from = (rank_ + size_ - step) % size_;
       const int to = (rank_ + step) % size_;
-      std::vector target{as_bytes(incoming(from))};
-      std::vector source{as_bytes(outgoing(to))};
-      messages.push_back(peers->recv(target, from, kTag));
-      messages.push_back(peers->send(source, to, kTag));
+      swaps.push_back({from, to, {as_bytes(incoming(from))}, {as_bytes(outgoing(to))}});
     }
-    return [messages = std::move(messages)] {
-      for (const auto& message : messages) message->wait();
+    const auto task = std::make_shared<std::packaged_task<Messages()>>(
+        [peers = group(), swaps = std::move(swaps)]() mutable {
+          return post(std::move(peers), std::move(swaps));
+        });
+    if (!poster_) poster_.emplace(1);
+    poster_->run([task] { (*task)(); });
+    return [posted = std::make_shared<std::future<Messages>>(task->get_future())] {
+      for (const auto& message : posted->get()) message->wait();
     };
   }
 
   std::string name_;
   int size_, rank_;
+  /// Gloo's reader spins while another thread is posting a message. The system readily preempts a
+  /// thread that has been computing, so one that has been asleep does the posting.
+  std::optional<c10::ThreadPool> poster_;
 };
 
 }  // namespace

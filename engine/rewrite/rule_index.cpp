@@ -57,7 +57,9 @@ std::vector<RuleIndex::Chain> RuleIndex::chains(std::span<const Step> steps, Slo
   const Chain head{{0, step->op->id}};
   all = {head};
   std::size_t longest = 0;
-  for (std::uint32_t parameter = 0; parameter < step->op->parameters.size(); ++parameter) {
+  // The target of a gradient is no operand, so `visit` could not follow it.
+  const std::uint32_t first = step->op->role == Role::grad ? 1 : 0;
+  for (std::uint32_t parameter = first; parameter < step->op->parameters.size(); ++parameter) {
     const auto below = chains({step + 1, steps.end()}, step->first + parameter);
     const std::size_t length = std::ranges::min(below, {}, &Chain::size).size();
     if (length <= longest || below.size() > kMostChains) continue;

@@ -27,6 +27,10 @@ py::object signature(const Operator& op) {
   return make("Signature", op.name, parameters, results);
 }
 
+bool involves_ranks(const Operator* op) {
+  return op != nullptr && (op->traits.collective || op->traits.waits);
+}
+
 /// The literals, options and operators that a rule mentions, in the functions that it calls too.
 class Mentions {
  public:
@@ -45,7 +49,7 @@ class Mentions {
       literals.push_back(code.value);
       if (rules_.options.contains(std::string(code.where))) options.emplace(code.where);
     }
-    collective = collective || (code.op != nullptr && code.op->traits.collective);
+    collective = collective || involves_ranks(code.op);
     if (code.function != nullptr && functions_.insert(code.function).second)
       visit(code.function->body);
     for (const Code& operand : code.operands) visit(operand);
@@ -54,7 +58,7 @@ class Mentions {
 
   void visit(const std::vector<Step>& steps) {
     for (const Step& step : steps) {
-      collective = collective || (step.op != nullptr && step.op->traits.collective);
+      collective = collective || involves_ranks(step.op);
       visit(step.code);
       for (const auto& branch : step.branches) visit(branch);
     }

@@ -3,6 +3,7 @@
 import copy
 import datetime
 import multiprocessing
+import re
 import tempfile
 
 import torch
@@ -31,7 +32,7 @@ def _main(rank, world, backend, folder, function, arguments):
     dist.destroy_process_group()
 
 
-def train_like_one_process(build, loss, rules=("zero3",), options=SHARD_ALL, steps=3):
+def train_like_one_process(build, loss, rules=("zero3",), options=SHARD_ALL, steps=3, mesh=None):
     """`loss(model, generator)` is one rank's loss. Returns the compiled model."""
     rank, world = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
     torch.manual_seed(0)
@@ -40,7 +41,7 @@ def train_like_one_process(build, loss, rules=("zero3",), options=SHARD_ALL, ste
     with torch.no_grad():
         for parameter in model.parameters():
             parameter.add_(rank)  # compile must undo this, as it starts from rank 0's values
-    regraft.compile(model, rules=rules, options=options)
+    regraft.compile(model, rules=rules, mesh=mesh, options=options)
 
     for trained, ranks in ((reference, range(world)), (model, [rank])):
         optimizer = torch.optim.SGD(trained.parameters(), 0.1, momentum=0.9, weight_decay=0.1)
@@ -53,9 +54,20 @@ def train_like_one_process(build, loss, rules=("zero3",), options=SHARD_ALL, ste
             optimizer.step()
             optimizer.zero_grad()
 
-    actual = {name: whole(parameter) for name, parameter in model.named_parameters()}
-    torch.testing.assert_close(actual, dict(reference.named_parameters()), atol=2e-5, rtol=2e-5)
+    assert_same_weights(model, reference)
     return model
+
+
+def assert_same_weights(model, reference, tolerance=2e-5):
+    actual = {name: whole(parameter) for name, parameter in model.named_parameters()}
+    expected = dict(reference.named_parameters())
+    torch.testing.assert_close(actual, expected, atol=tolerance, rtol=tolerance)
+
+
+def collectives(model):
+    """The operator of each collective in each graph."""
+    found = (re.findall(r"= comm\.(all_\w+|reduce_\w+)", g) for g in regraft.report(model).graphs)
+    return [name for names in found for name in names]
 
 
 def whole(parameter):

@@ -94,14 +94,14 @@ def test_wrong_usage_has_status_2(command, arguments):
 
 def test_missing_things_are_named(command, linear):
     assert "gone.graph: error: cannot read" in command("rewrite", "gone.graph", status=1).stderr
-    assert "did you mean 'zero3'?" in command("rewrite", linear, "-r", "zero", status=1).stderr
+    assert "did you mean 'zero3'?" in command("rewrite", linear, "-r", "zeor3", status=1).stderr
     no_python = os.environ | {"REGRAFT_PYTHON": "absent"}
     assert "needs Python" in command("run", linear, status=1, env=no_python).stderr
 
 
 def test_the_order_of_the_sets_does_not_matter(command, root):
     graph = root / "rules/samples/step.graph"
-    orders = itertools.permutations(["-rzero3", "-rddp", "-rsimplify"])
+    orders = itertools.permutations(["-rzero3", "-rbucket", "-rsimplify", "-rprefetch"])
     assert len({command("rewrite", graph, "-Dworld=2", *order).stdout for order in orders}) == 1
 
 
@@ -171,7 +171,7 @@ def test_fmt_changes_only_what_it_should(command, tmp_path):
 
 def test_every_command_has_help_with_an_example(command):
     names = re.findall(r"^  ([a-z]+) ", command("--help").stdout, re.MULTILINE)
-    assert len(names) == 10
+    assert len(names) == 11
     for name in names:
         assert re.search(rf"Example: (.*\| )?regraft {name} ", command(name, "--help").stdout)
 

@@ -1,5 +1,8 @@
 """Training on one GPU gives eager PyTorch's weights."""
 
+import copy
+import json
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -9,9 +12,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import models
 import regraft
 from models import VOCABULARY, WIDTH, Pair
-from ranks import SHARD_ALL, on_ranks, train_like_one_process
+from ranks import SHARD_ALL, on_ranks, train_like_one_process, whole
 from regraft._rules import load_rules
 from regraft._runtime import Endpoint, Program
+from test_scheduling import SCHEDULED, within_budget
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -19,6 +23,8 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a G
 SETUPS = {
     "zero3": (["zero3"], SHARD_ALL),
     "zero3_simplify": (["zero3", "simplify"], {"min_shard_bytes": "1KiB"}),
+    "zero3_schedule": (["zero3", "schedule"], {"min_shard_bytes": "1KiB"}),
+    "zero1_schedule": (["zero1", "schedule"], SHARD_ALL),
 }
 
 
@@ -35,7 +41,7 @@ def squared(model, generator):
 
 def train_llama(rules, options):
     torch.cuda.set_device(0)  # all ranks share it
-    model = train_like_one_process(lambda: models.llama().cuda(), next_token, rules, options)
+    model = train_like_one_process(lambda: models.llama().cuda(), next_token, rules, options, 5)
     report = regraft.report(model)
     assert report.uncompiled == []
     assert all("@cuda:0" in graph for graph in report.graphs)
@@ -53,6 +59,40 @@ def test_llama_without_a_process_group(setup):
 @pytest.mark.parametrize(("backend", "world"), [("nccl", 1), ("gloo", 2)])
 def test_llama_on_ranks(backend, world, setup):
     on_ranks(world, train_llama, *SETUPS[setup], backend=backend)
+
+
+@pytest.mark.parametrize("kind", ["plain", "checkpointed"])
+@pytest.mark.parametrize(("backend", "world"), [("nccl", 1), ("gloo", 2)])
+def test_the_peak_is_within_the_budget(backend, world, kind):
+    on_ranks(world, on_the_first_gpu, within_budget, kind, "cuda", backend=backend)
+
+
+def on_the_first_gpu(function, *arguments):
+    torch.cuda.set_device(0)
+    function(*arguments)
+
+
+def accumulate_in_bf16(file):
+    torch.manual_seed(0)
+    reference = models.llama().cuda()
+    options = SHARD_ALL | {"reduce_dtype": "bf16"}
+    model = regraft.compile(
+        copy.deepcopy(reference), [*SCHEDULED, "mixed_precision"], options=options
+    )
+    with regraft.profile(model, save=file):
+        for trained in (reference, model):
+            with regraft.no_sync(model):
+                for _ in range(3):
+                    next_token(trained, torch.Generator()).backward()
+            next_token(trained, torch.Generator()).backward()
+    for ours, theirs in zip(model.parameters(), reference.parameters(), strict=True):
+        assert (whole(ours.grad) - theirs.grad).norm() < 0.03 * theirs.grad.norm()
+    assert json.loads(file.read_text())["hardware"]["flops"] > 1e12
+
+
+@pytest.mark.parametrize(("backend", "world"), [("nccl", 1), ("gloo", 2)])
+def test_mixed_precision_accumulation_and_profile(backend, world, tmp_path):
+    on_ranks(world, on_the_first_gpu, accumulate_in_bf16, tmp_path / "p.json", backend=backend)
 
 
 @pytest.mark.parametrize("kernel", ["flash", "efficient", "cudnn"])

@@ -6,9 +6,13 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
+from torch.distributed.tensor import Shard, distribute_tensor
 
 import regraft
+import regraft._placement  # registers an operator
+from ranks import on_ranks
 from regraft import _private
 
 
@@ -121,3 +125,27 @@ def test_aot_autograd_takes_our_partitioner_and_runs_on_other_shapes():
     shard = torch.zeros(3, 2, requires_grad=True)
     seen["compiled"](3, shard)[0].sum().backward()
     assert shard.grad.tolist() == [[1, 1]] * 3
+
+
+def test_the_end_of_backward_and_hooks_on_saved_tensors():
+    x, seen = torch.ones(1, requires_grad=True), []
+    x.register_hook(lambda _: _private.after_backward(lambda: seen.append(x.grad.item())))
+    (3 * x).backward()
+    assert seen == [3]
+    with torch.autograd.graph.save_on_cpu():
+        assert _private.hooks_saved_tensors()
+    assert not _private.hooks_saved_tensors()
+
+
+def parts_and_twins():
+    spread = distribute_tensor(torch.arange(4.0), dist.init_device_mesh("cpu", (2,)), [Shard(0)])
+    doubled = _private.placed_like(spread, 2 * _private.stored_part(spread))
+    assert doubled.full_tensor().tolist() == [0, 2, 4, 6]
+    twin, total = _private.gloo_twin(dist.group.WORLD), torch.ones(1)
+    twin.allreduce([total]).wait()
+    assert total == 2
+    assert twin.group_name != dist.group.WORLD.group_name
+
+
+def test_dtensors_and_process_groups():
+    on_ranks(2, parts_and_twins)

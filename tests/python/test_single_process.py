@@ -156,7 +156,7 @@ def test_a_guard_that_must_stay_is_not_handed_to_aot_autograd():
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"rules": ["zero4"]}, "did you mean 'zero3'"),
+        ({"rules": ["zeor3"]}, "did you mean 'zero3'"),
         ({"options": {"min_shard": 0}}, "no given rule set has an option 'min_shard'"),
         ({"options": {"world": 2}}, "the mesh's size, 1"),
         ({"executor": "other"}, "there is no executor 'other'"),

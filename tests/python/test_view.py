@@ -138,3 +138,13 @@ def test_graphviz_draws_every_node_and_use(command, root):
     assert [line for line in lines if line not in texts] == []
     assert texts.count("made by release") == 2
     assert dot.count("->") == sum(line.rpartition(" = ")[2].count("%") for line in lines)
+
+
+def test_the_chart_shows_the_predicted_step(view, root):
+    page = view(root / "rules/samples/layers.graph", "-r", "zero3", "-D", "world=2")
+    page.find("#plan-toggle")[0].click()
+    assert page.texts("#plan-table")[0].startswith("Predicted")
+    outlines = {path.get_attribute("class"): path for path in page.find("#plan path")}
+    assert outlines["stall"].get_attribute("d").count("M") == 8
+    assert all(path.size["width"] > 300 for path in outlines.values())
+    assert not view(root / "rules/samples/step.graph").find("#plan-toggle")[0].is_displayed()

@@ -82,7 +82,7 @@ def compile[M: nn.Module](
     given = dict(options or {})
     for name, size in {"world": peers.count, "replicas": replicas_of(mesh)}.items():
         if str(given.setdefault(name, size)) != str(size):
-            raise Error(f"the option {name} must be left out or be the mesh's, {size}")
+            raise Error(f"the option {name} must be left out or be the mesh's size, {size}")
 
     sets = ["device_guards", *set_names(rules)]
     device = None if mesh is None else mesh.device_type

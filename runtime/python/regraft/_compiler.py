@@ -22,7 +22,7 @@ from regraft._executable import Executable, runner
 from regraft._logical import check_inputs, make_logical
 from regraft._modules import stored_parameters
 from regraft._oracle import infer_types
-from regraft._placement import local_part
+from regraft._placement import local_parts
 from regraft._plan import Plan
 from regraft._planner import Planner
 from regraft._rulebook import Course
@@ -175,8 +175,8 @@ def _call_with_local_parts(
     compiled: Callable[..., Any], parameters: Sequence[int], *given: Any
 ) -> Any:
     arguments = list(given)
-    for position in parameters:
-        arguments[position] = local_part(arguments[position]).contiguous()
+    for position, part in zip(parameters, local_parts([given[i] for i in parameters]), strict=True):
+        arguments[position] = part
     return compiled(*arguments)
 
 

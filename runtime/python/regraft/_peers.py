@@ -1,12 +1,17 @@
 """The ranks of a mesh: their groups, and the small messages by which they agree."""
 
+import contextlib
+import os
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
+from regraft import _private
 from regraft._errors import Error
 from regraft._runtime import Endpoint
 
@@ -60,10 +65,30 @@ def replicas_of(mesh: DeviceMesh | None) -> int:
 def _group_names(mesh: DeviceMesh) -> dict[str, str]:
     """By the names that the comm dialect knows them by."""
     *replicate, shard = mesh.get_all_groups()
-    if replicas_of(mesh) == 1:
-        return {"all": shard.group_name}
-    everyone: Any = dist.group.WORLD
-    if mesh.size() < everyone.size():
-        everyone = dist.new_group(mesh.mesh.flatten().tolist(), use_local_synchronization=True)
-    groups = {"all": everyone, "shard": shard, "replicate": replicate[0]}
+    groups = {"all": shard}
+    if replicas_of(mesh) > 1:
+        everyone: Any = dist.group.WORLD
+        if mesh.size() < everyone.size():
+            everyone = dist.new_group(mesh.mesh.flatten().tolist(), use_local_synchronization=True)
+        groups = {"all": everyone, "shard": shard, "replicate": replicate[0]}
+    if mesh.device_type == "cpu":
+        groups = {role: _in_the_background(group) for role, group in groups.items()}
     return {role: group.group_name for role, group in groups.items()}
+
+
+def _in_the_background(group: dist.ProcessGroup) -> dist.ProcessGroup:
+    """Gloo's reader spins while another thread holds its connection. Where cores are few it first
+    preempts that very thread, which costs a tenth of a step. A batch thread preempts none."""
+
+    def make() -> dist.ProcessGroup | None:
+        with contextlib.suppress(OSError):  # the threads that this one starts inherit it
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+        return _private.gloo_twin(group)
+
+    if group not in _twins:
+        with ThreadPoolExecutor(1) as thread:
+            _twins[group] = thread.submit(make).result()
+    return _twins[group] or group
+
+
+_twins: WeakKeyDictionary[dist.ProcessGroup, dist.ProcessGroup | None] = WeakKeyDictionary()

@@ -1,11 +1,14 @@
 """How a parameter is spread over the ranks, and how code that is not compiled gets it whole."""
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
+from regraft import _private
 from regraft._errors import Error
 from regraft._runtime import Endpoint
 
@@ -47,8 +50,44 @@ def is_sharded(parameter: torch.Tensor) -> bool:
 
 
 def local_part(parameter: torch.Tensor) -> torch.Tensor:
-    """What this rank holds. Gradients flow back through it to the parameter."""
-    return parameter.to_local() if isinstance(parameter, DTensor) else parameter
+    """What this rank holds, outside autograd."""
+    return _private.stored_part(parameter) if isinstance(parameter, DTensor) else parameter
+
+
+def padded_bytes(parameter: torch.Tensor) -> int:
+    """Of the part that each rank holds."""
+    if not isinstance(parameter, DTensor) or not is_sharded(parameter):
+        return local_part(parameter).nbytes
+    rows, *others = parameter.shape
+    ranks = parameter.device_mesh.shape[-1]
+    return padded_rows(rows, ranks) * math.prod(others) * parameter.itemsize
+
+
+def local_parts(parameters: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+    """Contiguous. Gradients flow back through them to the parameters."""
+    if not any(isinstance(parameter, DTensor) for parameter in parameters):
+        return [parameter.contiguous() for parameter in parameters]
+    return _LocalParts.apply(*parameters)  # type: ignore[no-any-return]
+
+
+class _LocalParts(torch.autograd.Function):
+    """One node for all of a graph's parameters, as a `to_local` for each takes 2% of a step."""
+
+    @staticmethod
+    def forward(context: Any, *parameters: DTensor) -> Any:
+        context.parameters = parameters
+        parts = [local_part(parameter).detach().contiguous() for parameter in parameters]
+        pairs = zip(parts, parameters, strict=True)
+        context.mark_non_differentiable(*(part for part, p in pairs if not p.requires_grad))
+        context.set_materialize_grads(False)
+        return tuple(parts)
+
+    @staticmethod
+    def backward(context: Any, *gradients: torch.Tensor | None) -> Any:
+        return tuple(
+            None if gradient is None else _private.placed_like(parameter, gradient.contiguous())
+            for parameter, gradient in zip(context.parameters, gradients, strict=True)
+        )
 
 
 @torch.compiler.allow_in_graph

@@ -17,7 +17,7 @@ from regraft._accumulation import Accumulation
 from regraft._envelope import Agreement, Batches, describe_batch
 from regraft._modules import stored_parameters
 from regraft._peers import Peers
-from regraft._placement import local_part
+from regraft._placement import padded_bytes
 from regraft._plan import Plan, Sizes
 from regraft._rulebook import Course, Rulebook
 from regraft._stopwatch import Stopwatch
@@ -110,13 +110,11 @@ class Planner:
         """Parameters, optimizer state, and the gradients of earlier steps."""
         deferring = set().union(*(call.plan.deferring for call in self._calls))
         total = 0.0
-        with torch.no_grad():
-            for name, parameter in parameters.items():
-                own = local_part(parameter)
-                total += own.untyped_storage().nbytes() if own is not parameter else own.nbytes
-                total += own.nbytes * self._optimizer_state * parameter.requires_grad
-                if name in deferring:
-                    total += parameter.numel() * parameter.itemsize
-                elif parameter.grad is not None:
-                    total += local_part(parameter.grad).nbytes
+        for name, parameter in parameters.items():
+            own = padded_bytes(parameter)
+            total += own * (1 + self._optimizer_state * parameter.requires_grad)
+            if name in deferring:
+                total += parameter.numel() * parameter.itemsize
+            elif parameter.grad is not None:
+                total += own
         return int(total)

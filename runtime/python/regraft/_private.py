@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch._dynamo
 import torch._functorch.config
+import torch.distributed as dist
 from torch import nn
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.eval_frame import skip_code
@@ -15,6 +16,7 @@ from torch._dynamo.exc import BackendCompilerFailed, SkipFrame, exceptions_allow
 from torch._functorch.partitioners import default_partition
 from torch._guards import detect_fake_mode
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
+from torch.distributed.tensor import DTensor
 from torch.fx import GraphModule, Interpreter, Node
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
@@ -110,6 +112,36 @@ def version(tensor: torch.Tensor) -> int:
 
 def shares_storage(a: torch.Tensor, b: torch.Tensor) -> bool:
     return bool(a.untyped_storage()._cdata == b.untyped_storage()._cdata)
+
+
+# DTensors and process groups.
+
+
+def stored_part(tensor: DTensor) -> torch.Tensor:
+    """What `to_local` gives, with no part in autograd."""
+    return tensor._local_tensor
+
+
+def placed_like(tensor: DTensor, part: torch.Tensor) -> DTensor:
+    """What `from_local` gives, in a twentieth of its time."""
+    return DTensor(part, tensor._spec, requires_grad=False)  # type: ignore[call-arg, arg-type]
+
+
+def gloo_twin(group: dist.ProcessGroup) -> dist.ProcessGroup | None:
+    """Another group of the same ranks and timeout, with threads of its own, if Gloo serves this one.
+    Unlike `new_group`, it involves no other rank and does not change the names of later groups."""
+    cpu, name = torch.device("cpu"), f"regraft:{group.group_name}"
+    original: Any = group._get_backend(cpu)
+    if not isinstance(original, dist.ProcessGroupGloo):
+        return None
+    place = dist.PrefixStore(name, group.get_group_store()), group.rank(), group.size()
+    twin: Any = dist.ProcessGroup(*place)
+    backend = dist.ProcessGroupGloo(*place, original.options._timeout)
+    twin._register_backend(cpu, dist.ProcessGroup.BackendType.GLOO, backend)
+    twin._set_default_backend(dist.ProcessGroup.BackendType.GLOO)
+    twin._set_group_name(name)
+    torch._C._distributed_c10d._register_process_group(twin.group_name, twin)
+    return twin
 
 
 # Dynamo.
