@@ -92,6 +92,12 @@ def test_the_tutorial_prints_what_it_shows(root, tmp_path):
     assert commands >= 7
 
 
+def test_the_manual_shows_a_real_plan(command, root):
+    page = (root / "docs/planning.md").read_text()
+    line, shown = re.search(r"```console\n\$ regraft (.*?)\n(.*?)```", page, re.DOTALL).groups()
+    assert command(*line.split(), cwd=root).stdout == shown
+
+
 def test_the_manual_shows_the_nodes_that_zero3_makes(command, root):
     shown = re.search(
         r"```\n(%w = .*?)```", (root / "docs/standard-sets.md").read_text(), re.DOTALL

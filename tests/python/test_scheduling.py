@@ -138,7 +138,7 @@ def test_the_peak_is_within_the_budget_and_as_planned(kind):
 
 
 def uneven_lengths():
-    """The last rank's longest batch leaves little room, and the first rank's own would leave more."""
+    """The last rank's longest batch leaves little room, and the first's would leave more."""
     last = dist.get_rank() == 1
     budget = int(1.1 * least_budget("plain", 96 if last else 8))
     job, orders = Job("plain", budget).compile(), set()

@@ -128,7 +128,7 @@ def placed_like(tensor: DTensor, part: torch.Tensor) -> DTensor:
 
 
 def gloo_twin(group: dist.ProcessGroup) -> dist.ProcessGroup | None:
-    """Another group of the same ranks and timeout, with threads of its own, if Gloo serves this one.
+    """A group of the same ranks and timeout with threads of its own, if Gloo serves this one.
     Unlike `new_group`, it involves no other rank and does not change the names of later groups."""
     cpu, name = torch.device("cpu"), f"regraft:{group.group_name}"
     original: Any = group._get_backend(cpu)
