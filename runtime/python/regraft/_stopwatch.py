@@ -9,10 +9,10 @@ from collections.abc import Iterator
 from regraft._plan import Plan, Sizes
 from regraft._runtime import NodeTimer
 
+_DISTURBED = 1.5  # times the usual run
+
 
 class Stopwatch:
-    """Medians over the steps leave out one that compiled, or that something disturbed."""
-
     def __init__(self, device: str) -> None:
         self._device = device
         self._runs: defaultdict[tuple[Plan, Sizes, bool], list[list[float]]] = defaultdict(list)
@@ -34,14 +34,17 @@ class Stopwatch:
         self._runs[plan, sizes, backward].append(timer.seconds())
 
     def outside_seconds(self) -> float | None:
-        """None if there has been no step."""
+        """The median leaves out a step that compiled. None if there has been no step."""
         return statistics.median_low(self._outside) if self._outside else None
 
     def operator_seconds(self) -> dict[str, float]:
         """By signature, the mean over the nodes that have it."""
         found = defaultdict(list)
         for (plan, sizes, _), runs in self._runs.items():
-            by_node = map(statistics.median, zip(*runs, strict=True))
+            # The link's threads interrupt another node each time, which a median would not count.
+            limit = _DISTURBED * statistics.median_low(map(sum, runs))
+            usual = [run for run in runs if sum(run) <= limit]
+            by_node = map(statistics.fmean, zip(*usual, strict=True))
             for signature, seconds in zip(plan.signatures(sizes), by_node, strict=False):
                 if signature and seconds > 0:
                     found[signature].append(seconds)
