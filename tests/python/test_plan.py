@@ -84,3 +84,36 @@ def test_a_symbolic_size_needs_a_number(command, root):
         for size in (1, 1000)
     )
     assert small["peak_bytes"] < 1000 * 37 * 4 < large["peak_bytes"]
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "-rzero3",
+        "-rzero3 -Dreplicas=2",
+        "-rzero3 -rmixed_precision -Dreduce_dtype=bf16",
+        "-rzero3 -rno_sync -Dlink_latency=1e-7",
+        "-rzero3 -rdocs/examples/gather_8bit.rules",
+        "-rzero2",
+        "-rddp",
+    ],
+)
+@pytest.mark.parametrize("sample", ["step", "layers"])
+def test_every_budget_from_the_least_is_kept(command, root, sample, words):
+    def peak(budget, status=0):
+        job = [
+            f"rules/samples/{sample}.graph",
+            "-rschedule",
+            *words.split(),
+            "--size=s0=9",
+            "-Dworld=4",
+        ]
+        done = command(
+            "plan", *job, f"-Dmemory_budget={budget}", "--json=-", cwd=root, status=status
+        )
+        return done.stderr if status else json.loads(done.stdout)["peak_bytes"]
+
+    least = peak("min")
+    assert f"the least that it fits is {least} " in peak(least - 1, status=1)
+    for budget in range(least, 2 * least, least // 7):
+        assert peak(budget) <= budget

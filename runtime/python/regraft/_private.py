@@ -124,7 +124,7 @@ def stored_part(tensor: DTensor) -> torch.Tensor:
 
 def placed_like(tensor: DTensor, part: torch.Tensor) -> DTensor:
     """What `from_local` gives, in a twentieth of its time."""
-    return DTensor(part, tensor._spec, requires_grad=False)  # type: ignore[call-arg, arg-type]
+    return DTensor(part, tensor._spec, requires_grad=False)
 
 
 def gloo_twin(group: dist.ProcessGroup) -> dist.ProcessGroup | None:
@@ -134,12 +134,16 @@ def gloo_twin(group: dist.ProcessGroup) -> dist.ProcessGroup | None:
     original: Any = group._get_backend(cpu)
     if not isinstance(original, dist.ProcessGroupGloo):
         return None
-    place = dist.PrefixStore(name, group.get_group_store()), group.rank(), group.size()
-    twin: Any = dist.ProcessGroup(*place)
+    place = (
+        torch._C._distributed_c10d.PrefixStore(name, group.get_group_store()),
+        group.rank(),
+        group.size(),
+    )
+    twin = dist.ProcessGroup(*place)
     backend = dist.ProcessGroupGloo(*place, original.options._timeout)
     twin._register_backend(cpu, dist.ProcessGroup.BackendType.GLOO, backend)
     twin._set_default_backend(dist.ProcessGroup.BackendType.GLOO)
-    twin._set_group_name(name)
+    twin._set_group_name(name)  # type: ignore[arg-type]
     torch._C._distributed_c10d._register_process_group(twin.group_name, twin)
     return twin
 
@@ -181,7 +185,7 @@ def dynamo_settings(recompile_limit: int) -> Iterator[None]:
     config = torch._dynamo.config
     levels = ("debug", "info", "warning", "warning_once", "info_once")
     loggers = {getattr(logging.Logger, level) for level in levels if hasattr(logging.Logger, level)}
-    limit = {"recompile_limit": recompile_limit} if _OLD_DYNAMO else {}
+    limit: dict[str, Any] = {"recompile_limit": recompile_limit} if _OLD_DYNAMO else {}
     try:
         with config.patch(
             ignore_logging_functions=config.ignore_logging_functions | loggers,
