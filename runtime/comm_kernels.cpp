@@ -83,7 +83,7 @@ void defer(Context& c, Stack& s) {
   at::Tensor& sum = c.endpoint.deferred[s[1].toStringRef()];
   sum = sum.defined() ? sum.add_(s[0].toTensor())
                       : s[0].toTensor().clone(at::MemoryFormat::Contiguous);
-  s = {IValue()};
+  s = {sum.new_zeros({}).expand(items<std::int64_t>(s[2]))};
 }
 
 void add_deferred(Context& c, Stack& s) {

@@ -1,5 +1,6 @@
 #include "cli/job.hpp"
 
+#include <cctype>
 #include <iostream>
 #include <set>
 
@@ -20,6 +21,18 @@ RuleFilter named_rules(const RuleSet& rules, const std::vector<std::string>& nam
   return [named](const Rule& rule) { return named.contains(&rule); };
 } catch (const Fault& fault) {
   throw Error(rules.sources.diagnose(fault));
+}
+
+/// As a whole word that is no value's name.
+bool mentions(Where text, const std::string& symbol) {
+  const auto joins = [text](std::size_t at) {
+    return at < text.size() && (std::isalnum(static_cast<unsigned char>(text[at])) != 0 ||
+                                Where("_%").find(text[at]) != Where::npos);
+  };
+  std::size_t at = text.find(symbol);
+  while (at != Where::npos && (joins(at - 1) || joins(at + symbol.size())))
+    at = text.find(symbol, at + 1);
+  return at != Where::npos;
 }
 
 }  // namespace
@@ -55,6 +68,8 @@ Job::Job(const JobArguments& arguments, Progress& progress) {
     conditions.profile = read_profile(sources, read_input(sources, arguments.profile));
   for (const std::string& size : arguments.sizes) {
     const std::size_t sign = size.find('=');
+    if (!mentions(text, size.substr(0, sign)))
+      throw Error({.message = concat("--size ", size, " names no symbol of the graph")});
     conditions.sizes[size.substr(0, sign)] = std::stoll(size.substr(sign + 1));
   }
   RuleArguments given{arguments.rules.sets, {}};

@@ -250,9 +250,10 @@ class Loader {
     const auto given = request_.options.find(name);
     const auto text = given == request_.options.end() ? std::nullopt : std::optional(given->second);
     // Bound even if its value is refused, so that one mistake gives one message.
-    unit.scope.options[name] = unit.exports.options[name] = {Unknown()};
+    unit.own.options[name] = unit.scope.options[name] = unit.exports.options[name] = {Unknown()};
     const Term& value = result_->options[name] = check_option(syntax, text, environment(unit));
-    unit.own.options[name] = unit.scope.options[name] = unit.exports.options[name] = {value, !syntax.words.empty()};
+    unit.own.options[name] = unit.scope.options[name] =
+        unit.exports.options[name] = {value, !syntax.words.empty()};
   }
 
   void declare_in(Unit& /*unit*/, const ast::Phases& syntax) {
@@ -301,12 +302,24 @@ class Loader {
             [this](const Fault& fault) { warn(fault); }};
   }
 
+  std::string standard_set_with_option(std::string_view name) const {
+    Sources sources;
+    for (const fs::path& file : files_in(request_.standard_folder, ".rules")) {
+      if (sources.read(file).find(concat("\noption ", name, ":")) != Where::npos)
+        return file.stem();
+    }
+    return "";
+  }
+
   void check_given_options() {
     const auto declared = result_->options | std::views::keys;
     const std::vector<std::string> names(declared.begin(), declared.end());
     for (const std::string& name : request_.options | std::views::keys) {
       if (result_->options.contains(name)) continue;
-      const std::string hint = suggest(name, names);
+      const std::string owner = standard_set_with_option(name);
+      const std::string hint =
+          owner.empty() ? suggest(name, names)
+                        : concat("it comes with the set '", owner, "', and with those that use it");
       diagnostics_.push_back({.message = concat("no given rule set has an option '", name, "'"),
                               .hint = hint.empty() ? "the options are " + join(names) : hint});
     }

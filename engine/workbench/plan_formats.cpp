@@ -30,7 +30,7 @@ std::string where(Place place) {
 }
 
 std::string basis(const Plan& plan) {
-  if (plan.measured == 0) return "the dialects' cost formulas";
+  if (plan.measured == 0 && plan.outside_seconds == 0) return "the dialects' cost formulas";
   return concat("a profile for ", plan.measured, " of ", counted(plan.calls, "call"));
 }
 

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 import regraft
 from models import Pair, squared
-from ranks import assert_same_weights, collectives, on_ranks
+from ranks import assert_same_weights, collectives, on_ranks, whole
 
 # The weights are sharded, and the biases are not.
 OPTIONS = {"min_shard_bytes": 32}
@@ -100,6 +100,36 @@ def test_a_weight_in_several_graphs_and_in_uncompiled_code_on_two_dimensions():
     on_ranks(4, tied_across_graphs)
 
 
+def partial_passes():
+    def play_out(model, no_sync, hooked):
+        def loss():
+            x = torch.ones(1, 5, requires_grad=True)
+            return model(x).sum(), x
+
+        if hooked:
+            model.a.bias.register_hook(lambda gradient: gradient.clamp(-0.1, 0.1))
+        with no_sync():
+            loss()[0].backward()
+            torch.autograd.grad(*loss())
+            loss()[0].backward(inputs=list(model.a.parameters()))
+        torch.autograd.grad(*loss())
+        loss()[0].backward(inputs=list(model.b.parameters()))
+        (own,) = torch.autograd.grad(loss()[0], model.a.weight)
+        loss()[0].backward()
+        return [whole(gradient) for gradient in (own, *(p.grad for p in model.parameters()))]
+
+    for hooked in (True, False):
+        reference, model = twins(["zero1"])
+        actual = play_out(model, functools.partial(regraft.no_sync, model), hooked)
+        torch.testing.assert_close(actual, play_out(reference, contextlib.nullcontext, hooked))
+    with regraft.no_sync(model), pytest.raises(regraft.Error, match=r"autograd\.grad cannot"):
+        torch.autograd.grad(squared(model, None), model.a.weight)
+
+
+def test_hooks_and_passes_that_accumulate_only_some_gradients():
+    on_ranks(2, partial_passes)
+
+
 def messages():
     def sent(model):
         with torch.profiler.profile() as profile:
@@ -129,3 +159,5 @@ def test_one_process_accumulates_too():
     torch.testing.assert_close(model.a.weight.grad, reference.a.weight.grad)
     with pytest.raises(regraft.Error, match=r"takes a model from regraft\.compile"):
         regraft.no_sync(reference)
+    with pytest.raises(regraft.Error, match="not for a model's rules"):
+        regraft.compile(reference, ["zero1", "no_sync"])

@@ -79,6 +79,9 @@ def test_a_bad_profile_is_refused(plan, tmp_path, text, message):
 def test_a_symbolic_size_needs_a_number(command, root):
     graph = root / "rules/samples/step.graph"
     assert "--size s0=" in command("plan", graph, status=1).stderr
+    assert "names no symbol" in command("plan", graph, "--size=s=3", status=1).stderr
+    assert "the set 'budget'" in command("plan", graph, "-Dmemory_budget=min", status=1).stderr
+    assert command("plan", graph, "-rzero3", "-Dreplicas=3", status=1).stderr.count("error:") == 1
     small, large = (
         json.loads(command("plan", graph, "--size", f"s0={size}", "--json", "-").stdout)
         for size in (1, 1000)
@@ -105,7 +108,7 @@ def test_every_budget_from_the_least_is_kept(command, root, sample, words):
             f"rules/samples/{sample}.graph",
             "-rschedule",
             *words.split(),
-            "--size=s0=9",
+            *["--size=s0=9"] * (sample == "step"),
             "-Dworld=4",
         ]
         done = command(

@@ -132,6 +132,13 @@ def test_the_end_of_backward_and_hooks_on_saved_tensors():
     x.register_hook(lambda _: _private.after_backward(lambda: seen.append(x.grad.item())))
     (3 * x).backward()
     assert seen == [3]
+    assert _private.has_gradient_hooks(x)
+    y, z, fates = torch.ones(1, requires_grad=True), torch.ones(1, requires_grad=True), []
+    (product := y * z).register_hook(lambda _: fates.append(_private.fate_of_gradient(y)))
+    product.backward(retain_graph=True)
+    product.backward(retain_graph=True, inputs=z)
+    torch.autograd.grad(product, y)
+    assert fates == ["accumulated", "dropped", "returned"]
     with torch.autograd.graph.save_on_cpu():
         assert _private.hooks_saved_tensors()
     assert not _private.hooks_saved_tensors()

@@ -166,7 +166,9 @@ def lower_precision(rules, options, tolerance, sign):
     reference.model.norm.weight.requires_grad_(False)
     model = regraft.compile(copy.deepcopy(reference), rules, options=SHARD_ALL | options)
     for trained in (reference, model):
-        next_token(trained, torch.Generator().manual_seed(0)).backward()
+        for _ in range(2):  # the second step spends the budget
+            trained.zero_grad()
+            next_token(trained, torch.Generator().manual_seed(0)).backward()
     errors = [
         (whole(p.grad) - q.grad).norm() / q.grad.norm()
         for p, q in zip(model.parameters(), reference.parameters(), strict=True)
@@ -175,7 +177,7 @@ def lower_precision(rules, options, tolerance, sign):
     assert 1e-4 < max(errors) < tolerance
     assert {p.dtype for p in [*model.parameters(), *model.buffers()]} == {torch.float32}
     assert re.search(sign, regraft.report(model).graphs[0])
-    assert "all_gather_many" in collectives(model)
+    assert {"bucket_gathers", "keep_gathered"} <= set(regraft.report(model).fired)
 
 
 @pytest.mark.parametrize(
@@ -195,7 +197,7 @@ def tuned(folder):
     model = train_like_one_process(models.llama, next_token, SCHEDULED, steps=1)
     with pytest.raises(regraft.Error, match="none ran"), regraft.profile(model):
         pass
-    with regraft.profile(model, save=file):
+    with regraft.profile(model, save=file if dist.get_rank() == 0 else None):
         for step in range(2):
             next_token(model, torch.Generator().manual_seed(step + dist.get_rank())).backward()
     next_token(model, torch.Generator()).backward()
@@ -212,7 +214,8 @@ def tuned(folder):
     # Only the first rank's file counts, and there a message is too cheap to save.
     profile["hardware"]["link_latency"] = 1e-12
     own = folder / f"rank{dist.get_rank()}.json"
-    own.write_text(json.dumps(profile) if dist.get_rank() == 0 else "")
+    own.write_text(json.dumps(profile))
+    own = own if dist.get_rank() == 0 else None
     other = regraft.compile(models.llama(), SCHEDULED, options=SHARD_ALL, profile=own)
     next_token(other, torch.Generator()).backward()
     assert "all_gather_many" in collectives(model)

@@ -16,7 +16,7 @@ function drawPlan(plan) {
   for (const [name, outline] of Object.entries(outlines)) byId(`chart-${name}`).setAttribute("d", outline);
   byId("plan-table").textContent = plan.table;
   byId("plan-peak").textContent = plan.peak;
-  byId("plan-end").textContent = `${(1e3 * plan.seconds).toPrecision(4)} ms`;
+  byId("plan-end").textContent = `${(1e3 * plan.seconds).toLocaleString("en", { maximumSignificantDigits: 4 })} ms`;
   byId("plan-toggle").hidden = false;
   byId("plan-toggle").onclick = () => {
     byId("plan").hidden = !byId("plan").hidden;

@@ -6,7 +6,8 @@ Between backward passes a sum is its parameter's `grad`, as a DTensor that is `P
 """
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
+from typing import TypeGuard
 
 import torch
 from torch import nn
@@ -14,7 +15,8 @@ from torch.distributed.tensor import DTensor, Partial
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from regraft import _private
-from regraft._placement import is_sharded, padded_rows, shard_position
+from regraft._errors import Error
+from regraft._placement import is_sharded, local_part, padded_rows, shard_position
 from regraft._runtime import Endpoint
 
 
@@ -24,7 +26,9 @@ class Accumulation:
     ) -> None:
         self._endpoint, self._parameters = endpoint, parameters
         self._depth = 0
-        self._used = self._lent = False
+        self._used = False
+        self._sums: dict[str, torch.Tensor] | None = None
+        """During a backward pass, in which autograd must not add to them."""
         self._versions: list[int] = []
 
     @contextlib.contextmanager
@@ -44,35 +48,51 @@ class Accumulation:
         """The step's part in an accumulation, as the no_sync set names it."""
         if not self._used:
             return None
-        if self._lent:  # the last backward pass raised, and its sums are void
-            self._endpoint.exchange_deferred({})
-            self._lent = False
+        self._sums = None  # any are from a backward pass that raised
         parameters = self._parameters().values()
-        if self._depth == 0:
+        # A hook on a gradient must see each step's mean, as it does without no_sync.
+        if self._depth == 0 or any(map(_private.has_gradient_hooks, parameters)):
             return "finish" if any(_is_own_sum(p.grad) for p in parameters) else None
         if (versions := [_private.version(p) for p in parameters]) != self._versions:
             self._endpoint.forget_gathered()
             self._versions = versions
         return "hold"
 
-    def lend_sums(self) -> None:
-        """Leaves the sums with the executor until the running backward pass ends."""
-        if self._lent or not self._used:
+    @contextlib.contextmanager
+    def lending_sums(self, held: Collection[str], finished: Collection[str]) -> Iterator[None]:
+        """Around a graph's backward, which adds to the sums of `held` and takes those of
+        `finished`. It computes every gradient, also those that this pass is not to accumulate."""
+        if not self._used:
+            yield
             return
-        self._lent = True
-        sums = {}
-        for name, parameter in self._parameters().items():
-            if _is_own_sum(gradient := parameter.grad):
-                sums[name] = gradient.to_local()  # type: ignore[union-attr]
-                parameter.grad = None
-        self._endpoint.exchange_deferred(sums)
-        _private.after_backward(self._take_back)
+        if self._sums is None:
+            self._sums = {}
+            _private.after_backward(self._publish)
+        parameters, sums = self._parameters(), self._sums
+        fates = {name: _private.fate_of_gradient(parameters[name]) for name in [*held, *finished]}
+        if any(fates[name] == "returned" for name in held):
+            raise Error(
+                "inside regraft.no_sync, torch.autograd.grad cannot give a parameter's gradient"
+            )
+        wanted = [name for name, fate in fates.items() if fate == "accumulated"]
+        for name, parameter in parameters.items():
+            if (
+                _is_own_sum(own := parameter.grad)
+                and _private.fate_of_gradient(parameter) == "accumulated"
+            ):
+                sums[name], parameter.grad = local_part(own), None
+        self._endpoint.exchange_deferred({name: sums.pop(name) for name in wanted if name in sums})
+        try:
+            yield
+        finally:
+            left = self._endpoint.exchange_deferred({})
+        sums |= {name: left[name] for name in wanted if name in left}
 
     @torch.no_grad()
-    def _take_back(self) -> None:
-        self._lent = False
+    def _publish(self) -> None:
+        sums, self._sums = self._sums or {}, None
         parameters = self._parameters()
-        for name, own in self._endpoint.exchange_deferred({}).items():
+        for name, own in sums.items():
             parameter = parameters[name]
             if parameter.grad is not None:
                 _add_mean(own, parameter.grad)
@@ -82,7 +102,7 @@ class Accumulation:
             parameter.grad = own
 
 
-def _is_own_sum(gradient: torch.Tensor | None) -> bool:
+def _is_own_sum(gradient: torch.Tensor | None) -> TypeGuard[DTensor]:
     return isinstance(gradient, DTensor) and gradient.placements[-1].is_partial()
 
 

@@ -86,7 +86,7 @@ def compile[M: nn.Module](
 
     sets = ["device_guards", *set_names(rules)]
     device = None if mesh is None else mesh.device_type
-    measured = None if profile is None else read_profile(peers, profile)
+    measured = read_profile(peers, profile)
     for extra in ([], ["ddp"]):  # parameters that no rule places must still stay in step
         rulebook = Rulebook(sets + extra, given, measured)
         layout = plan_layout(rulebook.given, model, device)

@@ -45,7 +45,8 @@ class Agreement:
             least = int(need.peak)
             raise Error(
                 f"the step does not fit a memory_budget of {size_text(self._budget)}: "
-                f"the least that it fits is {least} ({size_text(least)})"
+                f"the least that it fits is {least} ({size_text(least)}), and a step with a larger "
+                "batch, or that finds earlier gradients, needs more"
             )
         self._own = self._agreed = need
         return doubts > 0

@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from itertools import compress
 from typing import Any
 
 import torch
@@ -79,13 +80,15 @@ class Executable:
         del arguments[plan.saved_count : self._slots]
         for index in plan.saved_numbers:
             arguments[index] = arguments[index].item()
-        self._planner.accumulation.lend_sums()
-        with self._timing(plan, tuple(sizes), backward=True) as timer:
+        with (
+            self._planner.accumulation.lending_sums(plan.held, plan.finished),
+            self._timing(plan, tuple(sizes), backward=True) as timer,
+        ):
             results = plan.program.backward(arguments, self._planner.peers.endpoint, timer)
         gradients: list[Any] = [None] * (len(self._sources) - len(self._constants))
-        for position, gradient in zip(self._gradients, results, strict=True):
+        for position, gradient in compress(zip(self._gradients, results, strict=True), plan.gives):
             held = self._held_rows.get(position)
-            gradients[position] = gradient if held is None or gradient is None else gradient[:held]
+            gradients[position] = gradient if held is None else gradient[:held]
         return gradients
 
     def _number_of(self, course: Course) -> int:

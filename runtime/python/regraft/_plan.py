@@ -27,10 +27,14 @@ class Plan:
         saved = [types[name] for name in self.program.saved()]
         self.saved_count = len(saved)
         self.saved_numbers = [i for i, type in enumerate(saved) if not isinstance(type, TensorType)]
-        self.deferring = {
-            node.arguments[1] for node in nodes if node.op in ("comm.defer", "comm.add_deferred")
+        held = {
+            node.results[0].name: node.arguments[1] for node in nodes if node.op == "comm.defer"
         }
-        """The parameters whose whole gradients are held between steps."""
+        self.held = set(held.values())
+        """The parameters whose gradients it only adds to this rank's own sums."""
+        self.finished = {node.arguments[1] for node in nodes if node.op == "comm.add_deferred"}
+        self.gives = [node.arguments[1].name not in held for node in nodes if node.op == "grad"]
+        """For each `grad` line, whether it has a gradient for autograd."""
         self._symbols = _places_of_symbols([node.results[0].type for node in self.inputs])
         self._course = course
         self.footprint = functools.lru_cache(_REMEMBERED_SIZES)(

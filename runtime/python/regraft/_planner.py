@@ -108,7 +108,7 @@ class Planner:
 
     def _resident_bytes(self, parameters: dict[str, nn.Parameter]) -> int:
         """Parameters, optimizer state, and the gradients of earlier steps."""
-        deferring = set().union(*(call.plan.deferring for call in self._calls))
+        deferring = set().union(*(call.plan.held | call.plan.finished for call in self._calls))
         total = 0.0
         for name, parameter in parameters.items():
             own = padded_bytes(parameter)

@@ -3,7 +3,7 @@
 import contextlib
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import torch._dynamo
@@ -94,6 +94,21 @@ def copy_gradient_hooks(source: torch.Tensor, target: torch.Tensor) -> None:
 
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
+
+
+def has_gradient_hooks(tensor: torch.Tensor) -> bool:
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
+def fate_of_gradient(leaf: torch.Tensor) -> Literal["accumulated", "returned", "dropped"]:
+    """In the running backward pass, which may be that of `autograd.grad` or have `inputs`."""
+    if not leaf.requires_grad:
+        return "dropped"
+    node = torch.autograd.graph.get_gradient_edge(leaf).node
+    try:
+        return "accumulated" if torch._C._will_engine_execute_node(node) else "dropped"  # type: ignore[attr-defined]
+    except RuntimeError:
+        return "returned"
 
 
 def after_backward(callback: Callable[[], None]) -> None:

@@ -21,9 +21,10 @@ from regraft._stopwatch import Stopwatch
 File = str | os.PathLike[str]
 
 
-def read_profile(peers: Peers, file: File) -> Profile:
+def read_profile(peers: Peers, file: File | None) -> Profile:
     """The first rank's file, so that all plan with the same figures."""
-    return Profile(*peers.on_first(lambda: read_input(os.path.abspath(file))))
+    found = peers.on_first(lambda: None if file is None else read_input(os.path.abspath(file)))
+    return Profile() if found is None else Profile(*found)
 
 
 @contextlib.contextmanager
@@ -38,8 +39,7 @@ def profiling(planner: Planner, save: File | None) -> Iterator[None]:
     stopwatch.next_step()
     text = _agree(planner, stopwatch).encode()
     planner.adopt(planner.rulebook.amended({}, Profile("<profile>", text)))
-    if save is not None:
-        planner.peers.on_first(lambda: write_atomically(Path(save), text))
+    planner.peers.on_first(lambda: None if save is None else write_atomically(Path(save), text))
 
 
 def _agree(planner: Planner, stopwatch: Stopwatch) -> str:

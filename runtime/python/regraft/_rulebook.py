@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 
 from regraft._engine import Conditions, Envelope, Profile, Rules
+from regraft._errors import Error
 from regraft._rules import load_rules
 
 BUDGET = "memory_budget"
@@ -41,6 +42,10 @@ class Rulebook:
         self._sets, self._options = sets, dict(options)
         self.profile = profile or Profile()
         self.given = self._load(sets, {})
+        if "accumulation" in self.given.options():
+            raise Error(
+                "the set no_sync is not for a model's rules: use `with regraft.no_sync(model)`"
+            )
         self.budget = self.given.options().get(BUDGET, "min")
         """A number of bytes, "auto", or "min", which also stands for sets that have no budget."""
         self._loaded: dict[tuple[str | None, bool], Rules] = {}

@@ -32,11 +32,17 @@ def set_names(rules: RuleSets) -> list[str]:
 def load_rules(
     sets: list[str], options: Mapping[str, object] | None = None, declare: Declare = declare_by_name
 ) -> Rules:
-    texts = {name: str(value) for name, value in (options or {}).items()}
+    texts = {name: _option_text(value) for name, value in (options or {}).items()}
     rules = Rules(STANDARD_FOLDER, sets, texts, declare)
     if rules.warnings():
         warnings.warn(rules.warnings(), stacklevel=3)
     return rules
+
+
+def _option_text(value: object) -> str:
+    """A size may come as a float, as in `60e9`."""
+    whole = isinstance(value, float) and value.is_integer() and abs(value) < 2**62
+    return f"{value:.0f}" if whole else str(value)
 
 
 def plan_layout(
