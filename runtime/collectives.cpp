@@ -1,5 +1,7 @@
 #include "runtime/collectives.hpp"
 
+#include <ATen/record_function.h>
+
 #include <algorithm>
 #include <array>
 #include <numeric>
@@ -156,6 +158,7 @@ at::Tensor Collectives::packed(at::TensorList tensors, std::int64_t parts) {
 
 Tensors Collectives::start(Pending pending, std::function<Completion()> operation) {
   if (pending.input.numel() == 0) return pending.results;  // it is empty on every rank
+  RECORD_USER_SCOPE("comm::message");
   streams_.wait(pending.lane, streams_.record(Lane::compute));
   streams_.launch(pending.lane, [finish = pending.finish, operation = std::move(operation)] {
     *finish = operation();

@@ -115,6 +115,14 @@ c10::IValue make_constant(const Term& elements, const Term& type) {
   return strides == nullptr ? dense : copy_with_strides(dense, integers(*strides));
 }
 
+at::Tensor make_zeros(const Term& type) {
+  const auto* tensor = type.get<TensorType>();
+  if (tensor == nullptr) throw foreign(type);
+  const auto options =
+      at::dtype(to_ivalue(Word{tensor->dtype}).toScalarType()).device(c10::Device(tensor->device));
+  return at::empty(integers(tensor->shape), options).zero_();
+}
+
 at::Tensor copy_with_strides(const at::Tensor& tensor, at::IntArrayRef strides) {
   at::Tensor copy = at::empty_strided(tensor.sizes(), strides, tensor.options());
   at::Tensor target = copy;

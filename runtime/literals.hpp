@@ -16,6 +16,9 @@ c10::IValue to_ivalue(const Term& literal);
 /// The value of a `constant` node.
 c10::IValue make_constant(const Term& elements, const Term& type);
 
+/// Throws unless it is the type of a tensor whose sizes are all known.
+at::Tensor make_zeros(const Term& type);
+
 /// A copy in a new buffer. Along a stride of 0, it repeats the first element.
 at::Tensor copy_with_strides(const at::Tensor& tensor, at::IntArrayRef strides);
 

@@ -97,6 +97,7 @@ class Lowering {
                      .variadic = op.variadic(),
                      .keeps_spares = op.name.starts_with("comm.") || op.traits.view,
                      .waits = op.traits.waits,
+                     .collective = op.traits.collective,
                      .position = position,
                      .text = print(graph_, node)};
     for (const Term& argument : graph_.arguments(node)) {
@@ -150,8 +151,9 @@ class Lowering {
     return {value.index, std::string(graph_.name(value)), checked ? graph_.type(value) : Term()};
   }
 
-  static Operand operand(const Term& argument) {
-    if (const auto* value = argument.get<ValueId>()) return {.source = value->index};
+  Operand operand(const Term& argument) const {
+    if (const auto* value = argument.get<ValueId>())
+      return {.source = value->index, .type = graph_.type(*value)};
     if (!holds_values(argument)) return {.constant = to_ivalue(argument)};
     Operand list;
     for (const Term& item : argument.as<List>()) list.items.push_back(operand(item));

@@ -3,6 +3,7 @@
 #include <ATen/core/jit_type.h>
 #include <ATen/record_function.h>
 
+#include <span>
 #include <utility>
 
 #include "ir/text.hpp"
@@ -59,6 +60,35 @@ void execute(const Instruction& instruction, Context& context, Stack& stack) try
   throw Error({.message = concat(error.what(), " while running ", instruction.text)});
 }
 
+void step(const Instruction& instruction, Context& context, Stack& stack, Stack& registers) {
+  if (!instruction.keeps_spares) context.collectives.spares().drop();
+  for (const Operand& operand : instruction.operands) stack.push_back(load(operand, registers));
+  execute(instruction, context, stack);
+  if (instruction.variadic) flatten(stack);
+  store(stack, instruction.results, registers, instruction.text);
+  for (const Register finished : instruction.dead) registers[finished] = {};
+}
+
+void fill_with_zeros(const Operand& operand, Stack& registers) {
+  if (operand.source && registers[*operand.source].isNone())
+    registers[*operand.source] = make_zeros(operand.type);
+  for (const Operand& item : operand.items) fill_with_zeros(item, registers);
+}
+
+/// Zeros stand in for what was not computed. The ranks are told of the failure afterwards.
+void serve_peers(std::span<const Instruction> remaining, Context& context, Stack& registers) try {
+  for (const Instruction& instruction : remaining) {
+    if (instruction.collective) {
+      Stack stack;
+      for (const Operand& operand : instruction.operands) fill_with_zeros(operand, registers);
+      step(instruction, context, stack, registers);
+      context.collectives.wait_for_all();
+    }
+    for (const Register finished : instruction.dead) registers[finished] = {};
+  }
+} catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the first error is the cause
+}
+
 }  // namespace
 
 Stack Routine::run(Context& context, Stack arguments, NodeTimer* timer) const {
@@ -66,15 +96,17 @@ Stack Routine::run(Context& context, Stack arguments, NodeTimer* timer) const {
   store(arguments, inputs, file, "the call");
   for (const Register unused : unread) file[unused] = {};
   Stack stack;
-  for (const Instruction& instruction : instructions) {
-    if (timer != nullptr) timer->start(instruction.waits);
-    if (!instruction.keeps_spares) context.collectives.spares().drop();
-    for (const Operand& operand : instruction.operands) stack.push_back(load(operand, file));
-    execute(instruction, context, stack);
-    if (instruction.variadic) flatten(stack);
-    store(stack, instruction.results, file, instruction.text);
-    for (const Register finished : instruction.dead) file[finished] = {};
-    if (timer != nullptr) timer->stop(instruction.position);
+  for (auto next = instructions.begin(); next != instructions.end(); ++next) {
+    try {
+      if (timer != nullptr) timer->start(next->waits);
+      step(*next, context, stack, file);
+      if (timer != nullptr) timer->stop(next->position);
+    } catch (...) {
+      // If the transport itself failed, another message would only wait again.
+      if (!next->collective && !next->waits)
+        serve_peers({next + 1, instructions.end()}, context, file);
+      throw;
+    }
   }
   for (const Operand& output : outputs) stack.push_back(load(output, file));
   return stack;

@@ -19,6 +19,8 @@ struct Operand {
   std::optional<Register> source = {};
   std::vector<Operand> items = {};
   c10::IValue constant = {};
+  /// The register's.
+  Term type = {};
 };
 
 struct Destination {
@@ -39,6 +41,7 @@ struct Instruction {
   /// It allocates only through the spare buffers, if at all, so they may outlast it.
   bool keeps_spares = false;
   bool waits = false;
+  bool collective = false;
   /// The node's number in its graph's order.
   std::size_t position = 0;
   /// The node's line, for errors and for PyTorch's profiler.
@@ -53,7 +56,8 @@ struct Routine {
   std::vector<Instruction> instructions;
   std::vector<Operand> outputs;
 
-  /// With a timer, it measures each instruction.
+  /// With a timer, it measures each instruction. After an exception it still runs the remaining
+  /// collectives, so that no other rank waits for this one for ever.
   Stack run(Context& context, Stack arguments, NodeTimer* timer = nullptr) const;
 };
 

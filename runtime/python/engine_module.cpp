@@ -170,6 +170,17 @@ class Rules {
   std::shared_ptr<const RuleSet> set_;
 };
 
+/// Their positions among the graph's nodes.
+std::vector<std::size_t> collectives_of(const Module& module, const std::string& name) {
+  const Graph& graph = graph_named(module, name);
+  std::vector<std::size_t> positions;
+  for (std::size_t position = 0; const NodeId node : graph.nodes()) {
+    if (graph.op(node).traits.collective) positions.push_back(position);
+    ++position;
+  }
+  return positions;
+}
+
 std::vector<std::string> graph_names(const Module& module) {
   std::vector<std::string> names;
   names.reserve(module.graphs.size());
@@ -195,6 +206,7 @@ PYBIND11_MODULE(_engine, module) {
       .def("text", [](const Module& self) { return print(self); })
       .def("graphs", graph_names)
       .def("nodes", nodes_of)
+      .def("collectives", collectives_of)
       .def("lines", lines_of);
 
   py::class_<Rules>(module, "Rules")

@@ -20,8 +20,14 @@ multiprocessing.get_context("forkserver").set_forkserver_preload(["models", "reg
 
 def on_ranks(world, function, *arguments, backend="gloo"):
     with tempfile.TemporaryDirectory() as folder:
-        given = (world, backend, folder, function, arguments)
-        torch.multiprocessing.start_processes(_main, given, world, start_method="forkserver")
+        ranks = start_ranks(world, folder, function, *arguments, backend=backend)
+        while not ranks.join():
+            pass
+
+
+def start_ranks(world, folder, function, *arguments, backend="gloo"):
+    given = (world, backend, folder, function, arguments)
+    return torch.multiprocessing.start_processes(_main, given, world, False, False, "forkserver")
 
 
 def _main(rank, world, backend, folder, function, arguments):

@@ -134,15 +134,13 @@ def messages():
     def sent(model):
         with torch.profiler.profile() as profile:
             squared(model, torch.Generator()).backward()
-        return sum(event.name == "c10d::allreduce_" for event in profile.events())
+        return sum(event.name == "comm::message" for event in profile.events())
 
     _, model = twins(["zero1"])
     with regraft.no_sync(model):
-        assert sent(model) == 0
+        assert [sent(model), sent(model)] == [2, 0]
         assert collectives(model) == ["all_gather_once"] * 2
-        if dist.get_rank() == 0:  # nothing is sent any more, so one rank can go on alone
-            sent(model)
-    assert sent(model) == 2
+    assert sent(model) == 6
     assert all(p.grad.placements == p.placements for p in model.parameters())
 
 

@@ -11,7 +11,7 @@ from torch import nn
 from torch.distributed.tensor import Shard, distribute_tensor
 
 import regraft
-import regraft._placement  # registers an operator
+import regraft._whole  # registers an operator
 from ranks import on_ranks
 from regraft import _private
 
@@ -148,7 +148,7 @@ def parts_and_twins():
     spread = distribute_tensor(torch.arange(4.0), dist.init_device_mesh("cpu", (2,)), [Shard(0)])
     doubled = _private.placed_like(spread, 2 * _private.stored_part(spread))
     assert doubled.full_tensor().tolist() == [0, 2, 4, 6]
-    twin, total = _private.gloo_twin(dist.group.WORLD), torch.ones(1)
+    twin, total = _private.gloo_twin(dist.group.WORLD, "cpu"), torch.ones(1)
     twin.allreduce([total]).wait()
     assert total == 2
     assert twin.group_name != dist.group.WORLD.group_name

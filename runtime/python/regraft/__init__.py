@@ -6,10 +6,20 @@ from typing import TYPE_CHECKING
 from regraft._errors import Error
 
 if TYPE_CHECKING:
-    from regraft._api import backend, capture, compile, no_sync, profile, report
+    from regraft._api import backend, capture, compile, is_compiled, no_sync, profile, report
     from regraft._compiler import Report
 
-__all__ = ["Error", "Report", "backend", "capture", "compile", "no_sync", "profile", "report"]
+__all__ = [
+    "Error",
+    "Report",
+    "backend",
+    "capture",
+    "compile",
+    "is_compiled",
+    "no_sync",
+    "profile",
+    "report",
+]
 
 
 def __getattr__(name: str) -> object:

@@ -44,6 +44,9 @@ class Accumulation:
             self._depth -= 1
             self._endpoint.forget_gathered()
 
+    def is_holding(self) -> bool:
+        return self._depth > 0
+
     def begin_step(self) -> str | None:
         """The step's part in an accumulation, as the no_sync set names it."""
         if not self._used:

@@ -13,11 +13,11 @@ from torch.distributed.tensor import DTensor
 
 from regraft import _modules, _private
 from regraft._compiler import Compiler, Report
-from regraft._distribute import distribute_model
+from regraft._distribute import describe_model, distribute_model
 from regraft._dumps import Dumps, Folder
 from regraft._errors import Error
 from regraft._hardware import device_memory
-from regraft._peers import Peers, replicas_of
+from regraft._peers import Peers, peers_of
 from regraft._planner import Planner
 from regraft._profile import File, profiling, read_profile
 from regraft._recorder import Recorder, leaving_no_trace
@@ -78,27 +78,25 @@ def compile[M: nn.Module](
     _check_arguments(model, mesh, executor)
     if mesh is None and dist.is_initialized():
         mesh = init_device_mesh(_device_type(model), (dist.get_world_size(),))
-    peers = Peers(mesh, _device_type(model))
-    given = dict(options or {})
-    for name, size in {"world": peers.count, "replicas": replicas_of(mesh)}.items():
-        if str(given.setdefault(name, size)) != str(size):
-            raise Error(f"the option {name} must be left out or be the mesh's size, {size}")
-
-    sets = ["device_guards", *set_names(rules)]
-    device = None if mesh is None else mesh.device_type
+    peers = Peers(None, _device_type(model)) if mesh is None else peers_of(mesh)
     measured = read_profile(peers, profile)
-    for extra in ([], ["ddp"]):  # parameters that no rule places must still stay in step
-        rulebook = Rulebook(sets + extra, given, measured)
-        layout = plan_layout(rulebook.given, model, device)
-        placed = placements(layout[0])
-        if peers.count == 1 or None not in placed.values():
-            break
+    with peers.roll.telling_of_failure():
+        dumps = Dumps(dump)
+        sets = ["device_guards", *set_names(rules)]
+        device = None if mesh is None else mesh.device_type
+        for extra in ([], ["ddp"]):  # parameters that no rule places must still stay in step
+            rulebook = Rulebook(sets + extra, _with_mesh_sizes(options or {}, peers), measured)
+            layout = plan_layout(rulebook.given, model, device)
+            placed = placements(layout[0])
+            if peers.count == 1 or None not in placed.values():
+                break
+        if dump is not None:
+            with dumps.around("layout", unplaced := read_layout(rulebook.given, model, device)):
+                rulebook.given.rewrite(unplaced, None, None)
+    peers.roll.announce(describe_model(model, placed))
+    memory = device_memory(peers)
     if rulebook.budget == "auto":
-        rulebook = rulebook.amended({"device_memory": device_memory(peers)}, rulebook.profile)
-    dumps = Dumps(dump)
-    if dump is not None:
-        with dumps.around("layout", unplaced := read_layout(rulebook.given, model, device)):
-            rulebook.given.rewrite(unplaced, None, None)
+        rulebook = rulebook.amended({"device_memory": memory}, rulebook.profile)
     compiler = Compiler(Planner(rulebook, peers, model), dumps, model, layout)
     if mesh is not None:
         distribute_model(model, mesh, placed)
@@ -119,6 +117,11 @@ def backend(
     if isinstance(rulebook.budget, int):
         raise Error("a memory_budget is for a model's whole step, which needs regraft.compile")
     return Compiler(Planner(rulebook, Peers(None), None), Dumps(dump))
+
+
+def is_compiled(model: object) -> bool:
+    """Whether this very object is one that `regraft.compile` returned."""
+    return isinstance(model, nn.Module) and _modules.entry_of(model) is not None
 
 
 def no_sync(model: nn.Module) -> AbstractContextManager[None]:
@@ -179,6 +182,14 @@ def _check_arguments(model: nn.Module, mesh: DeviceMesh | None, executor: str) -
     for name, parameter in model.named_parameters():
         if isinstance(parameter, DTensor):
             raise Error(f"the parameter {name} is already distributed")
+
+
+def _with_mesh_sizes(options: Mapping[str, object], peers: Peers) -> dict[str, object]:
+    given = dict(options)
+    for name, size in {"world": peers.count, "replicas": peers.replicas}.items():
+        if str(given.setdefault(name, size)) != str(size):
+            raise Error(f"the option {name} must be left out or be the mesh's size, {size}")
+    return given
 
 
 def _device_type(model: nn.Module) -> str:

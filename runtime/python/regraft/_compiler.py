@@ -148,7 +148,7 @@ class Compiler(Tracer):
     def _finish(self, step: Step) -> Executable:
         text = file_text(list(step.declarations.values()), step.graphs)
         name, types, traced_in = step.name, step.types, _private.fake_mode()
-        dumps, layout = self._dumps, self._layout
+        dumps, layout, label = self._dumps, self._layout, self.planner.label
 
         def oracle(op: str, arguments: list[Any]) -> list[str] | str | None:
             with traced_in:  # a later plan is made when tracing is long over
@@ -159,7 +159,7 @@ class Compiler(Tracer):
             with dumps.around("step", module):
                 outcome = course.rules().rewrite(module, layout, oracle, course.conditions())
             check_placements(module.nodes(name))
-            return Plan(course, module, name, _warn_of_refusals(*outcome))
+            return Plan(course, module, name, label, _warn_of_refusals(*outcome))
 
         self._executables.append(Executable(step, self.planner, rewrite))
         return self._executables[-1]

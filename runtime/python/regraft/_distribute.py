@@ -15,6 +15,22 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from regraft import _private
 from regraft._errors import Error
 from regraft._placement import shard_position, take_shard
+from regraft._roll_call import Intent
+
+
+def describe_model(model: nn.Module, placements: Mapping[str, object]) -> Intent:
+    """All that must be alike on the ranks for `distribute_model`."""
+
+    def typed(tensor: torch.Tensor) -> str:
+        return f"{tensor.dtype} {list(tensor.shape)}{', on the meta device' * tensor.is_meta}"
+
+    parameters = (
+        f"the parameter {name} ({typed(p)}, {'trainable' if p.requires_grad else 'frozen'}, "
+        f"placement {placements[name]})"
+        for name, p in model.named_parameters()
+    )
+    buffers = (f"the buffer {name} ({typed(buffer)})" for name, buffer in model.named_buffers())
+    return Intent(*parameters, *buffers, "the end of the model")
 
 
 def distribute_model(model: nn.Module, mesh: DeviceMesh, placements: Mapping[str, object]) -> None:

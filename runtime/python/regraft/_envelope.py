@@ -10,7 +10,11 @@ import torch
 from regraft import _private
 from regraft._engine import Footprint, size_text, step_memory
 from regraft._errors import Error
-from regraft._peers import Peers
+from regraft._roll_call import Intent, RollCall
+
+_AGREEMENT = Intent(
+    "the agreement on memory, which a training step makes unless memory_budget is min"
+)
 
 
 class _Need(NamedTuple):
@@ -23,8 +27,8 @@ class _Need(NamedTuple):
 class Agreement:
     """The most that any rank has needed so far. Only `settle` communicates."""
 
-    def __init__(self, peers: Peers, budget: int | str) -> None:
-        self._peers, self._budget = peers, budget
+    def __init__(self, roll: RollCall, budget: int | str) -> None:
+        self._roll, self._budget = roll, budget
         self._own = self._agreed = _Need()
 
     def envelope(self) -> tuple[int, int, float]:
@@ -38,7 +42,7 @@ class Agreement:
 
     def settle(self, doubt: bool = False) -> bool:
         """Whether any rank has a doubt. Raises on all of them if one cannot keep the budget."""
-        doubts, *figures = self._peers.maximum([doubt, *self._own])
+        doubts, *figures = self._roll.announce(_AGREEMENT, [doubt, *self._own])
         need = _Need(*figures)
         if isinstance(self._budget, int) and need.peak > self._budget:
             self._own = self._agreed  # smaller batches may go on

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from itertools import compress
 from typing import Any
 
@@ -15,7 +15,6 @@ from regraft._placement import pad
 from regraft._plan import Plan, Sizes
 from regraft._planner import Planner
 from regraft._rulebook import Course
-from regraft._runtime import NodeTimer
 from regraft._terms import TensorType
 from regraft._translate import Step, outputs, placeholders
 
@@ -61,8 +60,7 @@ class Executable:
         token = torch.tensor([number, *sizes], device="cpu")
         if self._planner.is_watching():
             self._planner.note_call(self._plans[self._number_of(course.cautious())], sizes, token)
-        with self._timing(plan, sizes, backward=False) as timer:
-            results = plan.program.forward(inputs, self._planner.peers.endpoint, timer)
+        results = self._run(plan, inputs, sizes, backward=False)
         count = len(results) - plan.saved_count
         saved = results[count:]
         for index in plan.saved_numbers:  # autograd saves only tensors
@@ -80,11 +78,8 @@ class Executable:
         del arguments[plan.saved_count : self._slots]
         for index in plan.saved_numbers:
             arguments[index] = arguments[index].item()
-        with (
-            self._planner.accumulation.lending_sums(plan.held, plan.finished),
-            self._timing(plan, tuple(sizes), backward=True) as timer,
-        ):
-            results = plan.program.backward(arguments, self._planner.peers.endpoint, timer)
+        with self._planner.accumulation.lending_sums(plan.held, plan.finished):
+            results = self._run(plan, arguments, tuple(sizes), backward=True)
         gradients: list[Any] = [None] * (len(self._sources) - len(self._constants))
         for position, gradient in compress(zip(self._gradients, results, strict=True), plan.gives):
             held = self._held_rows.get(position)
@@ -103,11 +98,16 @@ class Executable:
             self._plans.append(plan)
         return self._numbers[course]
 
-    def _timing(
-        self, plan: Plan, sizes: Sizes, backward: bool
-    ) -> AbstractContextManager[NodeTimer | None]:
-        stopwatch = self._planner.stopwatch
-        return nullcontext() if stopwatch is None else stopwatch.timing(plan, sizes, backward)
+    def _run(self, plan: Plan, inputs: list[Any], sizes: Sizes, backward: bool) -> list[Any]:
+        planner, intent = self._planner, plan.intents[backward]
+        run = plan.program.backward if backward else plan.program.forward
+        with (
+            planner.peers.roll.running(intent) if intent.phrases else nullcontext(),
+            planner.stopwatch.timing(plan, sizes, backward)
+            if planner.stopwatch
+            else nullcontext() as timer,
+        ):
+            return run(inputs, planner.endpoint, timer)
 
     def stand_ins(
         self, forward: GraphModule, backward: GraphModule, output_count: int

@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 
 from regraft._peers import Peers
+from regraft._roll_call import Intent
 
 _REPEATS = 7
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
@@ -25,7 +26,7 @@ def device_memory(peers: Peers) -> int:
         installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", peers.count))
         own = min([installed, *(int(limit) for limit in limits if limit.isdigit())]) // neighbours
-    return int(-peers.maximum([-own])[0])
+    return int(-peers.roll.announce(Intent("the comparison of the devices' memory"), [-own])[0])
 
 
 def measure_hardware(peers: Peers, dtype: torch.dtype) -> dict[str, float]:
@@ -47,6 +48,7 @@ def measure_hardware(peers: Peers, dtype: torch.dtype) -> dict[str, float]:
         "memory_bandwidth": 2 * source.nbytes / seconds(lambda: target.copy_(source)),
     }
     if peers.count > 1:
+        peers.roll.announce(Intent("the end of regraft.profile"))
 
         def gather(shard: torch.Tensor) -> float:
             return seconds(lambda: peers.endpoint.all_gather(shard, len(shard) * peers.count))

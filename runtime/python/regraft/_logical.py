@@ -14,8 +14,9 @@ from regraft import _private
 from regraft._capture_stage import bodies
 from regraft._errors import Unsupported
 from regraft._modules import written_in_forward
-from regraft._placement import is_sharded, whole
+from regraft._placement import is_sharded
 from regraft._translate import outputs, placeholders
+from regraft._whole import whole
 
 
 def check_inputs(

@@ -18,7 +18,8 @@ from torch import nn
 
 from regraft import _private
 from regraft._errors import Error
-from regraft._placement import is_sharded, whole
+from regraft._placement import is_sharded
+from regraft._whole import whole
 
 _NAMES = "_regraft_names"
 _GATHERED = "_regraft_gathered"

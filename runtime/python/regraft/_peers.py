@@ -1,94 +1,96 @@
-"""The ranks of a mesh: their groups, and the small messages by which they agree."""
+"""The ranks of a mesh: the groups for their tensors, and the one for their announcements."""
 
 import contextlib
 import os
-from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 from weakref import WeakKeyDictionary
 
-import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from regraft import _private
-from regraft._errors import Error
+from regraft._roll_call import RollCall
 from regraft._runtime import Endpoint
+
+# All models of the same ranks share these, for as long as the user's group lives.
+_twins: WeakKeyDictionary[dist.ProcessGroup, dist.ProcessGroup | None] = WeakKeyDictionary()
+_roll_calls: WeakKeyDictionary[dist.ProcessGroup, RollCall] = WeakKeyDictionary()
+_peers: WeakKeyDictionary[dist.ProcessGroup, dict[str, "Peers"]] = WeakKeyDictionary()
 
 
 class Peers:
     """Without a mesh, this process is alone."""
 
     def __init__(self, mesh: DeviceMesh | None, device: str = "cpu") -> None:
-        self._mesh = mesh
         self.device = device if mesh is None else mesh.device_type
         self.count = 1 if mesh is None else mesh.size()
-        self.endpoint = Endpoint({} if mesh is None else _group_names(mesh))
+        self.replicas = 1 if mesh is None else _replicas(mesh)
+        self.shard_group = "all" if self.replicas == 1 else "shard"
+        self.roll, self._names = RollCall(), {}
+        if mesh is not None:
+            groups = _groups(mesh)
+            self.roll = _roll_call(groups["all"], self.device)
+            if self.device == "cpu":
+                groups = {role: _twin(g, self.device) or g for role, g in groups.items()}
+            self._names = {role: str(group.group_name) for role, group in groups.items()}
+        self.endpoint = self.new_endpoint()
+        """For collectives that leave nothing behind."""
 
-    def maximum(self, numbers: Sequence[float]) -> list[float]:
-        if self.count == 1:
-            return list(numbers)
-        sent = torch.tensor(numbers, dtype=torch.float64, device=self.device)
-        for group in self._groups():
-            dist.all_reduce(sent, dist.ReduceOp.MAX, group)
-        return sent.tolist()
-
-    def collect(self, own: Any) -> list[Any]:
-        """Each rank's object, in the same order on all."""
-        collected = [own]
-        for group in self._groups():
-            parts: list[Any] = [None] * group.size()
-            dist.all_gather_object(parts, collected, group)
-            collected = [item for part in parts for item in part]
-        return collected
-
-    def on_first[T](self, work: Callable[[], T]) -> T:
-        """Only the first rank does the work. All get its result, or raise its `Error`."""
-        outcome: T | Error | None = None
-        if not any(group.rank() for group in self._groups()):
-            try:
-                outcome = work()
-            except Error as error:
-                outcome = error
-        if isinstance(shared := self.collect(outcome)[0], Error):
-            raise shared
-        return shared  # type: ignore[no-any-return]
-
-    def _groups(self) -> list[dist.ProcessGroup]:
-        return [] if self._mesh is None else self._mesh.get_all_groups()
+    def new_endpoint(self) -> Endpoint:
+        return Endpoint(self._names)
 
 
-def replicas_of(mesh: DeviceMesh | None) -> int:
-    return 1 if mesh is None else mesh.size() // mesh.size(mesh.ndim - 1)
+def peers_of(mesh: DeviceMesh) -> Peers:
+    """The first call for a mesh's groups communicates."""
+    known = _peers.setdefault(mesh.get_all_groups()[-1], {})
+    if (key := key_of(mesh)) not in known:
+        known[key] = Peers(mesh)
+    return known[key]
 
 
-def _group_names(mesh: DeviceMesh) -> dict[str, str]:
+def key_of(mesh: DeviceMesh) -> str:
+    """Stands for the mesh where only text can, as in an operator's arguments."""
+    return " ".join([mesh.device_type, *(group.group_name for group in mesh.get_all_groups())])
+
+
+def peers_by_key(key: str) -> Peers:
+    return next(known[key] for known in reversed(list(_peers.values())) if key in known)
+
+
+def _replicas(mesh: DeviceMesh) -> int:
+    return mesh.size() // mesh.size(mesh.ndim - 1)
+
+
+def _groups(mesh: DeviceMesh) -> dict[str, dist.ProcessGroup]:
     """By the names that the comm dialect knows them by."""
     *replicate, shard = mesh.get_all_groups()
-    groups = {"all": shard}
-    if replicas_of(mesh) > 1:
-        everyone: Any = dist.group.WORLD
-        if mesh.size() < everyone.size():
-            everyone = dist.new_group(mesh.mesh.flatten().tolist(), use_local_synchronization=True)
-        groups = {"all": everyone, "shard": shard, "replicate": replicate[0]}
-    if mesh.device_type == "cpu":
-        groups = {role: _in_the_background(group) for role, group in groups.items()}
-    return {role: group.group_name for role, group in groups.items()}
+    if _replicas(mesh) == 1:
+        return {"all": shard}
+    everyone: Any = dist.group.WORLD
+    if mesh.size() < everyone.size():
+        everyone = dist.new_group(mesh.mesh.flatten().tolist(), use_local_synchronization=True)
+    return {"all": everyone, "shard": shard, "replicate": replicate[0]}
 
 
-def _in_the_background(group: dist.ProcessGroup) -> dist.ProcessGroup:
+def _roll_call(group: dist.ProcessGroup, device: str) -> RollCall:
+    """On Gloo, an announcement does not wait for a GPU."""
+    if group not in _roll_calls:
+        twin = _twin(group, device)
+        _roll_calls[group] = RollCall(twin or group, "cpu" if twin else device)
+    return _roll_calls[group]
+
+
+def _twin(group: dist.ProcessGroup, device: str) -> dist.ProcessGroup | None:
     """Gloo's reader spins while another thread holds its connection. Where cores are few it first
     preempts that very thread, which costs a tenth of a step. A batch thread preempts none."""
 
     def make() -> dist.ProcessGroup | None:
         with contextlib.suppress(OSError):  # the threads that this one starts inherit it
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-        return _private.gloo_twin(group)
+        return _private.gloo_twin(group, device)
 
     if group not in _twins:
         with ThreadPoolExecutor(1) as thread:
             _twins[group] = thread.submit(make).result()
-    return _twins[group] or group
-
-
-_twins: WeakKeyDictionary[dist.ProcessGroup, dist.ProcessGroup | None] = WeakKeyDictionary()
+    return _twins[group]

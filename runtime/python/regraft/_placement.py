@@ -1,4 +1,4 @@
-"""How a parameter is spread over the ranks, and how code that is not compiled gets it whole."""
+"""How a parameter is spread over the ranks."""
 
 import math
 from collections.abc import Sequence
@@ -9,8 +9,6 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from regraft import _private
-from regraft._errors import Error
-from regraft._runtime import Endpoint
 
 
 def shard_position(mesh: DeviceMesh) -> tuple[int, int]:
@@ -88,63 +86,3 @@ class _LocalParts(torch.autograd.Function):
             None if gradient is None else _private.placed_like(parameter, gradient.contiguous())
             for parameter, gradient in zip(context.parameters, gradients, strict=True)
         )
-
-
-@torch.compiler.allow_in_graph
-def whole(parameter: torch.Tensor, name: str) -> torch.Tensor:
-    """The whole parameter, whose gradient is averaged over the ranks.
-
-    In Dynamo's graph this call is only a marker, which regraft removes, and the rules then place
-    the collectives. `name` ties the compiled graph to this very parameter. Anywhere else it runs.
-    """
-    if not isinstance(parameter, DTensor):
-        return parameter.view_as(parameter)
-    mesh = parameter.device_mesh
-    rows = parameter.shape[0] if is_sharded(parameter) else None
-    groups = [str(group.group_name) for group in mesh.get_all_groups()]
-    return _Whole.apply(parameter.to_local(), groups, shard_position(mesh)[1], rows)  # type: ignore[no-any-return]
-
-
-class _Whole(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        context: Any, local: torch.Tensor, groups: list[str], world: int, rows: int | None
-    ) -> Any:
-        context.groups = groups
-        context.held = None if rows is None else len(local)
-        return local.view_as(local) if rows is None else _gather(local, groups[-1], world, rows)
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(context: Any, gradient: torch.Tensor) -> Any:
-        if gradient.is_sparse:
-            raise Error("regraft cannot average a sparse gradient: use sparse=False")
-        gradient = _average(gradient, context.groups[-1], context.held)
-        for replicas in context.groups[:-1]:
-            gradient = _average(gradient, replicas, None)
-        return gradient, None, None, None
-
-
-# As operators, these two stay right when another compiler traces through them.
-
-
-@torch.library.custom_op("regraft::gather", mutates_args=())
-def _gather(shard: torch.Tensor, group: str, world: int, rows: int) -> torch.Tensor:
-    return Endpoint({"all": group}).all_gather(pad(shard, padded_rows(rows, world)), rows).detach()
-
-
-@torch.library.custom_op("regraft::average", mutates_args=())
-def _average(gradient: torch.Tensor, group: str, held: int | None) -> torch.Tensor:
-    if held is None:
-        return Endpoint({"all": group}).all_reduce(gradient, True)
-    return Endpoint({"all": group}).reduce_scatter(gradient, True)[:held]
-
-
-@_gather.register_fake
-def _gather_fake(shard: torch.Tensor, group: str, world: int, rows: int) -> torch.Tensor:
-    return shard.new_empty(rows, *shard.shape[1:])
-
-
-@_average.register_fake
-def _average_fake(gradient: torch.Tensor, group: str, held: int | None) -> torch.Tensor:
-    return gradient.new_empty(gradient.shape if held is None else (held, *gradient.shape[1:]))

@@ -6,6 +6,7 @@ from typing import Any
 
 from regraft import _private
 from regraft._engine import Footprint, Module
+from regraft._intents import intents
 from regraft._rulebook import Course
 from regraft._runtime import Program
 from regraft._terms import Size, TensorType, Word
@@ -17,11 +18,14 @@ _REMEMBERED_SIZES = 1024
 
 
 class Plan:
-    def __init__(self, course: Course, module: Module, name: str, fired: Mapping[str, int]) -> None:
+    def __init__(
+        self, course: Course, module: Module, name: str, label: str, fired: Mapping[str, int]
+    ) -> None:
         self.module, self.fired = module, fired
         with _private.real_tensors():
             self.program = Program(module, name, False)
         nodes = module.nodes(name)
+        self.intents = intents(nodes, module.collectives(name), label)
         self.inputs = [n for n in nodes if n.op in ("param", "input") and not n.in_backward]
         types = {value.name: value.type for node in nodes for value in node.results}
         saved = [types[name] for name in self.program.saved()]

@@ -17,8 +17,9 @@ from regraft._accumulation import Accumulation
 from regraft._envelope import Agreement, Batches, describe_batch
 from regraft._modules import stored_parameters
 from regraft._peers import Peers
-from regraft._placement import padded_bytes
+from regraft._placement import is_sharded, padded_bytes
 from regraft._plan import Plan, Sizes
+from regraft._roll_call import Intent
 from regraft._rulebook import Course, Rulebook
 from regraft._stopwatch import Stopwatch
 
@@ -34,7 +35,11 @@ class Planner:
     def __init__(self, rulebook: Rulebook, peers: Peers, model: nn.Module | None) -> None:
         self.peers = peers
         self._model = weakref.ref(model) if model is not None else lambda: None
-        self.accumulation = Accumulation(peers.endpoint, self.parameters)
+        self.endpoint = peers.new_endpoint()
+        self.accumulation = Accumulation(self.endpoint, self.parameters)
+        number = next(peers.roll.models)
+        self.label = f" in model {number}" * (number > 1)
+        self._faults = peers.roll.faults
         self.stopwatch: Stopwatch | None = None
         self._calls: list[_Call] = []
         self._watching = False
@@ -44,7 +49,7 @@ class Planner:
         """Plans all graphs again, from their next call."""
         self.rulebook = rulebook
         self._course = self._last = Course(rulebook)
-        self._agreement = Agreement(self.peers, rulebook.budget)
+        self._agreement = Agreement(self.peers.roll, rulebook.budget)
         self._batches = Batches()
         self._optimizer_state = rulebook.given.options()["optimizer_state"]
 
@@ -65,9 +70,21 @@ class Planner:
     @contextlib.contextmanager
     def step(self, model: nn.Module, arguments: object) -> Iterator[None]:
         """Around each call of the model."""
-        if self._watching or not torch.is_grad_enabled() or _private.in_backward():
+        roll = self.peers.roll
+        trains = not self._watching and torch.is_grad_enabled() and not _private.in_backward()
+        # With whole weights, one rank may evaluate alone, or take more steps inside no_sync.
+        reduces = self.rulebook.budget != "min" or not self.accumulation.is_holding()
+        shared = (trains and reduces) or any(map(is_sharded, self.parameters().values()))
+        with (
+            roll.telling_of_failure() if shared else contextlib.nullcontext(),
+            self._training_step(model, arguments) if trains else contextlib.nullcontext(),
+        ):
             yield
-            return
+            if shared:
+                roll.announce(Intent(f"the end of forward{self.label}"))
+
+    @contextlib.contextmanager
+    def _training_step(self, model: nn.Module, arguments: object) -> Iterator[None]:
         if self.stopwatch is not None:
             self.stopwatch.next_step()
         cautious = Course(self.rulebook, self.accumulation.begin_step())
@@ -102,9 +119,10 @@ class Planner:
         self._batches.add(form, sizes)
 
     def _follow(self, course: Course) -> None:
-        if course != self._last:
-            self.peers.endpoint.forget_gathered()
+        if course != self._last or self._faults != self.peers.roll.faults:
+            self.endpoint.forget_gathered()
         self._course = self._last = course
+        self._faults = self.peers.roll.faults
 
     def _resident_bytes(self, parameters: dict[str, nn.Parameter]) -> int:
         """Parameters, optimizer state, and the gradients of earlier steps."""

@@ -142,12 +142,12 @@ def placed_like(tensor: DTensor, part: torch.Tensor) -> DTensor:
     return DTensor(part, tensor._spec, requires_grad=False)
 
 
-def gloo_twin(group: dist.ProcessGroup) -> dist.ProcessGroup | None:
-    """A group of the same ranks and timeout with threads of its own, if Gloo serves this one.
-    Unlike `new_group`, it involves no other rank and does not change the names of later groups."""
+def gloo_twin(group: dist.ProcessGroup, device: str) -> dist.ProcessGroup | None:
+    """A Gloo group of the same ranks and timeout, if Gloo or NCCL serves this one. Unlike
+    `new_group`, it involves no other rank and does not change the names of later groups."""
     cpu, name = torch.device("cpu"), f"regraft:{group.group_name}"
-    original: Any = group._get_backend(cpu)
-    if not isinstance(original, dist.ProcessGroupGloo):
+    original: Any = group._get_backend(torch.device(device))
+    if original.name() not in ("gloo", "nccl"):
         return None
     place = (
         torch._C._distributed_c10d.PrefixStore(name, group.get_group_store()),

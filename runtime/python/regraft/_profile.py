@@ -23,7 +23,10 @@ File = str | os.PathLike[str]
 
 def read_profile(peers: Peers, file: File | None) -> Profile:
     """The first rank's file, so that all plan with the same figures."""
-    found = peers.on_first(lambda: None if file is None else read_input(os.path.abspath(file)))
+    found = peers.roll.on_first(
+        "the start of regraft.compile",
+        lambda: None if file is None else read_input(os.path.abspath(file)),
+    )
     return Profile() if found is None else Profile(*found)
 
 
@@ -39,7 +42,10 @@ def profiling(planner: Planner, save: File | None) -> Iterator[None]:
     stopwatch.next_step()
     text = _agree(planner, stopwatch).encode()
     planner.adopt(planner.rulebook.amended({}, Profile("<profile>", text)))
-    planner.peers.on_first(lambda: None if save is None else write_atomically(Path(save), text))
+    planner.peers.roll.on_first(
+        "the saving of a profile",
+        lambda: None if save is None else write_atomically(Path(save), text),
+    )
 
 
 def _agree(planner: Planner, stopwatch: Stopwatch) -> str:
@@ -49,7 +55,9 @@ def _agree(planner: Planner, stopwatch: Stopwatch) -> str:
     dtypes = [p.dtype for p in planner.parameters().values() if p.is_floating_point()]
     dtype = statistics.mode([d for d in dtypes if d.itemsize > 1] or [torch.float32])
     own = measure_hardware(planner.peers, dtype), stopwatch.operator_seconds(), outside
-    hardware, operators, outsides = zip(*planner.peers.collect(own), strict=True)
+    hardware, operators, outsides = zip(
+        *planner.peers.roll.collect("the agreement on a profile", own), strict=True
+    )
     profile = {
         "regraft_profile": 1,
         "hardware": _means(hardware),

@@ -39,7 +39,7 @@ def on_ranks(
             mesh = init_device_mesh(
                 "cpu", (world,) if replicas == 1 else (replicas, world // replicas)
             )
-            results = run_rank(rank, Peers(mesh).endpoint)
+            results = run_rank(rank, Peers(mesh).new_endpoint())
         except Error as error:
             with contextlib.suppress(FileExistsError), (folder / "error").open("x") as file:
                 file.write(str(error))

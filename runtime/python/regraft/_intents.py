@@ -1,0 +1,73 @@
+"""Says which collectives a graph runs, and for which parameters, in words that all ranks share."""
+
+from collections.abc import Iterator, Sequence
+
+from regraft._roll_call import Intent
+from regraft._terms import Node, TensorType, Value, spell
+
+
+def intents(nodes: Sequence[Node], collectives: Sequence[int], model: str) -> list[Intent]:
+    """Of forward and of backward. `collectives` are positions among the nodes."""
+    owners = _weights(nodes) | _gradients(nodes)
+    phrases: tuple[list[str], list[str]] = [], []
+    for node in (nodes[position] for position in collectives):
+        operands = list(_values(node.arguments))
+        # One value may be the gradient of several parameters, so a result tells best.
+        known = (
+            owners.get(r.name) or owners.get(o.name)
+            for o, r in zip(operands, node.results, strict=False)
+        )
+        names = list(filter(None, known))
+        details = [
+            *map(_static_type, operands),
+            *(spell(a) for a in node.arguments if not any(_values([a]))),
+        ]
+        subject = ", ".join(names) or "an activation"
+        phrases[node.in_backward].append(f"{node.op} of {subject}{model} ({', '.join(details)})")
+    return [Intent(*own) for own in phrases]
+
+
+def _weights(nodes: Sequence[Node]) -> dict[str, str]:
+    """The values that are computed from one parameter alone, with its name."""
+    found = {}
+    for node in nodes:
+        sources = {found.get(value.name) for value in _values(node.arguments)}
+        owner = (
+            node.arguments[0]
+            if node.op == "param"
+            else sources.pop()
+            if len(sources) == 1
+            else None
+        )
+        if owner is not None:
+            found |= {result.name: owner for result in node.results}
+    return found
+
+
+def _gradients(nodes: Sequence[Node]) -> dict[str, str]:
+    """The values that become a parameter's gradient, each operand by way of its own result."""
+    parameters = {node.results[0].name: node.arguments[0] for node in nodes if node.op == "param"}
+    found = {}
+    for node in reversed(nodes):
+        if node.op == "grad" and (name := parameters.get(node.arguments[0].name)):
+            found[node.arguments[1].name] = f"the gradient of {name}"
+        elif len(operands := list(_values(node.arguments))) == len(node.results):
+            pairs = zip(operands, node.results, strict=True)
+            found |= {operand.name: found[r.name] for operand, r in pairs if r.name in found}
+    return found
+
+
+def _values(terms: Sequence[object]) -> Iterator[Value]:
+    for term in terms:
+        if isinstance(term, Value):
+            yield term
+        elif isinstance(term, list):
+            yield from _values(term)
+
+
+def _static_type(value: Value) -> str:
+    """Strides may differ between ranks, and so may the names of symbols."""
+    if not isinstance(value.type, TensorType):
+        return "a number"
+    sizes = (str(size) if isinstance(size, int) else "?" for size in value.type.shape)
+    return f"{value.type.dtype}[{', '.join(sizes)}]"

@@ -1,0 +1,170 @@
+"""Keeps ranks that disagree from hanging, or from mixing up their tensors.
+
+Before a rank starts any collectives, it announces which. It also announces the end of each forward
+and backward pass, and any exception. An announcement is always the same small all-reduce, so ranks
+at different points still meet in it, and then all raise.
+"""
+
+import contextlib
+import hashlib
+import itertools
+import threading
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from regraft import _private
+from regraft._errors import Error, first_line
+
+_MOST_NUMBERS = 6
+_MOST_RANKS_NAMED = 8
+_MOST_SIDES_NAMED = 4
+
+
+class Intent:
+    """What a rank comes to next, as phrases in order."""
+
+    def __init__(self, *phrases: str) -> None:
+        self.phrases = phrases
+        text = "\n".join(phrases).encode(errors="backslashreplace")
+        self.digest = int.from_bytes(hashlib.blake2b(text, digest_size=6).digest())
+
+
+_FAILURE, _END_OF_BACKWARD = Intent("an exception"), Intent("the end of backward")
+
+
+class RollCall:
+    """Without a group, this process is alone."""
+
+    def __init__(self, group: dist.ProcessGroup | None = None, device: str = "cpu") -> None:
+        self._group = group if group is not None and group.size() > 1 else None
+        self._device = device
+        self.models = itertools.count(1)
+        self.faults = 0
+        """How many announcements have ended in an exception. It is the same on all ranks."""
+        self._lock = threading.RLock()  # a GPU's backward has a thread of its own
+        self._open_pass: object = None
+
+    def announce(self, intent: Intent, numbers: Sequence[float] = ()) -> list[float]:
+        """Gives each number's maximum over the ranks."""
+        if self._group is None or not intent.phrases:
+            return list(numbers)
+        with self._lock:
+            if not _private.in_backward():
+                self._abandon_pass(self._open_pass)
+            return self._meet(intent, numbers, intent.phrases)
+
+    def collect(self, subject: str, own: Any) -> list[Any]:
+        """Each rank's object, in their order."""
+        self.announce(Intent(subject))
+        return self._gather(own)
+
+    def on_first[T](self, subject: str, work: Callable[[], T]) -> T:
+        """Only the first rank does the work. All get its result, or raise its `Error`."""
+        outcome: T | Error | None = None
+        with self.telling_of_failure():
+            try:
+                outcome = work() if self._group is None or self._group.rank() == 0 else None
+            except Error as error:
+                outcome = error
+        if isinstance(shared := self.collect(subject, outcome)[0], Error):
+            raise shared
+        return shared  # type: ignore[no-any-return]
+
+    @contextlib.contextmanager
+    def running(self, intent: Intent) -> Iterator[None]:
+        """Around the collectives of the intent."""
+        if _private.in_backward():
+            self._watch_pass()
+        self.announce(intent)
+        with self.telling_of_failure():
+            yield
+
+    @contextlib.contextmanager
+    def telling_of_failure(self) -> Iterator[None]:
+        """The other ranks must come to an announcement after this block, or fail in it too."""
+        faults = self.faults
+        try:
+            yield
+        except Exception as error:
+            if self.faults == faults:  # or else they know already
+                self._tell(f"{type(error).__name__}: {first_line(error)}")
+            raise
+
+    def _tell(self, failure: str) -> None:
+        if self._group is not None:
+            with self._lock, contextlib.suppress(Error):
+                self._count_fault()
+                self._meet(_FAILURE, (), [f"an exception ({failure})"])
+
+    def _watch_pass(self) -> None:
+        """Autograd calls `finish` after a pass that succeeds, and else only drops it."""
+        if self._group is None or self._open_pass is not None:
+            return
+        mark = self._open_pass = object()
+
+        def finish() -> None:
+            if self._open_pass is mark:
+                self._open_pass = None
+                self.announce(_END_OF_BACKWARD)
+
+        weakref.finalize(finish, self._abandon_pass, mark).atexit = False
+        _private.after_backward(finish)
+
+    def _abandon_pass(self, mark: object) -> None:
+        with self._lock:
+            if mark is not None and self._open_pass is mark:
+                self._tell("in backward")
+
+    def _count_fault(self) -> None:
+        self.faults += 1
+        self._open_pass = None
+
+    def _meet(self, intent: Intent, numbers: Sequence[float], shown: Sequence[str]) -> list[float]:
+        padding = [0.0] * (_MOST_NUMBERS - len(numbers))
+        figures = [intent.digest, -intent.digest, *numbers, *padding]
+        sent = torch.tensor(figures, dtype=torch.float64, device=self._device)
+        try:
+            dist.all_reduce(sent, dist.ReduceOp.MAX, self._group)
+            highest, lowest, *maxima = sent.tolist()
+            if highest == -lowest:
+                return maxima[: len(numbers)]
+            message = _disagreement(self._gather(shown))
+        except RuntimeError as error:
+            message = f"another rank has died, or has not come to {shown[0]}: {first_line(error)}"
+        if intent is not _FAILURE:
+            self._count_fault()
+        raise Error(message)
+
+    def _gather(self, own: Any) -> list[Any]:
+        if self._group is None:
+            return [own]
+        everyone: list[Any] = [None] * self._group.size()
+        dist.all_gather_object(everyone, own, self._group)
+        return everyone
+
+
+def _disagreement(by_rank: Iterable[Sequence[str]]) -> str:
+    steps = itertools.zip_longest(*by_rank, fillvalue="nothing more at this point")
+    sides = defaultdict(list)
+    for rank, phrase in enumerate(next(step for step in steps if len(set(step)) > 1)):
+        sides[phrase].append(rank)
+    lines = [f"\n  {_ranks(ranks)} to {phrase}" for phrase, ranks in sides.items()]
+    return (
+        "the ranks disagree:"
+        + "".join(lines[:_MOST_SIDES_NAMED])
+        + "\nAll must compile the same model with the same rules and options, call the same "
+        "modules, and break the graph at the same places."
+    )
+
+
+def _ranks(ranks: Sequence[int]) -> str:
+    if len(ranks) == 1:
+        return f"rank {ranks[0]} comes"
+    others = len(ranks) - _MOST_RANKS_NAMED
+    named = ", ".join(map(str, ranks[:_MOST_RANKS_NAMED]))
+    return f"ranks {named}{f' and {others} more' * (others > 0)} come"

@@ -1,0 +1,178 @@
+"""Ranks that disagree, raise or die: all of them raise, and none hangs."""
+
+import os
+import signal
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import regraft
+from models import WIDTH, Pair, squared
+from ranks import SHARD_ALL, on_ranks, start_ranks, train_like_one_process, whole
+
+SCHEDULED = ["zero3", "schedule"]
+
+
+def odd():
+    return dist.get_rank() == 1
+
+
+def all_raise(work, *parts):
+    """Afterwards, the user's own group must still work."""
+    with pytest.raises(regraft.Error) as raised:
+        work()
+    assert [part for part in parts if part not in str(raised.value)] == [], raised.value
+    dist.all_reduce(total := torch.ones(1))
+    assert total == dist.get_world_size()
+
+
+def step(model):
+    squared(model, None).backward()
+
+
+def compiled(model, rules=("zero3",), **options):
+    return regraft.compile(model, rules, options=({} if "ddp" in rules else SHARD_ALL) | options)
+
+
+def disagree_at_compile(folder):
+    all_raise(
+        lambda: compiled(Pair(), ["ddp" if odd() else "zero3"]),
+        "ranks 0, 2 come to the parameter a.weight (torch.float32 [5, 5], trainable,",
+        "placement shard",
+        "rank 1 comes to the parameter a.weight",
+    )
+    all_raise(
+        lambda: compiled(Pair(**{"c" if odd() else "d": nn.Linear(1, 1)})), "c.weight", "d.weight"
+    )
+    all_raise(lambda: compiled(Pair().requires_grad_(odd())), "a.weight", "frozen")
+    all_raise(lambda: compiled(Pair(), [folder / "gone.rules" if odd() else "zero3"]), "gone.rules")
+
+    (own := folder / f"{dist.get_rank()}.rules").write_text(
+        'rule r once: comm.reduce_scatter(g, world=n, reduce="mean")'
+        " => comm.reduce_scatter(g, world=n)"
+    )
+    model = compiled(Pair(), ["zero3", own][: 1 + odd()])
+    all_raise(
+        lambda: step(model), "rank 1 comes to comm.reduce_scatter of the gradient of b.", '"sum"'
+    )
+    model = compiled(Pair(), SCHEDULED, memory_budget="min" if odd() else "auto")
+    all_raise(lambda: step(model), "memory_budget", "rank 1 comes to comm.all_gather")
+    train_like_one_process(Pair, squared)
+
+
+def test_other_rules_options_or_parameters(tmp_path):
+    on_ranks(3, disagree_at_compile, tmp_path)
+
+
+def branch():
+    uncompiled = torch.compiler.disable
+    forwards = {
+        "equal shapes": lambda m, x: m.a(x) if m.odd else m.b(x),
+        "uncompiled": uncompiled(lambda m, x: m.a(x) if m.odd else m.b(x)),
+        "one layer more": uncompiled(lambda m, x: m.b(m.a(x)) if m.odd else m.a(x)),
+        "one rank falls back": lambda m, x: uncompiled(m.b)(m.a(x)) if m.odd else m.b(m.a(x)),
+    }
+    for rules in (["zero3"], ["ddp"]):
+        for forward in forwards.values():
+            model = compiled(Pair(forward, odd=odd()), rules)
+            all_raise(lambda model=model: step(model), "rank 0", "rank 1", "comm.", " b.")
+            model.odd = False
+            model.zero_grad()
+            model(torch.full((1, WIDTH), 1.0 + dist.get_rank())).sum().backward()
+            assert any(whole(p.grad).any() for p in model.parameters() if p.grad is not None)
+
+    first, second = compiled(Pair()), compiled(Pair())
+    all_raise(lambda: step(first if odd() else second), "a.weight in model")
+
+
+def test_other_branches_and_other_models():
+    on_ranks(2, branch)
+
+
+class Lookup(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.pair, self.table, self.last = Pair(), nn.Embedding(3, WIDTH), nn.Linear(WIDTH, WIDTH)
+
+    def forward(self, ids, scale):
+        x = self.pair(torch.ones(WIDTH)) + self.table(ids)
+        return self.last(fragile(x, scale)).square().sum()
+
+
+@torch.library.custom_op("testing::fragile", mutates_args=())
+def fragile(x: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
+    if scale == 0:
+        raise ZeroDivisionError("on purpose")
+    return x.clone()
+
+
+fragile.register_fake(lambda x, scale: torch.empty_like(x))
+fragile.register_autograd(
+    lambda context, gradient: (fragile(gradient, context.saved_tensors[0] - 1), None),
+    setup_context=lambda ctx, inputs, output: ctx.save_for_backward(inputs[1]),
+)
+
+
+def raise_and_go_on(rules):
+    def run(model, index=0, scale=2, hook=None):
+        model.zero_grad()
+        if hook:
+            handle = model.pair.a.weight.register_hook(hook)
+        try:
+            model(torch.tensor([index]), torch.tensor(scale)).backward()
+        finally:
+            if hook:
+                handle.remove()
+        return [whole(parameter.grad) for parameter in model.parameters()]
+
+    model = compiled(Lookup(), rules)
+    expected = run(model)
+    # Inside forward's graph, inside backward's, and in the user's own part of backward.
+    for fault in ({"index": 7}, {"scale": 1}, {"hook": lambda _: 1 / 0}):
+        for everywhere in (False, True):
+            if odd() or everywhere:
+                with pytest.raises((IndexError, ZeroDivisionError)):
+                    run(model, **fault)
+            else:
+                with pytest.raises(regraft.Error, match="rank 1 comes to an exception"):
+                    run(model)
+            dist.barrier()
+            torch.testing.assert_close(run(model), expected)
+
+
+@pytest.mark.parametrize("rules", [SCHEDULED, ["ddp"]])
+def test_an_exception_reaches_every_rank_and_leaves_the_next_step_right(rules):
+    on_ranks(2, raise_and_go_on, rules)
+
+
+def evaluate_alone():
+    model = compiled(Pair(), ["ddp", "schedule"])
+    step(model)
+    if odd():
+        with torch.no_grad():
+            assert squared(model, None) > 0
+    step(model)
+
+
+def test_with_whole_weights_one_rank_can_evaluate_alone():
+    on_ranks(2, evaluate_alone)
+
+
+def die(folder):
+    model = compiled(Pair())
+    step(model)
+    dist.barrier()
+    if odd():
+        os.kill(os.getpid(), signal.SIGKILL)
+    with pytest.raises(regraft.Error, match="another rank has died"):
+        step(model)
+    (folder / f"failed{dist.get_rank()}").touch()
+    os._exit(0)
+
+
+def test_a_killed_rank_makes_the_others_fail(tmp_path):
+    for process in start_ranks(3, tmp_path, die, tmp_path).processes:
+        process.join(100)
+    assert sorted(file.name for file in tmp_path.glob("failed*")) == ["failed0", "failed2"]
