@@ -9,6 +9,8 @@ dependencies:
   - libtorch=2.14.1
   - transformers=5.9
   - safetensors=0.7
+  - peft=0.18
+  - accelerate=1.13
   - cxx-compiler=2.0
   - gxx=15.3
   - cmake=4.4

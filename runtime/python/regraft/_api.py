@@ -1,5 +1,6 @@
 """The package's public functions."""
 
+import gc
 import itertools
 import types
 from collections.abc import Callable, Mapping
@@ -45,8 +46,13 @@ class _Entry:
             for name, parameter in _modules.stored_parameters(model):
                 if not isinstance(parameter, DTensor):
                     raise Error(f"the parameter {name} was added after regraft.compile")
+        _modules.unproxy_forwards(model)
+        traced = _private.frames_traced()
         with self._step(model, (args, kwargs)), _private.dynamo_settings(self._limit):
-            return self._call(model, *args, **kwargs)
+            result = self._call(model, *args, **kwargs)
+        if _private.frames_traced() != traced:
+            gc.collect()  # tracing leaves cycles that hold the model, and `del` could not free it
+        return result
 
 
 def _own_copy(function: Callable[..., Any]) -> Callable[..., Any]:

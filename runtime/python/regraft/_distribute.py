@@ -50,12 +50,12 @@ def distribute_model(model: nn.Module, mesh: DeviceMesh, placements: Mapping[str
             parameter.register_hook(functools.partial(_refuse_gradient, name))
     for module in model.modules():
         for key, buffer in module.named_buffers(recurse=False):
-            setattr(module, key, _from_first_rank(buffer, mesh))
+            setattr(module, key, from_first_rank(buffer, mesh))
 
 
 def _distribute(parameter: nn.Parameter, mesh: DeviceMesh, sharded: bool) -> nn.Parameter:
     """The parameter as a DTensor that holds rank 0's values."""
-    whole = _from_first_rank(parameter.detach(), mesh)
+    whole = from_first_rank(parameter.detach(), mesh)
     local = take_shard(whole, *shard_position(mesh)) if sharded else whole
     placements = [*[Replicate()] * (mesh.ndim - 1), Shard(0) if sharded else Replicate()]
     layout = torch.empty(whole.shape, device="meta")
@@ -66,7 +66,7 @@ def _distribute(parameter: nn.Parameter, mesh: DeviceMesh, sharded: bool) -> nn.
     return result
 
 
-def _from_first_rank(tensor: torch.Tensor, mesh: DeviceMesh) -> torch.Tensor:
+def from_first_rank(tensor: torch.Tensor, mesh: DeviceMesh) -> torch.Tensor:
     """The tensor on the mesh's device with rank 0's values. It is the same object if it can be."""
     if tensor.is_meta:
         return tensor

@@ -9,7 +9,10 @@ the same in forward.
 
 import contextlib
 import functools
+import inspect
 import threading
+import types
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -18,6 +21,7 @@ from torch import nn
 
 from regraft import _private
 from regraft._errors import Error
+from regraft._export import save_pretrained
 from regraft._placement import is_sharded
 from regraft._whole import whole
 
@@ -86,9 +90,38 @@ def _subclass(base: Any, keys: tuple[str, ...], is_root: bool) -> type[nn.Module
         "__new__": lambda _, *args, **kwargs: base(*args, **kwargs),  # as slicing a container asks
         "__reduce_ex__": _refuse_copy,
     }
+    if hasattr(base, "save_pretrained"):
+        members["save_pretrained"] = _saving_whole(base.save_pretrained)
     if is_root or keys:
         members[_private.CALL_METHOD] = _call_root if is_root else _call_owner
     return type(base)(base.__name__, (base,), members)  # type: ignore[no-any-return]
+
+
+def unproxy_forwards(model: nn.Module) -> None:
+    """Dynamo fails on a `forward` that is bound to a weak proxy. This binds it as weakly."""
+    for module in model.modules():
+        patched = vars(module).get("forward")
+        if isinstance(patched, types.MethodType) and type(patched.__self__) in weakref.ProxyTypes:
+            owner = patched.__self__.__repr__.__self__  # type: ignore[attr-defined]
+            vars(module)["forward"] = _weakly_bound(patched, weakref.ref(owner))
+
+
+def _weakly_bound(method: types.MethodType, owner: weakref.ref[Any]) -> Callable[..., Any]:
+    function = method.__func__
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        return function(owner(), *args, **kwargs)
+
+    forward.__signature__ = inspect.signature(method)  # type: ignore[attr-defined]
+    return forward
+
+
+def _saving_whole(original: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def save(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        return save_pretrained(original, model, *args, **kwargs)
+
+    return save
 
 
 @_private.never_a_frame

@@ -175,6 +175,10 @@ def never_a_frame[F: Callable[..., Any]](function: F) -> F:
     return function
 
 
+def frames_traced() -> int:
+    return torch._dynamo.utils.counters["frames"]["total"]
+
+
 def mark_dynamic(tensor: torch.Tensor, dimension: int) -> None:
     torch._dynamo.maybe_mark_dynamic(tensor, dimension)
 
@@ -303,3 +307,10 @@ def boxed(function: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
 def build_from_config(architecture: Any, config: Any, dtype: torch.dtype) -> Any:
     """A transformers model of this very class, with fresh weights."""
     return architecture._from_config(config, dtype=dtype)
+
+
+def weight_initialiser(module: nn.Module) -> Callable[[nn.Module], None] | None:
+    """What a transformers model initialises each of its modules with."""
+    return (
+        getattr(module, "_init_weights", None) if hasattr(type(module), "_init_weights") else None
+    )

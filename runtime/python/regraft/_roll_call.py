@@ -58,6 +58,9 @@ class RollCall:
                 self._abandon_pass(self._open_pass)
             return self._meet(intent, numbers, intent.phrases)
 
+    def is_first(self) -> bool:
+        return self._group is None or self._group.rank() == 0
+
     def collect(self, subject: str, own: Any) -> list[Any]:
         """Each rank's object, in their order."""
         self.announce(Intent(subject))
@@ -68,7 +71,7 @@ class RollCall:
         outcome: T | Error | None = None
         with self.telling_of_failure():
             try:
-                outcome = work() if self._group is None or self._group.rank() == 0 else None
+                outcome = work() if self.is_first() else None
             except Error as error:
                 outcome = error
         if isinstance(shared := self.collect(subject, outcome)[0], Error):

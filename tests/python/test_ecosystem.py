@@ -1,0 +1,108 @@
+"""Transformers' Trainer, and DeepSpeed's configurations."""
+
+import json
+import os
+import shutil
+
+import pytest
+import torch
+import torch.distributed as dist
+import transformers
+
+import regraft
+from models import VOCABULARY, Pair
+from ranks import assert_same_weights, collectives, on_ranks
+from test_checkpoints import lora, seeded
+
+
+def trainer(kind, folder, **named):
+    ids = torch.randint(VOCABULARY, (32, 6), generator=torch.Generator().manual_seed(0))
+    data = [{"input_ids": row, "labels": row} for row in ids]
+    arguments = transformers.TrainingArguments(
+        folder,
+        use_cpu=True,
+        max_steps=4,
+        per_device_train_batch_size=2,
+        gradient_accumulation_steps=2,
+        learning_rate=0.01,
+        adam_epsilon=1e-4,
+        max_grad_norm=0.01,
+        logging_steps=1,
+        save_steps=2,
+        eval_strategy="steps",
+        eval_steps=2,
+        disable_tqdm=True,
+        ddp_backend="gloo",
+    )
+    return kind(lora(seeded()), arguments, train_dataset=data, eval_dataset=data[:6], **named)
+
+
+def figures(run):
+    keys = ("loss", "grad_norm", "eval_loss")
+    return [float(line[key]) for line in run.state.log_history for key in keys if key in line]
+
+
+def fine_tune(folder):
+    place = {
+        "RANK": dist.get_rank(),
+        "LOCAL_RANK": dist.get_rank(),
+        "WORLD_SIZE": 2,
+        "LOCAL_WORLD_SIZE": 2,
+    }
+    os.environ.update({name: str(value) for name, value in place.items()}, MASTER_ADDR="127.0.0.1")
+    (plain := trainer(transformers.Trainer, folder / "plain")).train()
+    assert isinstance(plain.model_wrapped, torch.nn.parallel.DistributedDataParallel)
+    options = {"min_shard_bytes": 150}
+    (ours := trainer(regraft.Trainer, folder / "ours", options=options)).train()
+    assert ours.model_wrapped is ours.model
+    assert "reduce_scatter_many" in collectives(ours.model)
+    assert_same_weights(ours.model, plain.model)
+    assert figures(ours) == pytest.approx(figures(plain), rel=1e-4)
+
+    dist.barrier()
+    if dist.get_rank() == 0:  # as if the last save had been killed
+        (folder / "ours/checkpoint-4/trainer_state.json").unlink()
+        shutil.rmtree(folder / "ours/checkpoint-4/optimizer")
+    dist.barrier()
+    (resumed := trainer(regraft.Trainer, folder / "ours", options=options)).train(True)
+    assert_same_weights(resumed.model, plain.model)
+
+
+def test_the_trainer_matches_its_own_ddp_and_resumes(tmp_path):
+    on_ranks(2, fine_tune, tmp_path)
+
+
+def test_a_deepspeed_configuration(tmp_path):
+    zero = {"stage": 3, "stage3_param_persistence_threshold": 1e4, "reduce_bucket_size": "auto"}
+    zero |= {
+        "offload_optimizer": {"device": "cpu"},
+        "offload_param": {"device": "none", "pin_memory": True},
+    }
+    config = {
+        "zero_optimization": zero,
+        "bf16": {"enabled": True},
+        "communication_data_type": "bf16",
+    }
+    config |= {
+        "fp16": {"enabled": False, "loss_scale": 0},
+        "gradient_clipping": 1,
+        "compile": {"deepcompile": True},
+    }
+    (file := tmp_path / "ds.json").write_bytes(b"\xef\xbb\xbf" + json.dumps(config).encode())
+    with pytest.warns(
+        UserWarning, match=r"json: zero_optimization\.offload_optimizer\.device, gradient_clipping$"
+    ):
+        arguments = regraft.from_deepspeed_config(file)
+    assert arguments == {
+        "rules": ["zero3", "schedule", "mixed_precision"],
+        "options": {"min_shard_bytes": 40000, "reduce_dtype": "bf16"},
+    }
+    for given in (arguments, regraft.from_deepspeed_config({})):
+        assert regraft.is_compiled(regraft.compile(Pair(), **given))
+    for text, message in (
+        ('{"a": 1,\n}', r"ds\.json:\d:\d: error"),
+        ('{"zero_optimization": {"stage": "3"}}', 'stage cannot be "3"'),
+    ):
+        file.write_text(text)
+        with pytest.raises(regraft.Error, match=message):
+            regraft.from_deepspeed_config(file)
