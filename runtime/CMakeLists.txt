@@ -34,6 +34,11 @@ foreach(source ${sources} ${CMAKE_CURRENT_SOURCE_DIR}/python/regraft/_verify ${P
   file(CREATE_LINK ${source} ${package}/${name} SYMBOLIC)
 endforeach()
 
+# What lets torch.compile find the backend by its name.
+set(about ${package}-${PROJECT_VERSION}.dist-info)
+file(WRITE ${about}/METADATA "Metadata-Version: 2.1\nName: regraft\nVersion: ${PROJECT_VERSION}\n")
+file(WRITE ${about}/entry_points.txt "[torch_dynamo_backends]\nregraft = regraft._api:named_backend\n")
+
 foreach(name engine runtime)
   pybind11_add_module(_${name} NO_EXTRAS python/${name}_module.cpp)
   set_target_properties(_${name} PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${package})

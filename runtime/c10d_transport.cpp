@@ -40,11 +40,11 @@ struct Swap {
 };
 using Messages = std::vector<c10::intrusive_ptr<c10d::Work>>;
 
-Messages post(c10::intrusive_ptr<c10d::ProcessGroup> peers, std::vector<Swap> swaps) {
+Messages post(c10d::ProcessGroup& peers, std::vector<Swap> swaps) {
   Messages messages;
   for (Swap& swap : swaps) {
-    messages.push_back(peers->recv(swap.target, swap.from, kTag));
-    messages.push_back(peers->send(swap.source, swap.to, kTag));
+    messages.push_back(peers.recv(swap.target, swap.from, kTag));
+    messages.push_back(peers.send(swap.source, swap.to, kTag));
   }
   return messages;
 }
@@ -123,7 +123,7 @@ class C10dTransport final : public Transport {
     }
     const auto task = std::make_shared<std::packaged_task<Messages()>>(
         [peers = group(), swaps = std::move(swaps)]() mutable {
-          return post(std::move(peers), std::move(swaps));
+          return post(*peers, std::move(swaps));
         });
     if (!poster_) poster_.emplace(1);
     poster_->run([task] { (*task)(); });

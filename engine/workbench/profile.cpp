@@ -36,12 +36,12 @@ class Reader {
       if (key == "regraft_profile") {
         if (value != 1) fail(key, "this regraft reads profiles of format 1 only");
       } else if (key == "hardware") {
-        for (const auto& [name, figure] : table(key, value).items()) {
+        for (const auto& [name, figure] : entries(key, value)) {
           number(name, figure);
           profile.hardware[name] = figure.dump();
         }
       } else if (key == "operators") {
-        for (const auto& [name, figure] : table(key, value).items())
+        for (const auto& [name, figure] : entries(key, value))
           profile.operators[name] = number(name, figure);
       } else if (key == "outside_seconds") {
         profile.outside_seconds = number(key, value);
@@ -53,9 +53,9 @@ class Reader {
   }
 
  private:
-  const Json& table(const std::string& key, const Json& value) const {
+  Json::object_t entries(const std::string& key, const Json& value) const {
     if (!value.is_object()) fail(key, "this must be an object of names and numbers");
-    return value;
+    return value.get<Json::object_t>();
   }
 
   double number(const std::string& key, const Json& value) const {

@@ -1,11 +1,13 @@
 // regraft._runtime: the executor and the collectives, on Python's tensors.
 #include <c10/core/GradMode.h>
 #include <pybind11/stl.h>
+#include <torch/csrc/Dtype.h>
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/utils/pybind.h>
 
 #include "binding.hpp"
 #include "runtime/collectives.hpp"
+#include "runtime/kernel.hpp"
 #include "runtime/program.hpp"
 
 namespace regraft::python {
@@ -21,7 +23,12 @@ c10::IValue from_python(const py::handle& value) {
   if (py::isinstance<py::bool_>(value)) return value.cast<bool>();
   if (py::isinstance<py::int_>(value)) return value.cast<std::int64_t>();
   if (py::isinstance<py::float_>(value)) return value.cast<double>();
-  return value.cast<at::Tensor>();
+  if (py::isinstance<py::str>(value)) return value.cast<std::string>();
+  if (THPDtype_Check(value.ptr())) return value.cast<at::ScalarType>();
+  if (!py::isinstance<py::list>(value)) return value.cast<at::Tensor>();
+  c10::impl::GenericList items(c10::AnyType::get());
+  for (const py::handle item : value) items.push_back(from_python(item));
+  return items;
 }
 
 py::object to_python(const c10::IValue& value) {
@@ -91,6 +98,34 @@ at::Tensor all_reduce(Endpoint& self, const at::Tensor& x, bool mean, const std:
       [&](Collectives& c) { return c.all_reduce(*self.groups.at(group), x, mean); });
 }
 
+/// Runs the comm dialect's operators one at a time, for a graph that another compiler executes.
+class Session {
+ public:
+  explicit Session(Endpoint& endpoint) : context_{endpoint, Collectives(streams_)} {}
+
+  py::list call(const std::string& op, const py::list& arguments) {
+    const runtime::Kernel kernel = runtime::comm_kernel(op);
+    if (!kernel) throw Error({.message = "the runtime has no kernel for " + op});
+    runtime::Stack stack;
+    for (const py::handle argument : arguments) stack.push_back(from_python(argument));
+    released([&] {
+      kernel(context_, stack);
+      context_.collectives.spares().drop();
+    });
+    py::list results;
+    for (const c10::IValue& result : stack) results.append(to_python(result));
+    return results;
+  }
+
+  void finish() {
+    released([&] { context_.collectives.wait_for_all(); });
+  }
+
+ private:
+  runtime::InlineStreams streams_;
+  runtime::Context context_;
+};
+
 /// From the names of process groups. An empty name, or no group at all, is this process alone.
 Endpoint make_endpoint(std::map<std::string, std::string> names) {
   names.try_emplace("all");
@@ -124,6 +159,10 @@ PYBIND11_MODULE(_runtime, module) {
       .def("exchange_deferred", [](Endpoint& self, std::map<std::string, at::Tensor> given) {
         return std::exchange(self.deferred, std::move(given));
       });
+  py::class_<Session>(module, "Session")
+      .def(py::init<Endpoint&>(), py::keep_alive<1, 2>())
+      .def("call", &Session::call)
+      .def("finish", &Session::finish);
   py::class_<NodeTimer>(module, "NodeTimer")
       .def(py::init([](const std::string& device) { return NodeTimer(c10::Device(device)); }))
       .def("seconds", &NodeTimer::seconds);

@@ -5,10 +5,11 @@ import tempfile
 from pathlib import Path
 
 import large_model
+import long_jobs
 import rewriting
 import training
 
-PARTS = ("rewriting", "large_model", "training")
+PARTS = ("rewriting", "large_model", "training", "long_jobs")
 
 
 def main():
@@ -24,6 +25,8 @@ def main():
             large_model.report(Path(name), [8] if arguments.quick else [8, 32, 80])
         if "training" in parts:
             training.report(Path(name))
+        if "long_jobs" in parts:
+            long_jobs.report()
 
 
 if __name__ == "__main__":

@@ -107,12 +107,12 @@ def measure_times(folder):
     return found
 
 
+def kibibytes(field):
+    return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+
 def measure_memory(system):
     """The rise in resident memory, after a narrow model has filled the caches of code."""
-
-    def kibibytes(field):
-        return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
-
     Trainer(system, llama(heads=1)).step()
     torch.compiler.reset()
     gc.collect()

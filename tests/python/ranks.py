@@ -38,7 +38,7 @@ def _main(rank, world, backend, folder, function, arguments):
     dist.destroy_process_group()
 
 
-def train_like_one_process(build, loss, rules=("zero3",), options=SHARD_ALL, steps=3, mesh=None):
+def train_like_one_process(build, loss, rules=("zero3",), options=SHARD_ALL, steps=3, **others):
     """`loss(model, generator)` is one rank's loss. Returns the compiled model."""
     rank, world = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
     torch.manual_seed(0)
@@ -47,7 +47,7 @@ def train_like_one_process(build, loss, rules=("zero3",), options=SHARD_ALL, ste
     with torch.no_grad():
         for parameter in model.parameters():
             parameter.add_(rank)  # compile must undo this, as it starts from rank 0's values
-    regraft.compile(model, rules=rules, mesh=mesh, options=options)
+    regraft.compile(model, rules=rules, options=options, **others)
 
     for trained, ranks in ((reference, range(world)), (model, [rank])):
         optimizer = torch.optim.SGD(trained.parameters(), 0.1, momentum=0.9, weight_decay=0.1)

@@ -95,6 +95,16 @@ def test_mixed_precision_accumulation_and_profile(backend, world, tmp_path):
     on_ranks(world, on_the_first_gpu, accumulate_in_bf16, tmp_path / "p.json", backend=backend)
 
 
+def train_on_inductor():
+    train_like_one_process(
+        lambda: models.llama(layers=1).cuda(), next_token, SCHEDULED, steps=2, executor="inductor"
+    )
+
+
+def test_inductor_as_the_executor():
+    on_ranks(1, on_the_first_gpu, train_on_inductor, backend="nccl")
+
+
 @pytest.mark.parametrize("kernel", ["flash", "efficient", "cudnn"])
 def test_fused_attention(kernel):
     def attend(x):

@@ -11,6 +11,7 @@ from torch import nn
 import regraft
 from models import WIDTH, Pair, squared
 from ranks import SHARD_ALL, on_ranks, start_ranks, train_like_one_process, whole
+from regraft import _entry
 
 SCHEDULED = ["zero3", "schedule"]
 
@@ -89,6 +90,23 @@ def branch():
 
 def test_other_branches_and_other_models():
     on_ranks(2, branch)
+
+
+def past_the_limit():
+    _entry._COMPILATIONS_PER_MODULE = 1
+    model = compiled(Pair(lambda m, x: m.a(x) * len(m.word), word="a"))
+
+    def grow():
+        for _ in range(5):
+            model.word += "a" * odd()
+            step(model)
+
+    all_raise(grow, "rank 1 comes to comm.all_gather of a.weight in uncompiled code")
+    assert any("recompile limit" in reason for reason in regraft.report(model).uncompiled) == odd()
+
+
+def test_one_rank_past_the_recompile_limit():
+    on_ranks(2, past_the_limit)
 
 
 class Lookup(nn.Module):

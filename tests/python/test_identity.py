@@ -92,7 +92,8 @@ def test_a_patched_forward_is_compiled(patch, when, nested):
         regraft.compile(model, options=SHARD_ALL)
     torch.testing.assert_close(model(X), expected)
     assert "aten.sin" in regraft.report(model).graphs[-1]
-    assert "comm.all_gather" in regraft.report(model).graphs[-1]
+    if patch != "weak method":  # which breaks the graph
+        assert "comm.all_gather" in regraft.report(model).graphs[-1]
 
 
 def broken(m, x):
@@ -110,8 +111,11 @@ def freed_at_once():
         held = [model, *model.parameters(), *(p.grad for p in model.parameters())]
         held += [part.to_local().untyped_storage() for part in held[1:]]
         watched = list(map(weakref.ref, held))
+        rules = weakref.ref(model._regraft_entry.backend.planner.rulebook)
         del model, held
         assert [type(reference()) for reference in watched if reference() is not None] == []
+        gc.collect()
+        assert rules() is None
 
 
 def test_del_frees_the_model_with_no_collection():
@@ -131,3 +135,11 @@ def generate_between_steps():
 
 def test_generate_between_steps():
     on_ranks(2, generate_between_steps)
+
+
+def test_twenty_lengths_compile_twice():
+    model = regraft.compile(models.llama(layers=1), ["zero3", "schedule"], options=SHARD_ALL)
+    for length in range(4, 24):
+        ids = torch.ones(2, length, dtype=torch.int64)
+        model(input_ids=ids, labels=ids).loss.backward()
+    assert len(regraft.report(model).graphs) == 2

@@ -138,15 +138,19 @@ def test_a_guard_is_dropped_in_a_nested_body_too():
     assert regraft.report(backend).fired == {"drop_idle_guard": 1}
 
 
-def test_a_guard_that_must_stay_is_not_handed_to_aot_autograd():
+@pytest.mark.parametrize("hoisted", [False, True])
+def test_a_guard_that_must_stay_is_not_handed_to_aot_autograd(hoisted):
     graph = torch.fx.Graph()
     x = graph.placeholder("x")
     before = graph.call_function(torch.cuda._exchange_device, (1,))
     y = graph.call_function(torch.ops.testing.gate.default, (x,))
-    graph.call_function(torch.cuda._maybe_exchange_device, (before,))
+    restore = graph.call_function(torch.cuda._maybe_exchange_device, (before,))
+    if hoisted:
+        before.append(restore)
     graph.output((y,))
     backend = regraft.backend([])
     with (
+        torch._dynamo.config.patch(canonicalize_output_graph_node_order=hoisted),
         pytest.warns(UserWarning, match="device guard"),
         pytest.raises(torch._dynamo.exc.SkipFrame),
     ):

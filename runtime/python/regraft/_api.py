@@ -1,22 +1,23 @@
 """The package's public functions."""
 
-import gc
-import itertools
-import types
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor
+from torch.fx import GraphModule
 
-from regraft import _modules, _private
+from regraft import _modules
 from regraft._compiler import Compiler, Report
 from regraft._distribute import describe_model, distribute_model
 from regraft._dumps import Dumps, Folder
+from regraft._entry import Entry
 from regraft._errors import Error
+from regraft._executors import GraphCompiler, UsersCompilers, inductor
 from regraft._hardware import device_memory
 from regraft._peers import Peers, peers_of
 from regraft._planner import Planner
@@ -25,43 +26,7 @@ from regraft._recorder import Recorder, leaving_no_trace
 from regraft._rulebook import Rulebook
 from regraft._rules import RuleSets, load_rules, placements, plan_layout, read_layout, set_names
 
-_COMPILATIONS_PER_MODULE = 8
-
-
-class _Entry:
-    """Calls a model through Dynamo and one backend."""
-
-    def __init__(self, model: nn.Module, backend: Callable[..., Any], spread: bool = False) -> None:
-        self.backend = backend
-        self._step = (
-            backend.planner.step if isinstance(backend, Compiler) else lambda *_: nullcontext()
-        )
-        self._spread = spread
-        # Each module of a class compiles that class's code anew, as its parameters are its own.
-        self._limit = _COMPILATIONS_PER_MODULE * len(list(model.modules()))
-        self._call = _private.compile_apart(_own_copy(_modules.call_plainly), backend, self._limit)
-
-    def __call__(self, model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if self._spread:
-            for name, parameter in _modules.stored_parameters(model):
-                if not isinstance(parameter, DTensor):
-                    raise Error(f"the parameter {name} was added after regraft.compile")
-        _modules.unproxy_forwards(model)
-        traced = _private.frames_traced()
-        with self._step(model, (args, kwargs)), _private.dynamo_settings(self._limit):
-            result = self._call(model, *args, **kwargs)
-        if _private.frames_traced() != traced:
-            gc.collect()  # tracing leaves cycles that hold the model, and `del` could not free it
-        return result
-
-
-def _own_copy(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Dynamo keeps what it learns on the code object, and one model's shapes are not another's."""
-    code = function.__code__.replace(co_name=f"call_{next(_copies)}")
-    return types.FunctionType(code, function.__globals__)
-
-
-_copies = itertools.count()
+_EXECUTORS = {"native": None, "inductor": inductor}
 
 
 def compile[M: nn.Module](
@@ -103,10 +68,10 @@ def compile[M: nn.Module](
     memory = device_memory(peers)
     if rulebook.budget == "auto":
         rulebook = rulebook.amended({"device_memory": memory}, rulebook.profile)
-    compiler = Compiler(Planner(rulebook, peers, model), dumps, model, layout)
+    compiler = Compiler(Planner(rulebook, peers, model), dumps, model, layout, _EXECUTORS[executor])
     if mesh is not None:
         distribute_model(model, mesh, placed)
-    _modules.adopt(model, _Entry(model, compiler, spread=mesh is not None))
+    _modules.adopt(model, Entry(model, compiler, spread=mesh is not None))
     return model
 
 
@@ -115,14 +80,37 @@ def backend(
     options: Mapping[str, object] | None = None,
     *,
     dump: Folder | None = None,
+    fw_compiler: GraphCompiler | None = None,
+    bw_compiler: GraphCompiler | None = None,
+    inference_compiler: GraphCompiler | None = None,
+    partition_fn: Callable[..., Any] | None = None,
 ) -> Compiler:
-    """A backend for `torch.compile` that applies rules which move no parameter."""
+    """A backend for `torch.compile` that applies rules which move no parameter.
+
+    The last four are AOTAutograd's. The compilers get the rewritten graphs, and `fw_compiler`
+    stands in for the other two. With none of them, the native executor runs the graphs.
+    """
+    compilers = fw_compiler, bw_compiler, inference_compiler
+    if not all(given is None or callable(given) for given in (*compilers, partition_fn)):
+        raise Error("regraft.backend's compilers and its partition_fn must be callable")
     rulebook = Rulebook(["device_guards", *set_names(rules)], options or {})
     if placing := rulebook.given.rules_at("layout"):
         raise Error(f"{', '.join(placing)} would place parameters, which needs regraft.compile")
     if isinstance(rulebook.budget, int):
         raise Error("a memory_budget is for a model's whole step, which needs regraft.compile")
-    return Compiler(Planner(rulebook, Peers(None), None), Dumps(dump))
+    own = None if all(given is None for given in compilers) else UsersCompilers(*compilers)
+    planner = Planner(rulebook, Peers(None), None)
+    return Compiler(planner, Dumps(dump), compile_phase=own, partition=partition_fn)
+
+
+def named_backend(
+    graph: GraphModule, inputs: Sequence[object], options: Mapping[str, Any] | None = None
+) -> Callable[..., Any]:
+    """`torch.compile(backend="regraft")`. Its options are `backend`'s arguments and the rules'."""
+    given = dict(options or {})
+    names = given.keys() & inspect.signature(backend).parameters.keys() - {"options"}
+    arguments = {name: given.pop(name) for name in names}
+    return backend(options=given, **arguments)(graph, inputs)
 
 
 def is_compiled(model: object) -> bool:
@@ -139,7 +127,10 @@ def no_sync(model: nn.Module) -> AbstractContextManager[None]:
 def profile(model: nn.Module, save: File | None = None) -> AbstractContextManager[None]:
     """Measures the training steps inside it. At its end the ranks agree on one profile, by which
     later steps are planned. The first rank writes it to `save`."""
-    return profiling(_planner_of(model, "profile"), save)
+    planner = _planner_of(model, "profile")
+    if _modules.entry_of(model).backend.compile_phase is not None:
+        raise Error("regraft.profile times each node, which only the native executor can")
+    return profiling(planner, save)
 
 
 def _planner_of(model: nn.Module, function: str) -> Planner:
@@ -172,15 +163,15 @@ def capture_stage(stage: str, model: nn.Module, /, *args: Any, **kwargs: Any) ->
         return read_layout(load_rules([]), model, None).text()
     recorder = Recorder(model, stage)
     with leaving_no_trace(model), _modules.running():
-        _Entry(model, recorder)(model, *args, **kwargs)
+        Entry(model, recorder)(model, *args, **kwargs)
     return recorder.text()
 
 
 def _check_arguments(model: nn.Module, mesh: DeviceMesh | None, executor: str) -> None:
     if not isinstance(model, nn.Module):
         raise Error(f"regraft.compile takes a torch.nn.Module, not a {type(model).__name__}")
-    if executor != "native":
-        raise Error(f"there is no executor '{executor}': the only one is 'native'")
+    if executor not in _EXECUTORS:
+        raise Error(f"there is no executor '{executor}': there are {' and '.join(_EXECUTORS)}")
     if mesh is not None and mesh.ndim > 2:
         raise Error(f"the mesh has {mesh.ndim} dimensions, and regraft takes one or two")
     if any(map(_modules.is_adopted, model.modules())):

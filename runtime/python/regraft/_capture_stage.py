@@ -28,6 +28,9 @@ def apply_capture_rules(
 ) -> None:
     """`rewrite` reads a text twice and rewrites the second copy."""
     nested = list(bodies(graph))
+    guards = (n for body in nested for n in body.graph.nodes if n.target is _private.ENTER_DEVICE)
+    if _private.reorders_guards() and any(guard.args != (-1,) for guard in guards):
+        raise Unsupported("Dynamo has reordered the graph, which hides what a device guard covers")
     before, after = rewrite(file_text([], capture_texts(graph)))
     for body, name in zip(nested, before.graphs(), strict=True):
         kept = after.nodes(name)

@@ -19,6 +19,7 @@ from regraft._dumps import Dumps
 from regraft._engine import Module, Rules
 from regraft._errors import Error, Unsupported
 from regraft._executable import Executable, runner
+from regraft._executors import CompilePhase, ForeignProgram
 from regraft._logical import check_inputs, make_logical
 from regraft._modules import stored_parameters
 from regraft._oracle import infer_types
@@ -52,6 +53,7 @@ class Tracer:
         self._model = weakref.ref(model) if model is not None else lambda: None
         self._fired: Counter[str] = Counter()
         self._steps = 0
+        self._partition: Callable[..., Any] = _private.default_partition
 
     def trace(
         self, graph: GraphModule, inputs: Sequence[object], finish: Callable[[Step], Executable]
@@ -68,10 +70,11 @@ class Tracer:
         def partition(
             joint: GraphModule, joint_inputs: Any, *, num_fwd_outputs: int, **options: Any
         ) -> Any:
-            halves = _private.default_partition(
+            forward, backward = self._partition(
                 joint, joint_inputs, num_fwd_outputs=num_fwd_outputs, **options
             )
-            return build(*halves, num_fwd_outputs).stand_ins(*halves, num_fwd_outputs)
+            halves = forward, backward, num_fwd_outputs
+            return build(*halves).stand_ins(*halves)
 
         def compile_inference(forward: GraphModule, example_inputs: object) -> Any:
             return _private.boxed(build(forward).infer)
@@ -117,8 +120,14 @@ class Compiler(Tracer):
         dumps: Dumps,
         model: nn.Module | None = None,
         layout: tuple[Module, dict[str, int]] | None = None,
+        compile_phase: CompilePhase | None = None,
+        partition: Callable[..., Any] | None = None,
     ) -> None:
+        """Without `compile_phase`, the native executor runs the graphs."""
         super().__init__(planner.rulebook.given, dumps, model)
+        self.compile_phase = compile_phase
+        if partition is not None:
+            self._partition = partition
         if unapplied := self._rules.rules_at("forward"):
             raise Error(
                 f"a live model has no forward stage, so {', '.join(unapplied)} cannot apply"
@@ -134,11 +143,14 @@ class Compiler(Tracer):
         try:
             return self.trace(graph, inputs, self._finish)
         except Unsupported as reason:
-            if str(reason) not in self._uncompiled:
-                self._uncompiled.append(str(reason))
+            self.note_uncompiled(str(reason))
             warnings.warn(f"regraft leaves a function uncompiled: {reason}", stacklevel=1)
             # Dynamo then runs this function uncompiled, and tries the functions that it calls.
             raise _private.SkipFrame(str(reason)) from None
+
+    def note_uncompiled(self, reason: str) -> None:
+        if reason not in self._uncompiled:
+            self._uncompiled.append(reason)
 
     def report(self) -> Report:
         plans = [executable.plan for executable in self._executables]
@@ -150,6 +162,12 @@ class Compiler(Tracer):
         name, types, traced_in = step.name, step.types, _private.fake_mode()
         dumps, layout, label = self._dumps, self._layout, self.planner.label
 
+        foreign = None
+        if self.compile_phase is not None:
+            foreign = functools.partial(
+                ForeignProgram, types=types, compile_phase=self.compile_phase
+            )
+
         def oracle(op: str, arguments: list[Any]) -> list[str] | str | None:
             with traced_in:  # a later plan is made when tracing is long over
                 return infer_types(types, op, arguments)
@@ -159,7 +177,7 @@ class Compiler(Tracer):
             with dumps.around("step", module):
                 outcome = course.rules().rewrite(module, layout, oracle, course.conditions())
             check_placements(module.nodes(name))
-            return Plan(course, module, name, label, _warn_of_refusals(*outcome))
+            return Plan(course, module, name, label, _warn_of_refusals(*outcome), foreign)
 
         self._executables.append(Executable(step, self.planner, rewrite))
         return self._executables[-1]

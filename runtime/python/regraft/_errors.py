@@ -15,6 +15,6 @@ class Unsupported(Exception):
     """A graph holds something that regraft cannot express, so it runs uncompiled."""
 
 
-def first_line(error: Exception) -> str:
+def first_line(error: Exception | str) -> str:
     """PyTorch's messages go on for pages."""
     return str(error).partition("\n")[0]

@@ -1,9 +1,9 @@
 """Says which collectives a graph runs, and for which parameters, in words that all ranks share."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from regraft._roll_call import Intent
-from regraft._terms import Node, TensorType, Value, spell
+from regraft._terms import Node, TensorType, Value, spell, values_in
 
 
 def intents(nodes: Sequence[Node], collectives: Sequence[int], model: str) -> list[Intent]:
@@ -11,7 +11,7 @@ def intents(nodes: Sequence[Node], collectives: Sequence[int], model: str) -> li
     owners = _weights(nodes) | _gradients(nodes)
     phrases: tuple[list[str], list[str]] = [], []
     for node in (nodes[position] for position in collectives):
-        operands = list(_values(node.arguments))
+        operands = list(values_in(node.arguments))
         # One value may be the gradient of several parameters, so a result tells best.
         known = (
             owners.get(r.name) or owners.get(o.name)
@@ -20,7 +20,7 @@ def intents(nodes: Sequence[Node], collectives: Sequence[int], model: str) -> li
         names = list(filter(None, known))
         details = [
             *map(_static_type, operands),
-            *(spell(a) for a in node.arguments if not any(_values([a]))),
+            *(spell(a) for a in node.arguments if not any(values_in([a]))),
         ]
         subject = ", ".join(names) or "an activation"
         phrases[node.in_backward].append(f"{node.op} of {subject}{model} ({', '.join(details)})")
@@ -29,9 +29,9 @@ def intents(nodes: Sequence[Node], collectives: Sequence[int], model: str) -> li
 
 def _weights(nodes: Sequence[Node]) -> dict[str, str]:
     """The values that are computed from one parameter alone, with its name."""
-    found = {}
+    found: dict[str, str] = {}
     for node in nodes:
-        sources = {found.get(value.name) for value in _values(node.arguments)}
+        sources = {found.get(value.name) for value in values_in(node.arguments)}
         owner = (
             node.arguments[0]
             if node.op == "param"
@@ -51,18 +51,10 @@ def _gradients(nodes: Sequence[Node]) -> dict[str, str]:
     for node in reversed(nodes):
         if node.op == "grad" and (name := parameters.get(node.arguments[0].name)):
             found[node.arguments[1].name] = f"the gradient of {name}"
-        elif len(operands := list(_values(node.arguments))) == len(node.results):
+        elif len(operands := list(values_in(node.arguments))) == len(node.results):
             pairs = zip(operands, node.results, strict=True)
             found |= {operand.name: found[r.name] for operand, r in pairs if r.name in found}
     return found
-
-
-def _values(terms: Sequence[object]) -> Iterator[Value]:
-    for term in terms:
-        if isinstance(term, Value):
-            yield term
-        elif isinstance(term, list):
-            yield from _values(term)
 
 
 def _static_type(value: Value) -> str:

@@ -49,9 +49,9 @@ def load(model: nn.Module, folder: str | os.PathLike[str]) -> None:
         first = next((t for t in tensors.values() if isinstance(t, DTensor)), None)
         with roll.telling_of_failure():
             for name, tensor in tensors.items():
+                if name in fresh and first is not None:
+                    fresh[name] = from_first_rank(fresh[name], first.device_mesh)
                 source = fresh.pop(name, sources.get(id(tensor)))
-                if name in lacking and first is not None:
-                    source = from_first_rank(source, first.device_mesh)
                 if source is not None:
                     _fill(tensor, source, "cpu" if first is None else first.device_mesh.device_type)
     roll.announce(Intent("the end of loading"))
@@ -69,7 +69,7 @@ def _find_sources(model: Any, folder: Path, files: contextlib.ExitStack) -> dict
         return {id(tensor): stored[name] for name, tensor in wanted.items()}
     stored, state = _open(_weight_files(folder), files), state_of(model)
     prefix = f"{getattr(model, 'base_model_prefix', '')}."
-    sources = {}
+    sources: dict[int, Any] = {}
     for name, tensor in state.items():
         if key := next((key for key in _spellings(name, prefix) if key in stored), None):
             sources.setdefault(id(tensor), stored[key])
@@ -111,7 +111,7 @@ def _weight_files(folder: Path) -> list[Path]:
 
 
 def _open(paths: Sequence[Path], files: contextlib.ExitStack) -> dict[str, Any]:
-    stored = {}
+    stored: dict[str, Any] = {}
     for path in paths:
         try:
             file = files.enter_context(safetensors.safe_open(path, "pt"))

@@ -19,7 +19,7 @@ def infer_types(types: Types, name: str, arguments: list[Any]) -> list[str] | st
         return None
     with _private.fake_mode():
         try:
-            given = [_fake(argument, types) for argument in arguments]
+            given = [fake_value(argument, types) for argument in arguments]
         except (KeyError, ValueError):
             return None
         try:
@@ -32,10 +32,10 @@ def infer_types(types: Types, name: str, arguments: list[Any]) -> list[str] | st
         return str(reason)
 
 
-def _fake(term: Any, types: Types) -> Any:
+def fake_value(term: Any, types: Types) -> Any:
     match term:
         case list():
-            return [_fake(item, types) for item in term]
+            return [fake_value(item, types) for item in term]
         case Word(name):
             return from_word(name)
         case Value(type=TensorType(dtype, shape, device, strides)):

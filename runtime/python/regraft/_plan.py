@@ -1,11 +1,12 @@
 """One graph as the rules rewrote it for one course, ready to run."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from regraft import _private
 from regraft._engine import Footprint, Module
+from regraft._executors import ForeignProgram
 from regraft._intents import intents
 from regraft._rulebook import Course
 from regraft._runtime import Program
@@ -19,16 +20,24 @@ _REMEMBERED_SIZES = 1024
 
 class Plan:
     def __init__(
-        self, course: Course, module: Module, name: str, label: str, fired: Mapping[str, int]
+        self,
+        course: Course,
+        module: Module,
+        name: str,
+        label: str,
+        fired: Mapping[str, int],
+        foreign: Callable[[Module, str, list[str]], ForeignProgram] | None,
     ) -> None:
         self.module, self.fired = module, fired
         with _private.real_tensors():
-            self.program = Program(module, name, False)
+            native = Program(module, name, False)
+        saved_names = native.saved()
+        self.program = native if foreign is None else foreign(module, name, saved_names)
         nodes = module.nodes(name)
         self.intents = intents(nodes, module.collectives(name), label)
         self.inputs = [n for n in nodes if n.op in ("param", "input") and not n.in_backward]
         types = {value.name: value.type for node in nodes for value in node.results}
-        saved = [types[name] for name in self.program.saved()]
+        saved = [types[name] for name in saved_names]
         self.saved_count = len(saved)
         self.saved_numbers = [i for i, type in enumerate(saved) if not isinstance(type, TensorType)]
         held = {

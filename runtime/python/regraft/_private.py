@@ -2,8 +2,10 @@
 
 import contextlib
 import logging
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal
+from unittest import mock
 
 import torch
 import torch._dynamo
@@ -20,6 +22,7 @@ from torch.distributed.tensor import DTensor
 from torch.fx import GraphModule, Interpreter, Node
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.passes.fake_tensor_prop import FakeTensorProp
 from torch.fx.traceback import preserve_node_meta
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from torch.utils._pytree import tree_leaves
@@ -106,7 +109,7 @@ def fate_of_gradient(leaf: torch.Tensor) -> Literal["accumulated", "returned", "
         return "dropped"
     node = torch.autograd.graph.get_gradient_edge(leaf).node
     try:
-        return "accumulated" if torch._C._will_engine_execute_node(node) else "dropped"  # type: ignore[attr-defined]
+        return "accumulated" if torch._C._will_engine_execute_node(node) else "dropped"
     except RuntimeError:
         return "returned"
 
@@ -169,14 +172,28 @@ ENTER_DEVICE = torch.cuda._exchange_device
 RESTORE_DEVICE = torch.cuda._maybe_exchange_device
 
 
+def reorders_guards() -> bool:
+    """Whether Dynamo may have moved a guard's restore away from the end of its region."""
+    return bool(getattr(torch._dynamo.config, "canonicalize_output_graph_node_order", False))
+
+
 def never_a_frame[F: Callable[..., Any]](function: F) -> F:
     """Dynamo still inlines the function and compiles what it calls, but never it on its own."""
     skip_code(function.__code__)
     return function
 
 
+def forget_compilations(function: Callable[..., Any]) -> None:
+    torch._dynamo.eval_frame.reset_code(function.__code__)  # type: ignore[attr-defined]
+
+
 def frames_traced() -> int:
     return torch._dynamo.utils.counters["frames"]["total"]
+
+
+def frames_given_up() -> Counter[str]:
+    """How often Dynamo has left a frame uncompiled, by its reason."""
+    return Counter(torch._dynamo.utils.counters["unimplemented"])
 
 
 def mark_dynamic(tensor: torch.Tensor, dimension: int) -> None:
@@ -200,7 +217,8 @@ def compile_apart(
 
 @contextlib.contextmanager
 def dynamo_settings(recompile_limit: int) -> Iterator[None]:
-    """For the length of one call: logging does not break graphs, and our errors stay our own."""
+    """For the length of one call: logging does not break graphs, a new hook is noticed, and our
+    errors stay our own."""
     config = torch._dynamo.config
     levels = ("debug", "info", "warning", "warning_once", "info_once")
     loggers = {getattr(logging.Logger, level) for level in levels if hasattr(logging.Logger, level)}
@@ -209,6 +227,7 @@ def dynamo_settings(recompile_limit: int) -> Iterator[None]:
         with config.patch(
             ignore_logging_functions=config.ignore_logging_functions | loggers,
             accumulated_recompile_limit=config.accumulated_recompile_limit + 64 * recompile_limit,
+            skip_nnmodule_hook_guards=False,
             **limit,
         ):
             yield
@@ -302,6 +321,21 @@ def boxed(function: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
 
     call._boxed_call = True  # type: ignore[attr-defined]
     return call
+
+
+def is_boxed(function: object) -> bool:
+    return bool(getattr(function, "_boxed_call", False))
+
+
+def propagate_fakes(graph: GraphModule, inputs: Sequence[object]) -> None:
+    """Gives each node its `val`."""
+    mode = fake_mode(inputs)
+    with mock.patch.object(mode, "allow_non_fake_inputs", True):
+        FakeTensorProp(graph, mode).propagate_dont_convert_inputs(*inputs)
+
+
+def without_autocast() -> contextlib.AbstractContextManager[object]:
+    return torch._C._DisableAutocast()
 
 
 def build_from_config(architecture: Any, config: Any, dtype: torch.dtype) -> Any:

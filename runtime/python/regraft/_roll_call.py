@@ -115,7 +115,7 @@ class RollCall:
                 self._open_pass = None
                 self.announce(_END_OF_BACKWARD)
 
-        weakref.finalize(finish, self._abandon_pass, mark).atexit = False
+        weakref.finalize(finish, self._abandon_pass, mark).atexit = False  # type: ignore[misc]
         _private.after_backward(finish)
 
     def _abandon_pass(self, mark: object) -> None:

@@ -2,7 +2,7 @@
 
 import ast
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import EllipsisType
 from typing import Any
@@ -118,3 +118,11 @@ def evaluate(size: int | Size, symbols: Mapping[str, Any]) -> Any:
         raise ValueError(f"{size} is not a size")
 
     return size if isinstance(size, int) else visit(ast.parse(size.text, mode="eval").body)
+
+
+def values_in(terms: Sequence[object]) -> Iterator[Value]:
+    for term in terms:
+        if isinstance(term, Value):
+            yield term
+        elif isinstance(term, list):
+            yield from values_in(term)

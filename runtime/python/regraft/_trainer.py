@@ -6,12 +6,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed.checkpoint as dcp
 import transformers
 from torch.distributed.checkpoint.state_dict import (
     get_optimizer_state_dict,
     set_optimizer_state_dict,
 )
+from torch.distributed.checkpoint.state_dict_loader import load as load_state
+from torch.distributed.checkpoint.state_dict_saver import save as save_state
 from torch.distributed.tensor import DTensor
 from transformers.trainer import SCHEDULER_NAME, TRAINER_STATE_NAME, TRAINING_ARGS_NAME
 
@@ -89,7 +90,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         return norm.full_tensor() if isinstance(norm, DTensor) else norm
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
-        dcp.save(self._optimizer_state(), checkpoint_id=Path(output_dir, _OPTIMIZER))
+        save_state(self._optimizer_state(), checkpoint_id=Path(output_dir, _OPTIMIZER))
         if self.args.should_save:
             torch.save(self.lr_scheduler.state_dict(), Path(output_dir, SCHEDULER_NAME))
 
@@ -100,7 +101,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             raise Error(
                 f"{checkpoint}: error: there is no optimizer state that regraft.Trainer saved"
             )
-        dcp.load(state := self._optimizer_state(), checkpoint_id=Path(checkpoint, _OPTIMIZER))
+        load_state(state := self._optimizer_state(), checkpoint_id=Path(checkpoint, _OPTIMIZER))
         set_optimizer_state_dict(self.model, self.optimizer.optimizer, state)
         self.lr_scheduler.load_state_dict(torch.load(Path(checkpoint, SCHEDULER_NAME)))
 

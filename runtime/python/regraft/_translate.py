@@ -20,7 +20,7 @@ from regraft._writer import GraphWriter, Types, add_parameter, call
 
 _LARGEST_INLINE_CONSTANT = 256
 
-_SYM_OPERATORS: dict[object, str] = {
+SYM_OPERATORS: dict[object, str] = {
     **{getattr(operator, name): name for name in ("add", "sub", "mul", "floordiv", "mod", "neg")},
     **{getattr(operator, name): name for name in ("pow", "truediv")},
     **{getattr(operator, name): name for name in ("eq", "ne", "lt", "le", "gt", "ge")},
@@ -211,8 +211,8 @@ class _Body:
             return name
         if target is torch.ops.higher_order.cond:
             return "control.cond"
-        if target in _SYM_OPERATORS:
-            return f"sym.{_SYM_OPERATORS[target]}"
+        if target in SYM_OPERATORS:
+            return f"sym.{SYM_OPERATORS[target]}"
         raise Unsupported(f"the runtime cannot run {getattr(target, '__name__', target)}")
 
     def _term(self, argument: object) -> Any:

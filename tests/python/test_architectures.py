@@ -1,0 +1,100 @@
+"""Many kinds of model train as one process does. REGRAFT_ALL_MODELS=1 runs them all."""
+
+import os
+
+import pytest
+import torch
+import transformers as hf
+from torch import nn
+
+import regraft
+from models import VOCABULARY
+from ranks import on_ranks, train_like_one_process
+
+SIZES = {"vocab_size": VOCABULARY, "hidden_size": 16, "intermediate_size": 24}
+SIZES |= {"num_hidden_layers": 1, "num_attention_heads": 2}
+DECODER = SIZES | {"num_key_value_heads": 1, "use_cache": False, "pad_token_id": 0}
+NO_DROPOUT = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+
+
+def tokens(model, generator):
+    ids = torch.randint(3, VOCABULARY, (2, 6), generator=generator)
+    return model(input_ids=ids, labels=ids).loss
+
+
+def pixels(model, generator):
+    images = torch.randn(4, 3, 8, 8, generator=generator)
+    return model(pixel_values=images, labels=torch.tensor([0, 1, 1, 0])).loss
+
+
+def sequence(model, generator):
+    x = torch.randn(3, 2, 8, generator=generator)
+    y = model(x, x.sin()) if isinstance(model, nn.Transformer) else model(x)
+    return (y[0] if isinstance(y, tuple) else y).sin().mean()
+
+
+def bart():
+    sides = {"layers": 1, "attention_heads": 2, "ffn_dim": 24}
+    sizes = {f"{side}_{key}": n for side in ("encoder", "decoder") for key, n in sides.items()}
+    return hf.BartForConditionalGeneration(
+        hf.BartConfig(vocab_size=VOCABULARY, d_model=16, dropout=0.0, **sizes)
+    )
+
+
+def t5():
+    sizes = {"d_model": 16, "d_kv": 8, "d_ff": 24, "num_layers": 1, "num_heads": 2}
+    config = hf.T5Config(vocab_size=VOCABULARY, dropout_rate=0.0, decoder_start_token_id=0, **sizes)
+    return hf.T5ForConditionalGeneration(config)
+
+
+def layers():
+    return nn.Sequential(
+        nn.Conv1d(2, 4, 3, padding=1),
+        nn.GroupNorm(2, 4),
+        nn.PReLU(4),
+        nn.ConvTranspose1d(4, 2, 1),
+        nn.LayerNorm(8),
+        nn.RMSNorm(8),
+    )
+
+
+MODELS = {
+    "bert": (lambda: hf.BertForMaskedLM(hf.BertConfig(**SIZES, **NO_DROPOUT)), tokens),
+    "t5": (t5, tokens),
+    "bart": (bart, tokens),
+    "mistral": (lambda: hf.MistralForCausalLM(hf.MistralConfig(**DECODER)), tokens),
+    "qwen2": (lambda: hf.Qwen2ForCausalLM(hf.Qwen2Config(**DECODER)), tokens),
+    "gemma2": (lambda: hf.Gemma2ForCausalLM(hf.Gemma2Config(head_dim=8, **DECODER)), tokens),
+    "mixtral": (
+        lambda: hf.MixtralForCausalLM(hf.MixtralConfig(num_local_experts=3, **DECODER)),
+        tokens,
+    ),
+    "vit": (
+        lambda: hf.ViTForImageClassification(hf.ViTConfig(image_size=8, patch_size=4, **SIZES)),
+        pixels,
+    ),
+    "convnext": (
+        lambda: hf.ConvNextForImageClassification(
+            hf.ConvNextConfig(patch_size=2, num_stages=2, hidden_sizes=[4, 8], depths=[1, 1])
+        ),
+        pixels,
+    ),
+    "layers": (layers, sequence),
+    "lstm": (lambda: nn.Sequential(nn.Linear(8, 8), nn.LSTM(8, 5)), sequence),
+    "transformer": (lambda: nn.Transformer(8, 2, 1, 1, 12, 0.0), sequence),
+}
+QUICK = ("bert", "layers", "lstm")
+
+
+def train(name):
+    model = train_like_one_process(*MODELS[name], ["zero3", "schedule"])
+    report = regraft.report(model)
+    if name == "lstm":  # which Dynamo does not trace
+        assert any("LSTM" in reason for reason in report.uncompiled)
+    else:
+        assert any("comm.reduce_scatter" in graph for graph in report.graphs)
+
+
+@pytest.mark.parametrize("name", MODELS if os.environ.get("REGRAFT_ALL_MODELS") else QUICK)
+def test_it_trains_like_one_process(name):
+    on_ranks(2, train, name)

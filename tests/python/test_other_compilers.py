@@ -1,0 +1,112 @@
+"""Inductor as the executor, and users' compilers behind the backend."""
+
+import functools
+
+import pytest
+import torch
+from functorch.compile import make_boxed_func, min_cut_rematerialization_partition
+
+import regraft
+from models import Pair, squared
+from ranks import on_ranks, train_like_one_process
+from test_single_process import FEATURES, varying_batch
+
+
+class Cube(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        context.save_for_backward(x)
+        return x.neg().neg() ** 3
+
+    @staticmethod
+    def backward(context, gradient):
+        return (gradient * 3 * context.saved_tensors[0] ** 2).neg().neg().clone()
+
+
+def function(x):
+    return Cube.apply(x.sin()).sum()
+
+
+def matches_eager(backend, **settings):
+    torch.compiler.reset()
+    x = torch.randn(3, requires_grad=True)
+    compiled = torch.compile(function, backend=backend, **settings)
+    torch.testing.assert_close(*(torch.autograd.grad(f(x), x) for f in (compiled, function)))
+    with torch.no_grad():
+        torch.testing.assert_close(compiled(x), function(x))
+
+
+def noting(seen, name, graph, inputs):
+    assert "aten.neg" not in graph.code
+    assert all("val" in node.meta for node in graph.graph.nodes if node.op == "call_function")
+    seen.append(name)
+    return make_boxed_func(graph) if name == "bw" else graph
+
+
+@pytest.mark.parametrize(
+    ("given", "called"),
+    [
+        (["fw"], ["fw", "fw", "fw"]),
+        (["bw"], ["bw"]),
+        (["fw", "bw", "inference"], ["fw", "bw", "inference"]),
+    ],
+)
+def test_each_compiler_gets_its_rewritten_graph(given, called):
+    seen = []
+    compilers = {
+        f"{name}_compiler": staticmethod(functools.partial(noting, seen, name)) for name in given
+    }
+    matches_eager(regraft.backend(**compilers), dynamic=True)
+    assert seen == called
+
+
+def test_the_users_partitioner_decides_what_is_saved():
+    seen = []
+
+    def partition(*arguments, **options):
+        seen.append("partition")
+        return min_cut_rematerialization_partition(*arguments, **options)
+
+    matches_eager(backend := regraft.backend(partition_fn=partition))
+    assert seen == ["partition"]
+    assert "aten.sin" in regraft.report(backend).graphs[0].partition("backward:")[2]
+
+
+def test_the_backend_by_its_name_reads_its_rules_anew(tmp_path):
+    matches_eager("regraft", options={"fast_math": True})
+    for op in ("cos", "tan"):
+        torch.compiler.reset()
+        (tmp_path / "my.rules").write_text(f"rule r: aten.sin(x) => aten.{op}(x)")
+        compiled = torch.compile(
+            lambda x: x.sin(), backend="regraft", options={"rules": [tmp_path / "my.rules"]}
+        )
+        assert compiled(torch.ones(1)) == getattr(torch, op)(torch.ones(1))
+    assert torch.compile(lambda x: x.sin(), backend="aot_eager")(torch.zeros(1)) == 0
+
+
+@pytest.mark.parametrize("feature", FEATURES)
+def test_fx_graphs_hold(feature):
+    torch.compiler.reset()
+    model, backend = FEATURES[feature](), regraft.backend(fw_compiler=lambda graph, _: graph)
+    for seed in range(2):
+        losses = [
+            varying_batch(m, torch.Generator().manual_seed(seed))
+            for m in (torch.compile(model, backend=backend), model)
+        ]
+        torch.testing.assert_close(*(torch.autograd.grad(loss, model.a.weight) for loss in losses))
+    assert regraft.report(backend).uncompiled == []
+
+
+def train_on_inductor():
+    model = train_like_one_process(
+        Pair, squared, ["zero3", "schedule"], {"min_shard_bytes": 32}, executor="inductor"
+    )
+    with torch.profiler.profile() as profile:
+        squared(model, None).backward()
+    names = [event.name for event in profile.events()]
+    assert names.count("regraft::start") >= 3
+    assert not any(" = aten." in name for name in names)
+
+
+def test_inductor_runs_the_rewritten_graphs():
+    on_ranks(2, train_on_inductor)
