@@ -45,9 +45,7 @@ def report():
         return float(subprocess.check_output([sys.executable, __file__, system]))
 
     ours, theirs = map(in_new_process, ("regraft", "aot_eager"))
-    print(
-        f"\nSeconds to the end of the first step: {ours:.1f}, and {theirs:.1f} with aot_eager ({ours / theirs:.2f}x)"
-    )
+    print(f"\nThe first step ends after {ours:.1f} s, {ours / theirs:.2f} of aot_eager's time.")
     torch.set_num_threads(1)
     step, levels = stepper(regraft.compile(llama(heads=1), SETS)), []
     for count in range(1, 501):

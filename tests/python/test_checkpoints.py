@@ -101,6 +101,8 @@ def export_and_load(folder):
 
     model.save_pretrained(folder / "own")
     assert_same_weights(AutoModelForCausalLM.from_pretrained(folder / "own"), reference, 0)
+    regraft.export(regraft.compile(seeded(), ["ddp"]), folder / "whole")
+    assert (folder / "whole/model.safetensors").exists()
     (folder / "file").touch()
     with pytest.raises(regraft.Error, match="cannot write the weights"):
         regraft.export(model, folder / "file/below")

@@ -165,6 +165,23 @@ def test_an_exception_reaches_every_rank_and_leaves_the_next_step_right(rules):
     on_ranks(2, raise_and_go_on, rules)
 
 
+def raise_while_tracing():
+    def forward(m, x):
+        if len(x) != 4:
+            raise ValueError("a bad batch")
+        return m.b(m.a(x))
+
+    step(model := compiled(Pair(forward), SCHEDULED))
+    for _ in range(2):
+        with pytest.raises(ValueError if odd() else regraft.Error, match="a bad batch"):
+            model(torch.ones(4 + odd(), WIDTH))
+        step(model)
+
+
+def test_a_raise_in_one_ranks_forward_does_not_leave_it_uncompiled():
+    on_ranks(2, raise_while_tracing)
+
+
 def evaluate_alone():
     model = compiled(Pair(), ["ddp", "schedule"])
     step(model)

@@ -65,6 +65,6 @@ def _settings(section: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[st
     """By their dotted keys, without those that are "auto" or in a section that is switched off."""
     for key, value in section.items():
         if not isinstance(value, Mapping):
-            yield from [] if value == "auto" else [(prefix + key, value)]
+            yield from [] if value == "auto" and key != "stage" else [(prefix + key, value)]
         elif value.get("enabled") is not False and value.get("device") != "none":
             yield from _settings(value, f"{prefix}{key}.")

@@ -47,6 +47,10 @@ class Entry:
         try:
             with step, _private.dynamo_settings(self._limit):
                 return self._call(model, *args, **kwargs)
+        except Exception:
+            if _private.frames_given_up() != given_up:  # and the other ranks may not have
+                _private.retry_frames_given_up()
+            raise
         finally:
             for reason in _private.frames_given_up() - given_up:
                 if compiler is not None:

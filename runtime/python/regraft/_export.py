@@ -42,7 +42,7 @@ def export(model: nn.Module, folder: str | os.PathLike[str]) -> None:
     if not isinstance(model, nn.Module):
         raise Error(f"regraft.export takes a torch.nn.Module, not a {type(model).__name__}")
     adapters = adapters_of(model)
-    with _together(state_of(model)) as first:
+    with _together(state_of(model), all_come=True) as first:
         for name, state in adapters.items():
             with _Draft(Path(folder, name * (name != "default")), first) as draft:
                 draft.write(ADAPTER_WEIGHTS, dict(_gathered(state, first)))
@@ -62,7 +62,7 @@ def save_pretrained(
         return original(model, *args, **kwargs)
     state = state_of(model)
     saved = {id(t) for part in adapters_of(model).values() or [state] for t in part.values()}
-    with _together(state) as first:
+    with _together(state, all_come=any(map(is_sharded, state.values()))) as first:
         needed = {name: tensor for name, tensor in _untied(state).items() if id(tensor) in saved}
         wholes = {id(state[name]): tensor for name, tensor in _gathered(needed, first)}
         kwargs["state_dict"] = {name: wholes.get(id(t), t) for name, t in state.items()}
@@ -70,12 +70,12 @@ def save_pretrained(
 
 
 @contextlib.contextmanager
-def _together(state: State) -> Iterator[bool]:
-    """Tells whether this is the first rank. Where no weight is sharded, that may come alone."""
+def _together(state: State, all_come: bool) -> Iterator[bool]:
+    """Tells whether this is the first rank. If all come, they leave when it is done."""
     if meta := next((name for name, tensor in state.items() if tensor.is_meta), None):
         raise Error(f"{meta} is on the meta device, and has no values to save")
     roll = roll_call_of(state.values())
-    if not any(map(is_sharded, state.values())):
+    if not all_come:
         yield roll.is_first()
         return
     with roll.telling_of_failure():

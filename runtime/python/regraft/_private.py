@@ -196,6 +196,16 @@ def frames_given_up() -> Counter[str]:
     return Counter(torch._dynamo.utils.counters["unimplemented"])
 
 
+def retry_frames_given_up() -> None:
+    """Dynamo never again compiles a function that has once raised while it was traced."""
+    metrics = torch._dynamo.utils.get_compilation_metrics()
+    failed = {(m.co_filename, m.co_firstlineno, m.co_name) for m in metrics if m.fail_type}
+    for reference in list(torch._dynamo.convert_frame.input_codes.seen):
+        code: Any = reference()
+        if code is not None and (code.co_filename, code.co_firstlineno, code.co_name) in failed:
+            torch._dynamo.eval_frame.reset_code(code)  # type: ignore[attr-defined]
+
+
 def mark_dynamic(tensor: torch.Tensor, dimension: int) -> None:
     torch._dynamo.maybe_mark_dynamic(tensor, dimension)
 

@@ -23,6 +23,10 @@ from regraft._errors import Error, first_line
 _MOST_NUMBERS = 6
 _MOST_RANKS_NAMED = 8
 _MOST_SIDES_NAMED = 4
+_ADVICE = (
+    "\nAll must compile the same model with the same rules and options, call the same modules, and "
+    "break the graph at the same places. regraft.report tells why code was not compiled."
+)
 
 
 class Intent:
@@ -157,12 +161,8 @@ def _disagreement(by_rank: Iterable[Sequence[str]]) -> str:
     for rank, phrase in enumerate(next(step for step in steps if len(set(step)) > 1)):
         sides[phrase].append(rank)
     lines = [f"\n  {_ranks(ranks)} to {phrase}" for phrase, ranks in sides.items()]
-    return (
-        "the ranks disagree:"
-        + "".join(lines[:_MOST_SIDES_NAMED])
-        + "\nAll must compile the same model with the same rules and options, call the same "
-        "modules, and break the graph at the same places."
-    )
+    raised = any(phrase.startswith(_FAILURE.phrases) for phrase in sides)
+    return "the ranks disagree:" + "".join(lines[:_MOST_SIDES_NAMED]) + _ADVICE * (not raised)
 
 
 def _ranks(ranks: Sequence[int]) -> str:

@@ -99,7 +99,8 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             return
         if not Path(checkpoint, _OPTIMIZER).is_dir():
             raise Error(
-                f"{checkpoint}: error: there is no optimizer state that regraft.Trainer saved"
+                f"{checkpoint}: error: there is no optimizer state that regraft.Trainer saved: "
+                "start from its weights alone with regraft.load"
             )
         load_state(state := self._optimizer_state(), checkpoint_id=Path(checkpoint, _OPTIMIZER))
         set_optimizer_state_dict(self.model, self.optimizer.optimizer, state)
