@@ -90,7 +90,7 @@ def train(name):
     model = train_like_one_process(*MODELS[name], ["zero3", "schedule"])
     report = regraft.report(model)
     if name == "lstm":  # which Dynamo does not trace
-        assert any("LSTM" in reason for reason in report.uncompiled)
+        assert any(reason.startswith("Dynamo gave up") for reason in report.uncompiled)
     else:
         assert any("comm.reduce_scatter" in graph for graph in report.graphs)
 

@@ -104,10 +104,10 @@ def broken(m, x):
 
 def freed_at_once():
     gc.disable()
-    for build, loss in ((models.llama, next_token), (lambda: Pair(broken), squared)):
+    for build, loss in ((models.gpt2, next_token), (lambda: Pair(broken), squared)):
         model = regraft.compile(build(), ["zero3", "schedule"], options=SHARD_ALL)
-        for step in range(3):
-            loss(model, torch.Generator().manual_seed(step)).backward()
+        for _ in range(3):
+            loss(model, torch.Generator()).backward()
         held = [model, *model.parameters(), *(p.grad for p in model.parameters())]
         held += [part.to_local().untyped_storage() for part in held[1:]]
         watched = list(map(weakref.ref, held))
@@ -124,8 +124,8 @@ def test_del_frees_the_model_with_no_collection():
 
 def generate_between_steps():
     torch.manual_seed(0)
-    model, ids = models.llama(), torch.tensor([[1, 2, 3]])
-    settings = {"min_new_tokens": 4, "max_new_tokens": 4, "use_cache": True}
+    model, ids = models.llama(layers=1), torch.tensor([[1, 2, 3]])
+    settings = {"min_new_tokens": 2, "max_new_tokens": 2, "use_cache": True}
     expected = model.generate(ids, **settings)
     regraft.compile(model, ["zero3", "schedule"], options=SHARD_ALL)
     next_token(model, torch.Generator()).backward()

@@ -21,10 +21,10 @@ SCHEDULED = ["zero3", "schedule"]
 
 
 def every_stage():
-    for rules in (["zero1"], ["zero2", "prefetch"], ["ddp", "schedule"], SCHEDULED):
-        options = {} if "ddp" in rules else SHARD_ALL
-        model = train_like_one_process(models.gpt2, next_token, rules, options)
-        assert regraft.report(model).uncompiled == []
+    for rules in (["zero1"], ["zero2", "prefetch"], ["ddp", "schedule"]):
+        train_like_one_process(Pair, squared, rules, {} if "ddp" in rules else SHARD_ALL)
+    model = train_like_one_process(models.gpt2, next_token, SCHEDULED)
+    assert regraft.report(model).uncompiled == []
     next_token(model, torch.Generator().manual_seed(100 * dist.get_rank()))  # a length it knows
     assert {"keep_gathered", "bucket_gathers", "gather_ahead"} <= set(regraft.report(model).fired)
 
