@@ -88,11 +88,8 @@ QUICK = ("bert", "layers", "lstm")
 
 def train(name):
     model = train_like_one_process(*MODELS[name], ["zero3", "schedule"])
-    report = regraft.report(model)
-    if name == "lstm":  # which Dynamo does not trace
-        assert any(reason.startswith("Dynamo gave up") for reason in report.uncompiled)
-    else:
-        assert any("comm.reduce_scatter" in graph for graph in report.graphs)
+    compiled = any("comm.reduce_scatter" in graph for graph in regraft.report(model).graphs)
+    assert compiled == (name != "lstm")  # which Dynamo does not trace
 
 
 @pytest.mark.parametrize("name", MODELS if os.environ.get("REGRAFT_ALL_MODELS") else QUICK)
