@@ -134,20 +134,18 @@ def profile(model: nn.Module, save: File | None = None) -> AbstractContextManage
 
 
 def _planner_of(model: nn.Module, function: str) -> Planner:
-    entry = _modules.entry_of(model) if isinstance(model, nn.Module) else None
-    if entry is None:
+    if not is_compiled(model):
         raise Error(f"regraft.{function} takes a model from regraft.compile")
-    return entry.backend.planner  # type: ignore[no-any-return]
+    return _modules.entry_of(model).backend.planner  # type: ignore[no-any-return]
 
 
 def report(compiled: nn.Module | Compiler) -> Report:
     """What has been compiled for a model or by a backend so far."""
     if isinstance(compiled, Compiler):
         return compiled.report()
-    entry = _modules.entry_of(compiled) if isinstance(compiled, nn.Module) else None
-    if entry is None:
+    if not is_compiled(compiled):
         raise Error("regraft.report takes a model from regraft.compile or a regraft.backend")
-    return report(entry.backend)
+    return report(_modules.entry_of(compiled).backend)
 
 
 def capture(model: nn.Module, /, *args: Any, **kwargs: Any) -> str:

@@ -31,15 +31,10 @@ def _weights(nodes: Sequence[Node]) -> dict[str, str]:
     """The values that are computed from one parameter alone, with its name."""
     found: dict[str, str] = {}
     for node in nodes:
-        sources = {found.get(value.name) for value in values_in(node.arguments)}
-        owner = (
-            node.arguments[0]
-            if node.op == "param"
-            else sources.pop()
-            if len(sources) == 1
-            else None
-        )
-        if owner is not None:
+        owners = {found.get(value.name) for value in values_in(node.arguments)}
+        if node.op == "param":
+            owners = {node.arguments[0]}
+        if len(owners) == 1 and (owner := owners.pop()) is not None:
             found |= {result.name: owner for result in node.results}
     return found
 
