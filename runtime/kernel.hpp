@@ -22,6 +22,8 @@ struct Context {
   Collectives collectives;
   /// Set by the first device guard. It returns the caller to its device, after an exception too.
   c10::OptionalDeviceGuard device{};
+  /// Set while a draw is repeated. After an exception it puts the generator back.
+  std::function<void()> resume_draws{};
 };
 
 /// Takes one argument for each parameter from the stack, and leaves the results there.
@@ -30,6 +32,7 @@ using Kernel = std::function<void(Context&, Stack&)>;
 /// These give an empty kernel for an operator that they do not have.
 Kernel comm_kernel(std::string_view op);
 Kernel device_kernel(std::string_view op);
+Kernel random_kernel(std::string_view op);
 Kernel sym_kernel(std::string_view op);
 /// Looks the operator up in PyTorch's dispatcher. Throws if its schema does not fit `op`.
 Kernel dispatcher_kernel(const Operator& op);

@@ -115,7 +115,7 @@ class Lowering {
     if (op.role == Role::constant) return constant(node);
     if (op.name == "control.cond") return conditional(node);
     if (op.name == "autograd.set_enabled") return [](Context& /*context*/, Stack& s) { s.clear(); };
-    for (const auto find : {comm_kernel, device_kernel, sym_kernel}) {
+    for (const auto find : {comm_kernel, device_kernel, random_kernel, sym_kernel}) {
       if (Kernel found = find(op.name)) return found;
     }
     if (Kernel found = dispatcher_kernel(op)) return found;
@@ -167,6 +167,7 @@ class Lowering {
 
 /// A message that was left under way would be taken for one of the next step.
 void abandon(Context& context) try {
+  if (context.resume_draws) context.resume_draws();
   context.endpoint.gathered.clear();
   context.collectives.wait_for_all();
 } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the first error is the cause

@@ -15,6 +15,8 @@ endfunction()
 regraft_test(engine)
 if(REGRAFT_RUNTIME)
   regraft_test(runtime regraft_runtime)
+  add_library(devices_double MODULE doubles/devices.cpp)
+  target_link_libraries(devices_double PRIVATE regraft_libtorch)
 endif()
 
 # Every build compiles the fuzz targets, but only the sanitized one has libFuzzer to link them with.

@@ -90,6 +90,7 @@ def train(name):
     model = train_like_one_process(*MODELS[name], ["zero3", "schedule"])
     compiled = any("comm.reduce_scatter" in graph for graph in regraft.report(model).graphs)
     assert compiled == (name != "lstm")  # which Dynamo does not trace
+    assert compiled or "LSTM" in regraft.report(model).uncompiled[0]
 
 
 @pytest.mark.parametrize("name", MODELS if os.environ.get("REGRAFT_ALL_MODELS") else QUICK)

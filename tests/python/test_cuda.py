@@ -132,13 +132,13 @@ def test_an_idle_guard_is_dropped():
     assert report.uncompiled == []
 
 
-def test_a_guard_that_is_needed_leaves_its_function_uncompiled():
+def test_a_guard_that_is_needed_stays():
     def guarded(m, x):
         with torch.cuda.device(0):
             return m.b(m.a(x) + torch.ones(WIDTH, device="cuda"))
 
-    with pytest.warns(UserWarning, match="device guard"):
-        train_like_one_process(lambda: Pair(guarded).cuda(), squared)
+    model = train_like_one_process(lambda: Pair(guarded).cuda(), squared)
+    assert "device.enter(0)" in regraft.report(model).graphs[0]
 
 
 def test_the_executor_runs_a_guard():

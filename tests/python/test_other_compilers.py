@@ -1,14 +1,18 @@
 """Inductor as the executor, and users' compilers behind the backend."""
 
+import copy
 import functools
 
 import pytest
 import torch
+import torch.distributed as dist
 from functorch.compile import make_boxed_func, min_cut_rematerialization_partition
+from torch.utils.checkpoint import checkpoint
 
 import regraft
 from models import Pair, squared
-from ranks import on_ranks, train_like_one_process
+from ranks import SHARD_ALL, on_ranks, train_like_one_process, whole
+from test_faults import Lookup
 from test_single_process import FEATURES, varying_batch
 
 
@@ -97,16 +101,63 @@ def test_fx_graphs_hold(feature):
     assert regraft.report(backend).uncompiled == []
 
 
-def train_on_inductor():
+def train_on_inductor(budget):
+    options = {"min_shard_bytes": 32, "memory_budget": budget}
     model = train_like_one_process(
-        Pair, squared, ["zero3", "schedule"], {"min_shard_bytes": 32}, executor="inductor"
+        Pair, squared, ["zero3", "schedule"], options, executor="inductor"
     )
     with torch.profiler.profile() as profile:
         squared(model, None).backward()
     names = [event.name for event in profile.events()]
     assert names.count("regraft::start") >= 3
-    assert not any(" = aten." in name for name in names)
+    assert sum("Call CompiledFxGraph" in name for name in names) == 2
+    assert "aten::tanh" not in names
 
 
-def test_inductor_runs_the_rewritten_graphs():
-    on_ranks(2, train_on_inductor)
+@pytest.mark.parametrize("budget", ["min", "auto"])
+def test_inductor_runs_the_rewritten_graphs(budget):
+    on_ranks(2, train_on_inductor, budget)
+
+
+def accumulate_and_fail_on_inductor():
+    reference = Lookup()
+    model = regraft.compile(
+        copy.deepcopy(reference), ["zero1"], options=SHARD_ALL, executor="inductor"
+    )
+    reference.load_state_dict({name: whole(p) for name, p in model.named_parameters()})
+    rank, scale = dist.get_rank(), torch.tensor(2)
+    with pytest.raises(ZeroDivisionError if rank else regraft.Error):
+        model(torch.tensor([0]), scale * (1 - rank))
+    with regraft.no_sync(model):
+        model(torch.tensor([rank]), scale).backward()
+    model(torch.tensor([2]), scale).backward()
+    for index in (0, 1, 2, 2):
+        (reference(torch.tensor([index]), scale) / 2).backward()
+    for ours, theirs in zip(model.parameters(), reference.parameters(), strict=True):
+        torch.testing.assert_close(whole(ours.grad), theirs.grad)
+
+
+def test_inductor_survives_a_failing_rank_and_accumulates():
+    on_ranks(2, accumulate_and_fail_on_inductor)
+
+
+def test_what_a_backend_cannot_take_is_a_clear_error():
+    for backend, settings, message in [
+        (regraft.backend(), {"mode": "max-autotune"}, "takes no mode"),
+        ("regraft", {"mode": "max-autotune"}, "takes no mode"),
+        (regraft.backend(fw_compiler=lambda *_: None), {}, "gave None, not a function"),
+    ]:
+        with pytest.raises(torch._dynamo.exc.BackendCompilerFailed, match=message):
+            matches_eager(backend, **settings)
+
+
+def test_inductor_repeats_the_mask_of_a_checkpoint():
+    def forward(m, x):
+        return checkpoint(lambda x: torch.dropout(x, 0.5, True).sin(), x, use_reentrant=False)
+
+    model = regraft.compile(Pair(forward), executor="inductor")
+    with pytest.warns(UserWarning, match="checkpoint with a random draw"):
+        y = model(x := torch.ones(64, requires_grad=True))
+    y.sum().backward()
+    assert 0 < (y == 0).sum() < 64
+    assert torch.equal(y == 0, x.grad == 0)

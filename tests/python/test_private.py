@@ -1,5 +1,6 @@
 """What regraft assumes of PyTorch's private interfaces. A failure here points at an upgrade."""
 
+import gc
 import logging
 import re
 from pathlib import Path
@@ -9,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor import Shard, distribute_tensor
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import regraft
 import regraft._whole  # registers an operator
@@ -67,7 +69,7 @@ def test_device_guards_and_module_ids_appear_in_dynamos_graph():
     enter, call, restore = [
         n for n in traced(function, torch.ones(2))[0].graph.nodes if n.op == "call_function"
     ]
-    assert (enter.target, restore.target) == (_private.ENTER_DEVICE, _private.RESTORE_DEVICE)
+    assert _private.GUARDS[enter.target] is restore.target
     assert _private.module_ids(call) == [id(layer)]
 
 
@@ -156,3 +158,38 @@ def parts_and_twins():
 
 def test_dtensors_and_process_groups():
     on_ranks(2, parts_and_twins)
+
+
+def test_the_compiled_code_its_breaks_and_the_traced_graph_are_known():
+    def function(x):
+        x = x.sin()
+        torch._dynamo.graph_break()
+        return x
+
+    def backend(graph, inputs):
+        seen.append((_private.is_tracing(), _private.code_being_compiled()))
+        return graph
+
+    seen = []
+    torch.compile(function, backend=backend)(torch.ones(1))
+    assert seen == [(True, function.__code__)]
+    assert not _private.is_tracing()
+    assert _private.graph_breaks()[-1].user_stack[-1].name == "function"
+    traced = make_fx(lambda: seen.append(_private.graph_being_traced()))()
+    assert seen[-1] is traced.graph
+
+
+def test_forgotten_compilations_leave_no_guards_behind():
+    def guards():
+        gc.collect()
+        return sum(type(o) is torch._dynamo.guards.CheckFunctionManager for o in gc.get_objects())
+
+    def function(x):
+        return nn.functional.linear(x, x)
+
+    _private.forget_compilations(function)
+    before = guards()
+    torch.compile(function, backend="eager")(torch.ones(1))
+    assert guards() == before + 1
+    _private.forget_compilations(function)
+    assert guards() == before

@@ -68,17 +68,44 @@ def test_buffers_and_random_draws_follow_eager():
     torch.testing.assert_close(model.a.weight.grad, reference.a.weight.grad)
 
 
-def test_a_function_that_cannot_be_expressed_runs_uncompiled_and_right():
-    def forward(m, x):
-        return checkpoint(lambda x: torch.dropout(m.a(x), 0.5, True), x, use_reentrant=False)
+def dropout_in_checkpoint(m, x):
+    def body(x):
+        return torch.dropout(m.a(x), 0.5, True).sin() * torch.rand_like(x)
 
-    def loss(model, generator):
-        torch.manual_seed(generator.initial_seed())
-        return squared(model, generator)
+    return m.b(checkpoint(body, checkpoint(body, x, use_reentrant=False), use_reentrant=False))
+
+
+@pytest.mark.parametrize("native", [True, False])
+def test_a_checkpoint_repeats_its_random_draws(native):
+    reference = Pair(dropout_in_checkpoint)
+    model = copy.deepcopy(reference)
+    backend = regraft.backend(fw_compiler=None if native else lambda graph, _: graph)
+    torch.compiler.reset()
+    states = []
+    for each in (torch.compile(model, backend=backend), reference):
+        torch.manual_seed(0)
+        squared(each, None).backward()
+        states.append(torch.get_rng_state())
+    torch.testing.assert_close(*states)
+    torch.testing.assert_close(model.a.weight.grad, reference.a.weight.grad)
+    assert regraft.report(backend).graphs[0].count("random.replay") == 4
+
+
+def test_what_is_not_compiled_runs_right_and_is_listed_with_its_place():
+    def mapped(x):
+        return torch._higher_order_ops.map(torch.sin, x)
+
+    def forward(m, x):
+        x = m.a(x)
+        torch._dynamo.graph_break()
+        return m.b(x) + mapped(x.detach())
 
     with pytest.warns(UserWarning, match="leaves a function uncompiled"):
-        model = train_like_one_process(lambda: Pair(forward), loss)
-    assert regraft.report(model).uncompiled
+        model = train_like_one_process(lambda: Pair(forward), squared)
+    notes = "\n".join(regraft.report(model).uncompiled)
+    line = forward.__code__.co_firstlineno + 2
+    assert f"test_single_process.py:{line}: in forward: the graph breaks" in notes
+    assert "in mapped: the runtime cannot run map_impl" in notes
 
 
 def test_capture_leaves_the_model_and_the_generator_as_they_were():
@@ -124,37 +151,6 @@ def test_any_registered_operator_can_stand_in_a_replacement(tmp_path):
     result = torch.compile(lambda x: x * x.sigmoid(), backend=backend, dynamic=True)(x)
     torch.testing.assert_close(result, nn.functional.silu(x))
     assert "= testing.gate(" in regraft.report(backend).graphs[0]
-
-
-def test_a_guard_is_dropped_in_a_nested_body_too():
-    def body(x):
-        with torch.cuda.device(-1):
-            return x.sin()
-
-    backend = regraft.backend([])
-    torch.compile(lambda x: checkpoint(body, x, use_reentrant=False), backend=backend)(
-        torch.ones(2)
-    )
-    assert regraft.report(backend).fired == {"drop_idle_guard": 1}
-
-
-@pytest.mark.parametrize("hoisted", [False, True])
-def test_a_guard_that_must_stay_is_not_handed_to_aot_autograd(hoisted):
-    graph = torch.fx.Graph()
-    x = graph.placeholder("x")
-    before = graph.call_function(torch.cuda._exchange_device, (1,))
-    y = graph.call_function(torch.ops.testing.gate.default, (x,))
-    restore = graph.call_function(torch.cuda._maybe_exchange_device, (before,))
-    if hoisted:
-        before.append(restore)
-    graph.output((y,))
-    backend = regraft.backend([])
-    with (
-        torch._dynamo.config.patch(canonicalize_output_graph_node_order=hoisted),
-        pytest.warns(UserWarning, match="device guard"),
-        pytest.raises(torch._dynamo.exc.SkipFrame),
-    ):
-        backend(torch.fx.GraphModule(nn.Module(), graph), [torch.ones(2)])
 
 
 @pytest.mark.parametrize(

@@ -104,13 +104,16 @@ def backend(
 
 
 def named_backend(
-    graph: GraphModule, inputs: Sequence[object], options: Mapping[str, Any] | None = None
+    graph: GraphModule,
+    inputs: Sequence[object],
+    options: Mapping[str, Any] | None = None,
+    **settings: object,
 ) -> Callable[..., Any]:
     """`torch.compile(backend="regraft")`. Its options are `backend`'s arguments and the rules'."""
     given = dict(options or {})
     names = given.keys() & inspect.signature(backend).parameters.keys() - {"options"}
     arguments = {name: given.pop(name) for name in names}
-    return backend(options=given, **arguments)(graph, inputs)
+    return backend(options=given, **arguments)(graph, inputs, **settings)
 
 
 def is_compiled(model: object) -> bool:

@@ -8,6 +8,7 @@ from torch.fx import GraphModule, Node
 from regraft import _private
 from regraft._engine import Module
 from regraft._errors import Error, Unsupported
+from regraft._guards import guard_pairs, has_guards
 from regraft._terms import Word
 from regraft._writer import GraphWriter, call, file_text
 
@@ -28,9 +29,10 @@ def apply_capture_rules(
 ) -> None:
     """`rewrite` reads a text twice and rewrites the second copy."""
     nested = list(bodies(graph))
-    guards = (n for body in nested for n in body.graph.nodes if n.target is _private.ENTER_DEVICE)
-    if _private.reorders_guards() and any(guard.args != (-1,) for guard in guards):
+    if _private.reorders_guards() and has_guards(nested):
         raise Unsupported("Dynamo has reordered the graph, which hides what a device guard covers")
+    for body in nested:
+        guard_pairs(body.graph)
     before, after = rewrite(file_text([], capture_texts(graph)))
     for body, name in zip(nested, before.graphs(), strict=True):
         kept = after.nodes(name)
@@ -41,8 +43,6 @@ def apply_capture_rules(
             if number not in ids:
                 body.graph.erase_node(node)
         body.recompile()
-    if any(node.target is _private.ENTER_DEVICE for body in nested for node in body.graph.nodes):
-        raise Unsupported("a kernel needs its device guard, which AOTAutograd would erase")
 
 
 def _text(name: str, body: GraphModule) -> str:
@@ -61,11 +61,11 @@ def _operation(node: Node, arguments: list[object]) -> tuple[str, list[Word]]:
         return "input", [_INT if isinstance(example, int | torch.SymInt) else _OBJECT]
     if node.op == "output":
         return f"return {call('', arguments)[1:-1]}", []
-    if node.target in (_private.ENTER_DEVICE, _private.RESTORE_DEVICE):
+    entering = node.target in _private.GUARDS
+    if entering or node.target in _private.GUARDS.values():
         (index,) = arguments
         if not isinstance(index, int) and getattr(index, "type", None) != _INT:
             raise Unsupported("the index of a device guard is computed")
-        entering = node.target is _private.ENTER_DEVICE
         return call("device.enter" if entering else "device.restore", [index]), [_INT] * entering
     name = getattr(node.target, "__name__", str(node.target))
     return call("dynamo.opaque" if _is_opaque(node) else "dynamo.call", [name, arguments]), [

@@ -14,12 +14,13 @@ from torch import nn
 from torch.fx import GraphModule
 
 from regraft import _private
-from regraft._capture_stage import apply_capture_rules
+from regraft._capture_stage import apply_capture_rules, bodies
 from regraft._dumps import Dumps
 from regraft._engine import Module, Rules
 from regraft._errors import Error, Unsupported
 from regraft._executable import Executable, runner
-from regraft._executors import CompilePhase, ForeignProgram
+from regraft._executors import CompilePhase, ForeignProgram, check_foreign
+from regraft._guards import noting_devices
 from regraft._logical import check_inputs, make_logical
 from regraft._modules import stored_parameters
 from regraft._oracle import infer_types
@@ -29,6 +30,7 @@ from regraft._planner import Planner
 from regraft._rulebook import Course
 from regraft._rules import check_placements
 from regraft._translate import Names, Step, placeholders, translate
+from regraft._uncompiled import left_by_regraft
 from regraft._writer import file_text
 
 
@@ -41,7 +43,7 @@ class Report:
     fired: dict[str, int] = field(default_factory=dict)
     """How often each rule has fired."""
     uncompiled: list[str] = field(default_factory=list)
-    """The reasons for which regraft left functions uncompiled."""
+    """Each function or call that runs uncompiled, as "file:line: in function: reason"."""
 
 
 class Tracer:
@@ -79,7 +81,8 @@ class Tracer:
         def compile_inference(forward: GraphModule, example_inputs: object) -> Any:
             return _private.boxed(build(forward).infer)
 
-        compiled = _private.differentiate(graph, logical, partition, runner, compile_inference)
+        with noting_devices(list(bodies(graph))):
+            compiled = _private.differentiate(graph, logical, partition, runner, compile_inference)
         return functools.partial(_call_with_local_parts, compiled, list(names.parameters))
 
     def _prepare(self, graph: GraphModule, inputs: Sequence[object]) -> tuple[Names, list[object]]:
@@ -139,18 +142,27 @@ class Compiler(Tracer):
         self._executables: list[Executable] = []
         self._uncompiled: list[str] = []
 
-    def __call__(self, graph: GraphModule, inputs: Sequence[object]) -> Callable[..., Any]:
+    def __call__(
+        self, graph: GraphModule, inputs: Sequence[object], **settings: object
+    ) -> Callable[..., Any]:
+        if settings:
+            raise Error(
+                f"this backend takes no {' or '.join(settings)} from torch.compile: "
+                "give the rules and their options to regraft.backend"
+            )
         try:
             return self.trace(graph, inputs, self._finish)
         except Unsupported as reason:
-            self.note_uncompiled(str(reason))
-            warnings.warn(f"regraft leaves a function uncompiled: {reason}", stacklevel=1)
+            if self.note_uncompiled(note := left_by_regraft(str(reason))):
+                warnings.warn(f"regraft leaves a function uncompiled: {note}", stacklevel=1)
             # Dynamo then runs this function uncompiled, and tries the functions that it calls.
             raise _private.SkipFrame(str(reason)) from None
 
-    def note_uncompiled(self, reason: str) -> None:
-        if reason not in self._uncompiled:
-            self._uncompiled.append(reason)
+    def note_uncompiled(self, note: str) -> bool:
+        """Whether that is news."""
+        if new := note not in self._uncompiled:
+            self._uncompiled.append(note)
+        return new
 
     def report(self) -> Report:
         plans = [executable.plan for executable in self._executables]
@@ -164,6 +176,7 @@ class Compiler(Tracer):
 
         foreign = None
         if self.compile_phase is not None:
+            check_foreign(step, self.compile_phase)
             foreign = functools.partial(
                 ForeignProgram, types=types, compile_phase=self.compile_phase
             )

@@ -14,7 +14,8 @@ from torch.fx import GraphModule
 
 from regraft import _modules, _private
 from regraft._compiler import Compiler
-from regraft._errors import Error, first_line
+from regraft._errors import Error
+from regraft._uncompiled import LeftByDynamo
 
 _COMPILATIONS_PER_MODULE = 8
 
@@ -43,19 +44,19 @@ class Entry:
                 if not isinstance(parameter, DTensor):
                     raise Error(f"the parameter {name} was added after regraft.compile")
         _modules.unproxy_forwards(model)
-        traced, given_up = _private.frames_traced(), _private.frames_given_up()
+        traced, left = _private.frames_traced(), LeftByDynamo()
         try:
             with step, _private.dynamo_settings(self._limit):
                 return self._call(model, *args, **kwargs)
         except Exception:
-            if _private.frames_given_up() != given_up:  # and the other ranks may not have
+            if left.frames():  # and the other ranks may not have
                 _private.retry_frames_given_up()
             raise
         finally:
-            for reason in _private.frames_given_up() - given_up:
-                if compiler is not None:
-                    compiler.note_uncompiled(f"Dynamo gave up: {first_line(reason)}")
             if _private.frames_traced() != traced:
+                for note in [*left.calls(), *left.frames()]:
+                    if compiler is not None:
+                        compiler.note_uncompiled(note)
                 gc.collect()  # tracing leaves cycles, through which the model would outlive `del`
 
 

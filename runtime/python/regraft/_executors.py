@@ -1,5 +1,6 @@
 """Runs rewritten graphs on other compilers, behind the native program's interface."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -9,10 +10,12 @@ from torch.fx import GraphModule
 
 from regraft import _private
 from regraft._engine import Module
+from regraft._errors import Error, Unsupported
 from regraft._fx_collectives import communicating
 from regraft._fx_graph import Phase
 from regraft._oracle import fake_value
 from regraft._runtime import Endpoint, NodeTimer
+from regraft._translate import Step
 from regraft._writer import Types
 
 GraphCompiler = Callable[[GraphModule, list[Any]], Callable[..., Any]]
@@ -23,8 +26,20 @@ CompilePhase = Callable[[Phase, str, Types], Run]
 
 def inductor(phase: Phase, kind: str, types: Types) -> Run:
     """It compiles at the first call, as a plan may be made when tracing is long over."""
-    compiled = torch.compile(phase.graph, backend="inductor")
-    return lambda inputs: compiled(*inputs)
+
+    @functools.cache
+    def compiled() -> Callable[..., Any]:
+        phase.graph.recompile()  # Dynamo passes over code that FX wrote while it was tracing
+        return torch.compile(phase.graph, backend="inductor")
+
+    return lambda inputs: compiled()(*inputs)
+
+
+def check_foreign(step: Step, compile_phase: CompilePhase) -> None:
+    if step.has_guards:
+        raise Unsupported("only the native executor can keep a kernel's device guard")
+    if step.repeats_draws and compile_phase is inductor:
+        raise Unsupported("Inductor cannot be given a checkpoint with a random draw in it")
 
 
 @dataclass(frozen=True)
@@ -43,7 +58,8 @@ class UsersCompilers:
             with _private.fake_mode():
                 examples = [fake_value(value, types) for value in phase.inputs]
             _private.propagate_fakes(phase.graph, examples)
-            compiled = compiler(phase.graph, examples)
+            if not callable(compiled := compiler(phase.graph, examples)):
+                raise Error(f"the {kind} graph's compiler gave {compiled!r}, not a function")
         return compiled if _private.is_boxed(compiled) else lambda inputs: compiled(*inputs)
 
 

@@ -30,6 +30,7 @@ class Phase:
         self._module, self._graph, self._root = module, Graph(), torch.nn.Module()
         self._values: dict[str, Any] = {}
         self._token: Any = None
+        self._before_draw: Node | None = None
         self.calls: list[Node] = []
         """Of the comm dialect, in order."""
         nodes = module.nodes(name)
@@ -45,6 +46,8 @@ class Phase:
                 outputs += self._term(
                     node.arguments[0] if node.op == "return" else node.arguments[1:]
                 )
+            elif node.op.startswith("random."):
+                self._before_draw = None if node.op == "random.resume" else node
             elif node.op not in ("param", "input", "backward", "comm.release"):
                 self._values.update(
                     zip((value.name for value in node.results), self._call(node), strict=True)
@@ -74,9 +77,8 @@ class Phase:
             schema = _private.schema(op)
             pairs = list(zip(schema.arguments, arguments, strict=True))
             named = {formal.name: given for formal, given in pairs if formal.kwarg_only}
-            made = self._add(
-                op, *(given for formal, given in pairs if not formal.kwarg_only), **named
-            )
+            add = self._draw if torch.Tag.nondeterministic_seeded in op.tags else self._add
+            made = add(op, *(given for formal, given in pairs if not formal.kwarg_only), **named)
             several = len(schema.returns) != 1 or isinstance(schema.returns[0].type, torch.ListType)
         else:
             raise Error(
@@ -87,6 +89,18 @@ class Phase:
             if several
             else [made]
         )
+
+    def _draw(self, *call: Any, **named: Any) -> Any:
+        """Other compilers know no hidden state, so a repeated draw takes its state as a value."""
+        before, self._before_draw = self._before_draw, None
+        if before is None:
+            return self._add(*call, **named)
+        if before.op == "random.replay":
+            state = self._term(before.arguments[0])
+            return self._add(_private.DRAW_WITH_STATE, state, *call, **named)
+        both = self._add(_private.DRAW_AND_SAVE_STATE, *call, **named)
+        self._values[before.results[0].name] = self._add(operator.getitem, both, 0)
+        return self._add(operator.getitem, both, 1)
 
     def _start(self, node: Node) -> Sequence[Any]:
         if self._token is None:

@@ -2,7 +2,9 @@
 
 import contextlib
 import logging
-from collections import Counter
+import traceback
+import types
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal
 from unittest import mock
@@ -19,8 +21,8 @@ from torch._functorch.partitioners import default_partition
 from torch._guards import detect_fake_mode
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
 from torch.distributed.tensor import DTensor
-from torch.fx import GraphModule, Interpreter, Node
-from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx import Graph, GraphModule, Interpreter, Node
+from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.fx.passes.fake_tensor_prop import FakeTensorProp
 from torch.fx.traceback import preserve_node_meta
@@ -168,8 +170,11 @@ def gloo_twin(group: dist.ProcessGroup, device: str) -> dist.ProcessGroup | None
 
 # Dynamo.
 
-ENTER_DEVICE = torch.cuda._exchange_device
-RESTORE_DEVICE = torch.cuda._maybe_exchange_device
+GUARDS: dict[object, object] = {
+    torch.cuda._exchange_device: torch.cuda._maybe_exchange_device,
+    torch._C._accelerator_exchangeDevice: torch._C._accelerator_maybeExchangeDevice,
+}
+"""The calls that enter a device guard, each with the one that restores the device."""
 
 
 def reorders_guards() -> bool:
@@ -184,16 +189,41 @@ def never_a_frame[F: Callable[..., Any]](function: F) -> F:
 
 
 def forget_compilations(function: Callable[..., Any]) -> None:
+    """Dynamo's guards outlive their code, in finalizers of classes that have nothing left to do."""
     torch._dynamo.eval_frame.reset_code(function.__code__)  # type: ignore[attr-defined]
+    for finalizer, call in list(weakref.finalize._registry.items()):  # type: ignore[attr-defined]
+        guards = getattr(getattr(call.func, "func", None), "__self__", None)
+        if isinstance(guards, torch._dynamo.guards.CheckFunctionManager):
+            checker = getattr(guards, "guard_manager", None)
+            if checker is not None and checker.cache_entry is None and not is_tracing():
+                finalizer.detach()
+
+
+def is_tracing() -> bool:
+    return torch._guards.CompileContext.try_get() is not None
+
+
+def code_being_compiled() -> types.CodeType | None:
+    tracer = getattr(torch._dynamo.symbolic_convert.tls, "current_tx", None)
+    return None if tracer is None else tracer.f_code
 
 
 def frames_traced() -> int:
     return torch._dynamo.utils.counters["frames"]["total"]
 
 
-def frames_given_up() -> Counter[str]:
-    """How often Dynamo has left a frame uncompiled, by its reason."""
-    return Counter(torch._dynamo.utils.counters["unimplemented"])
+def frames_given_up(since: float) -> list[tuple[traceback.FrameSummary, str]]:
+    """Those that Dynamo has left uncompiled after that `time.time()`, with its reasons."""
+    return [
+        (traceback.FrameSummary(m.co_filename or "", m.co_firstlineno, m.co_name or ""), reason)
+        for m in torch._dynamo.utils.get_compilation_metrics()
+        if (reason := m.fail_reason) and (m.start_time_us or 0) >= since * 1e6
+    ]
+
+
+def graph_breaks() -> Sequence[Any]:
+    """All so far. Each has a `reason` and a `user_stack`."""
+    return torch._dynamo.utils.graph_break_reasons
 
 
 def retry_frames_given_up() -> None:
@@ -227,18 +257,20 @@ def compile_apart(
 
 @contextlib.contextmanager
 def dynamo_settings(recompile_limit: int) -> Iterator[None]:
-    """For the length of one call: logging does not break graphs, a new hook is noticed, and our
-    errors stay our own."""
+    """For the length of one call: logging does not break graphs, a new hook is noticed, a device
+    guard keeps its region, and our errors stay our own."""
     config = torch._dynamo.config
     levels = ("debug", "info", "warning", "warning_once", "info_once")
     loggers = {getattr(logging.Logger, level) for level in levels if hasattr(logging.Logger, level)}
-    limit: dict[str, Any] = {"recompile_limit": recompile_limit} if _OLD_DYNAMO else {}
+    by_version: dict[str, Any] = {"recompile_limit": recompile_limit} if _OLD_DYNAMO else {}
+    if reorders_guards():
+        by_version["canonicalize_output_graph_node_order"] = False
     try:
         with config.patch(
             ignore_logging_functions=config.ignore_logging_functions | loggers,
             accumulated_recompile_limit=config.accumulated_recompile_limit + 64 * recompile_limit,
             skip_nnmodule_hook_guards=False,
-            **limit,
+            **by_version,
         ):
             yield
     except BackendCompilerFailed as failure:
@@ -286,8 +318,10 @@ def differentiate(
     compile_part: Callable[..., Callable[[list[Any]], Any]],
     compile_inference: Callable[..., Callable[[list[Any]], Any]],
 ) -> Callable[..., Any]:
-    """Runs AOTAutograd. Its cache knows nothing of rule files, and we reuse no saved buffer."""
-    with torch._functorch.config.patch(enable_autograd_cache=False, donated_buffer=False):
+    """Runs AOTAutograd. Its cache knows nothing of rule files, we reuse no saved buffer, and a
+    graph's inputs cannot be generators."""
+    off = ("enable_autograd_cache", "donated_buffer", "graphsafe_rng_functionalization")
+    with torch._functorch.config.patch(dict.fromkeys(off, False)):
         compiler = aot_autograd(
             fw_compiler=compile_part,
             bw_compiler=compile_part,
@@ -303,6 +337,13 @@ def differentiate(
 
 
 SET_GRAD_ENABLED = torch._C._set_grad_enabled
+DRAW_AND_SAVE_STATE = torch._prims.rng_prims.run_and_save_rng_state
+DRAW_WITH_STATE = torch._prims.rng_prims.run_with_rng_state
+
+
+def graph_being_traced() -> Graph | None:
+    mode = get_proxy_mode()
+    return None if mode is None else mode.tracer.graph
 
 
 def trace_before_autograd(graph: GraphModule, inputs: Sequence[object]) -> GraphModule:

@@ -1,9 +1,11 @@
 """Turns AOTAutograd's forward and backward graphs into the text of one step graph."""
 
+import contextlib
+import itertools
 import math
 import operator
 import re
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import PurePath
 from typing import Any
@@ -13,9 +15,11 @@ from torch.fx import GraphModule, Node
 
 from regraft import _private
 from regraft._errors import Unsupported
+from regraft._guards import device_of
 from regraft._literals import to_word
+from regraft._replays import RANDOM_OPERATORS, resume, unwrap_draws
 from regraft._signatures import declaration, operator_name
-from regraft._terms import GraphName, Value, spell
+from regraft._terms import GraphName, Value, Word, spell
 from regraft._writer import GraphWriter, Types, add_parameter, call
 
 _LARGEST_INLINE_CONSTANT = 256
@@ -59,6 +63,8 @@ class Step:
     """Those too large to stand in the text."""
     gradients: list[int] = field(default_factory=list)
     """For each `grad` line, the position of its target among the arguments."""
+    has_guards: bool = False
+    repeats_draws: bool = False
 
 
 def placeholders(graph: GraphModule) -> list[Node]:
@@ -81,6 +87,8 @@ def translate(
 ) -> Step:
     """Forward returns `output_count` outputs and then what backward takes before its tangents."""
     step = Step(name, stage)
+    if backward is not None:
+        unwrap_draws(forward, backward)
     body = _Body(step, name, names, is_standard)
     arguments = placeholders(forward)
     if len(arguments) != len(names.inputs):
@@ -147,11 +155,23 @@ class _Body:
                     self.values[node] = self.writer.add("input", "constant", types)[0]
 
     def add_calls(self, graph: GraphModule) -> None:
-        for node in graph.graph.nodes:
-            if node.op == "call_function":
-                self.values[node] = self._call(node)
-            elif node.op == "get_attr" and node not in self.values:
-                self.values[node] = self._attribute(operator.attrgetter(node.target)(graph))
+        nodes = [node for node in graph.graph.nodes if node.op in ("call_function", "get_attr")]
+        for device, region in itertools.groupby(nodes, device_of):
+            with self._guard(device):
+                for node in region:
+                    if node.op == "call_function":
+                        self.values[node] = self._call(node)
+                    elif node not in self.values:
+                        self.values[node] = self._attribute(operator.attrgetter(node.target)(graph))
+
+    @contextlib.contextmanager
+    def _guard(self, device: int | None) -> Iterator[None]:
+        if device is not None:
+            self._step.has_guards = True
+            before = self.writer.add(call("device.enter", [device]), "before", [Word("int")])
+        yield
+        if device is not None:
+            self.writer.add(call("device.restore", before))
 
     def add_return(self, returned: Sequence[object]) -> None:
         self.writer.add(f"return {spell(self._term(returned))[1:-1]}")
@@ -191,7 +211,7 @@ class _Body:
             arguments, named = _with_lists(node.target, arguments, named)
         traced = _traced(node)
         several = isinstance(traced, list | tuple)
-        nothing = (
+        nothing = node.target is resume or (
             isinstance(node.target, _private.Operator) and not _private.schema(node.target).returns
         )
         results = [] if nothing else list(traced) if several else [traced]
@@ -211,6 +231,9 @@ class _Body:
             return name
         if target is torch.ops.higher_order.cond:
             return "control.cond"
+        if target in RANDOM_OPERATORS:
+            self._step.repeats_draws = True
+            return RANDOM_OPERATORS[target]
         if target in SYM_OPERATORS:
             return f"sym.{SYM_OPERATORS[target]}"
         raise Unsupported(f"the runtime cannot run {getattr(target, '__name__', target)}")
@@ -231,7 +254,7 @@ class _Body:
             self._names.modules[i] for i in _private.module_ids(node) if i in self._names.modules
         ]
         frames = re.findall(r'File "([^"]+)", line (\d+)', node.meta.get("stack_trace") or "")
-        lines = [f"{PurePath(file).name}:{line}" for file, line in frames if not _is_plumbing(file)]
+        lines = [f"{PurePath(file).name}:{line}" for file, line in frames if not is_plumbing(file)]
         return {"module": known[-1] if known else "", "source": lines[-1] if lines else ""}
 
 
@@ -260,7 +283,7 @@ def _fits_inline(tensor: torch.Tensor) -> bool:
     return simple and tensor.numel() <= _LARGEST_INLINE_CONSTANT
 
 
-def _is_plumbing(file: str) -> bool:
+def is_plumbing(file: str) -> bool:
     """Whether the file is PyTorch's or ours, rather than the model's."""
     return file.startswith(
         (str(PurePath(torch.__file__).parent) + "/", str(PurePath(__file__).parent) + "/")

@@ -1,0 +1,62 @@
+"""Makes a checkpoint's random draws plain calls, between nodes of the random dialect.
+
+The partitioner wraps each draw that backward repeats in a higher-order operator, which rules could
+not match.
+"""
+
+import operator
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from regraft import _private
+
+
+def state(device: torch.device) -> None: ...
+def replay(saved: Node, device: torch.device) -> None: ...
+def resume(before: Node, device: torch.device) -> None: ...
+
+
+RANDOM_OPERATORS: dict[object, str] = {f: f"random.{f.__name__}" for f in (state, replay, resume)}
+"""These only stand as targets in FX graphs."""
+
+
+def unwrap_draws(forward: GraphModule, backward: GraphModule) -> None:
+    """Forward saves the states in the order in which backward takes them."""
+    wrapped = forward.graph.find_nodes(op="call_function", target=_private.DRAW_AND_SAVE_STATE)
+    draws = dict(map(_unwrap_in_forward, wrapped))
+    returned = _private.tree_leaves(forward.graph.output_node().args)
+    saved = [node for node in returned if node in draws]
+    repeated = backward.graph.find_nodes(op="call_function", target=_private.DRAW_WITH_STATE)
+    states = {call.args[0] for call in repeated}
+    taken = [node for node in backward.graph.find_nodes(op="placeholder") if node in states]
+    for kept, placeholder in zip(saved, taken, strict=True):
+        placeholder.name = kept.name
+        _unwrap_in_backward(placeholder, draws[kept])
+
+
+def _unwrap_in_forward(call: Node) -> tuple[Node, Node]:
+    """Gives the state's node and the draw's."""
+    parts = {user.args[1]: user for user in call.users if user.target is operator.getitem}
+    kept, results = parts[0], parts[1]
+    call.target, call.args, call.meta = call.args[0], call.args[1:], results.meta  # type: ignore[assignment]
+    kept.target, kept.args = state, (_device(call),)
+    call.prepend(kept)
+    results.replace_all_uses_with(call)
+    call.graph.erase_node(results)
+    return kept, call
+
+
+def _unwrap_in_backward(kept: Node, original: Node) -> None:
+    (call,) = kept.users
+    call.target, call.args, call.meta = call.args[1], call.args[2:], dict(original.meta)  # type: ignore[assignment]
+    with call.graph.inserting_before(call):
+        before = call.graph.call_function(replay, (kept, _device(call)))
+        before.meta["val"] = kept.meta["val"]
+    with call.graph.inserting_after(call):
+        call.graph.call_function(resume, (before, _device(call)))
+
+
+def _device(draw: Node) -> Any:
+    return _private.tree_leaves(draw.meta["val"])[0].device
