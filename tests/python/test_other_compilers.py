@@ -10,8 +10,9 @@ from functorch.compile import make_boxed_func, min_cut_rematerialization_partiti
 from torch.utils.checkpoint import checkpoint
 
 import regraft
-from models import Pair, squared
+from models import Pair, llama, next_token, squared
 from ranks import SHARD_ALL, on_ranks, train_like_one_process, whole
+from regraft import _api
 from test_faults import Lookup
 from test_single_process import FEATURES, varying_batch
 
@@ -161,3 +162,29 @@ def test_inductor_repeats_the_mask_of_a_checkpoint():
     y.sum().backward()
     assert 0 < (y == 0).sum() < 64
     assert torch.equal(y == 0, x.grad == 0)
+
+
+def overwrite_operands():
+    """It does what Inductor does to a buffer that it has no more use for."""
+
+    def careless(phase, kind, types):
+        for node in phase.graph.graph.find_nodes(
+            op="call_function", target=torch.ops.regraft.start.default
+        ):
+            with node.graph.inserting_before(node):
+                copies = [node.graph.call_function(torch.clone, (x,)) for x in node.args[2]]
+            node.update_arg(2, copies)
+            with node.graph.inserting_after(node):
+                node.graph.call_function(torch._foreach_zero_, (copies,))
+        phase.graph.recompile()
+        return lambda inputs: phase.graph(*inputs)
+
+    _api._EXECUTORS["careless"] = careless
+    for rules in (["zero3", "prefetch"], ["zero3", "schedule"]):
+        train_like_one_process(
+            lambda: llama(layers=1), next_token, rules, steps=2, executor="careless"
+        )
+
+
+def test_a_compiler_may_reuse_an_operand_while_its_collective_is_under_way():
+    on_ranks(2, overwrite_operands)

@@ -58,6 +58,20 @@ def test_graphs_hold(feature):
     assert feature in regraft.report(model).graphs[1]
 
 
+def test_a_checkpoint_may_hold_a_batch_norm():
+    def forward(m, x):
+        return checkpoint(lambda x: m.norm(m.a(x)).sin(), x, use_reentrant=False)
+
+    train_like_one_process(lambda: Pair(forward, norm=nn.BatchNorm1d(WIDTH)), squared)
+
+
+def test_a_model_without_values_cannot_be_called():
+    with torch.device("meta"):
+        model = regraft.compile(Pair())
+    with pytest.raises(regraft.Error, match=r"a\.weight is on the meta device"):
+        squared(model, None)
+
+
 def test_buffers_and_random_draws_follow_eager():
     model = Pair(lambda m, x: m.norm(torch.dropout(m.a(x), 0.5, True)), norm=nn.BatchNorm1d(WIDTH))
     reference = copy.deepcopy(model)

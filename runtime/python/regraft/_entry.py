@@ -39,10 +39,11 @@ class Entry:
     def __call__(self, model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         compiler = self._compiler
         step = compiler.planner.step(model, (args, kwargs)) if compiler else nullcontext()
-        if self._spread:
-            for name, parameter in _modules.stored_parameters(model):
-                if not isinstance(parameter, DTensor):
-                    raise Error(f"the parameter {name} was added after regraft.compile")
+        for name, parameter in _modules.stored_parameters(model) if compiler else ():
+            if self._spread and not isinstance(parameter, DTensor):
+                raise Error(f"the parameter {name} was added after regraft.compile")
+            if parameter.is_meta:
+                raise Error(f"the parameter {name} is on the meta device: call regraft.load first")
         _modules.unproxy_forwards(model)
         traced, left = _private.frames_traced(), LeftByDynamo()
         try:
@@ -54,7 +55,7 @@ class Entry:
             raise
         finally:
             if _private.frames_traced() != traced:
-                for note in [*left.calls(), *left.frames()]:
+                for note in left.notes():
                     if compiler is not None:
                         compiler.note_uncompiled(note)
                 gc.collect()  # tracing leaves cycles, through which the model would outlive `del`

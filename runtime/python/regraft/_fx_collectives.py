@@ -1,7 +1,7 @@
 """The comm dialect as PyTorch operators, for graphs that another compiler runs.
 
-Each call takes a token and gives the next, so no compiler can reorder or drop one. A wait takes its
-collective's operands again, so that their memory is not reused while it is under way.
+Each call takes a token and gives the next, so no compiler can reorder or drop one. A compiler may
+reuse an operand's memory as soon as a call has returned, so a collective sends a copy.
 """
 
 import contextlib
@@ -15,6 +15,11 @@ import torch
 from regraft._literals import from_word
 from regraft._runtime import Endpoint, Session
 from regraft._terms import Node, TensorType, Value, Word
+
+_COPY_BY_THEMSELVES = {
+    *("comm.all_gather_many", "comm.reduce_scatter_many", "comm.all_reduce_many"),
+    *("comm.all_reduce", "comm.defer", "comm.add_deferred"),
+}
 
 
 class _Run(threading.local):
@@ -68,6 +73,8 @@ def _arguments(terms: Sequence[Any], operands: Iterator[torch.Tensor] | None) ->
 def start(token: torch.Tensor, number: int, operands: list[torch.Tensor]) -> torch.Tensor:
     node = _run.calls[number]
     _run.started = len(_run.calls)  # if this fails, another message would only wait again
+    if node.op not in _COPY_BY_THEMSELVES:
+        operands = [operand.clone() for operand in operands]
     results = _run.session.call(node.op, _arguments(node.arguments, iter(operands)))
     _run.started = number + 1
     _run.pending.update(
@@ -81,11 +88,11 @@ def wait(
     token: torch.Tensor,
     number: int,
     index: int,
-    operands: list[torch.Tensor],
     shape: list[int],
     dtype: torch.dtype,
+    device: torch.device,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    (result,) = _run.session.call("comm.wait", [_run.pending.pop((number, index))])
+    _run.session.wait(result := _run.pending.pop((number, index)))
     kept = _run.calls[number].op == "comm.all_gather_once"  # and a compiler may overwrite a result
     return token.clone(), result.clone() if kept else result.contiguous().detach()
 
@@ -100,8 +107,8 @@ def _wait_fake(
     token: torch.Tensor,
     number: int,
     index: int,
-    operands: list[torch.Tensor],
     shape: list[int],
     dtype: torch.dtype,
+    device: torch.device,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    return torch.empty_like(token), operands[0].new_empty(shape, dtype=dtype)
+    return torch.empty_like(token), torch.empty(shape, dtype=dtype, device=device)

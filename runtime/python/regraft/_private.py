@@ -1,6 +1,7 @@
 """Every use of PyTorch's private interfaces. tests/python/test_private.py checks each one."""
 
 import contextlib
+import datetime
 import logging
 import traceback
 import types
@@ -71,6 +72,10 @@ def enumerator(kind: str, number: int) -> object:
     if "MemoryFormat" in kind:
         return [torch.contiguous_format, torch.preserve_format, torch.channels_last][number]
     return {0: torch.strided}[number]
+
+
+def is_operator(target: object) -> bool:
+    return isinstance(target, Operator | torch._ops.OpOverloadPacket)
 
 
 def is_custom_operator(target: object) -> bool:
@@ -147,6 +152,11 @@ def placed_like(tensor: DTensor, part: torch.Tensor) -> DTensor:
     return DTensor(part, tensor._spec, requires_grad=False)
 
 
+def timeout(group: dist.ProcessGroup, device: str) -> datetime.timedelta:
+    backend: Any = group._get_backend(torch.device(device))
+    return backend.options._timeout  # type: ignore[no-any-return]
+
+
 def gloo_twin(group: dist.ProcessGroup, device: str) -> dist.ProcessGroup | None:
     """A Gloo group of the same ranks and timeout, if Gloo or NCCL serves this one. Unlike
     `new_group`, it involves no other rank and does not change the names of later groups."""
@@ -160,7 +170,7 @@ def gloo_twin(group: dist.ProcessGroup, device: str) -> dist.ProcessGroup | None
         group.size(),
     )
     twin = dist.ProcessGroup(*place)
-    backend = dist.ProcessGroupGloo(*place, original.options._timeout)
+    backend = dist.ProcessGroupGloo(*place, timeout(group, device))
     twin._register_backend(cpu, dist.ProcessGroup.BackendType.GLOO, backend)
     twin._set_default_backend(dist.ProcessGroup.BackendType.GLOO)
     twin._set_group_name(name)  # type: ignore[arg-type]
@@ -170,6 +180,8 @@ def gloo_twin(group: dist.ProcessGroup, device: str) -> dist.ProcessGroup | None
 
 # Dynamo.
 
+ENTER_AUTOCAST = torch.amp._enter_autocast
+EXIT_AUTOCAST = torch.amp._exit_autocast
 GUARDS: dict[object, object] = {
     torch.cuda._exchange_device: torch.cuda._maybe_exchange_device,
     torch._C._accelerator_exchangeDevice: torch._C._accelerator_maybeExchangeDevice,
@@ -336,7 +348,15 @@ def differentiate(
             ) from error
 
 
-SET_GRAD_ENABLED = torch._C._set_grad_enabled
+def written_inputs(joint: GraphModule) -> set[str]:
+    """The names of those that AOTAutograd overwrites after forward."""
+    written = [
+        getattr(out, "mutated_input", None) for out in joint.graph.output_node().meta["desc"]
+    ]
+    inputs = joint.graph.find_nodes(op="placeholder")
+    return {node.name for node in inputs if node.meta["desc"] in written}
+
+
 DRAW_AND_SAVE_STATE = torch._prims.rng_prims.run_and_save_rng_state
 DRAW_WITH_STATE = torch._prims.rng_prims.run_with_rng_state
 
@@ -346,22 +366,18 @@ def graph_being_traced() -> Graph | None:
     return None if mode is None else mode.tracer.graph
 
 
-def trace_before_autograd(graph: GraphModule, inputs: Sequence[object]) -> GraphModule:
-    """The graph in ATen operators, with the composite ones such as `linear` still whole."""
-    if any(isinstance(node.target, HigherOrderOperator) for node in graph.graph.nodes):
-        raise Unsupported("the forward stage cannot hold a nested body, such as a checkpoint's")
-    mode = fake_mode(inputs)
-    examples = [node.meta["example_value"] for node in graph.graph.find_nodes(op="placeholder")]
-    fakes = [
-        given
-        if isinstance(given, FakeTensor) and given.fake_mode is mode
-        else mode.from_tensor(given)
-        if isinstance(given, torch.Tensor)
-        else example
-        for given, example in zip(inputs, examples, strict=True)
-    ]
-    with mode, preserve_node_meta(), torch.set_grad_enabled(torch.is_grad_enabled()):
-        return make_fx(Interpreter(graph).run, pre_dispatch=True)(*fakes)
+def trace_before_autograd(graph: GraphModule, examples: Sequence[object]) -> GraphModule:
+    """The graph in ATen operators, with the composite ones such as `linear` still whole. It runs
+    on new fake tensors like the examples, which it may write."""
+    mode = fake_mode()
+    with mode, preserve_node_meta(), torch.no_grad():
+        inputs = [
+            torch.empty_strided(e.shape, e.stride(), dtype=e.dtype, device=e.device)
+            if isinstance(e, torch.Tensor)
+            else e
+            for e in examples
+        ]
+        return make_fx(Interpreter(graph).run, pre_dispatch=True)(*inputs)
 
 
 def boxed(function: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:

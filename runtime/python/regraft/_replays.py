@@ -1,8 +1,4 @@
-"""Makes a checkpoint's random draws plain calls, between nodes of the random dialect.
-
-The partitioner wraps each draw that backward repeats in a higher-order operator, which rules could
-not match.
-"""
+"""Lets a checkpoint's backward repeat forward: from the same inputs, and with the same draws."""
 
 import operator
 from typing import Any
@@ -22,8 +18,26 @@ RANDOM_OPERATORS: dict[object, str] = {f: f"random.{f.__name__}" for f in (state
 """These only stand as targets in FX graphs."""
 
 
+def save_copies(written: set[str], forward: GraphModule, backward: GraphModule, count: int) -> None:
+    """Of the inputs that are written, such as a batch norm's statistics. Forward gives `count`
+    outputs and then what it saves."""
+    inputs = forward.graph.find_nodes(op="placeholder")
+    taken = {node.name: node for node in backward.graph.find_nodes(op="placeholder")}
+    output = forward.graph.output_node()
+    returned = _private.tree_leaves(output.args)
+    for given in inputs:
+        if given.name in written and given in returned[count:]:
+            with forward.graph.inserting_after(inputs[-1]):
+                copy = forward.graph.call_function(torch.ops.aten.clone.default, (given,))
+            copy.meta["val"] = given.meta["val"].clone()
+            returned[returned.index(given, count)] = copy
+            taken[given.name].name = copy.name
+    output.args = (tuple(returned),)
+
+
 def unwrap_draws(forward: GraphModule, backward: GraphModule) -> None:
-    """Forward saves the states in the order in which backward takes them."""
+    """The partitioner wraps each repeated draw in a higher-order operator, which rules could not
+    match. Forward saves the states in the order in which backward takes them."""
     wrapped = forward.graph.find_nodes(op="call_function", target=_private.DRAW_AND_SAVE_STATE)
     draws = dict(map(_unwrap_in_forward, wrapped))
     returned = _private.tree_leaves(forward.graph.output_node().args)

@@ -22,19 +22,29 @@ class LeftByDynamo:
     def __init__(self) -> None:
         self._start, self._breaks = time.time(), len(_private.graph_breaks())
 
-    def frames(self) -> list[str]:
-        given_up = _private.frames_given_up(self._start)
-        return [_note(frame, f"Dynamo gave up: {first_line(why)}") for frame, why in given_up]
+    def frames(self) -> list[tuple[FrameSummary, str]]:
+        return _private.frames_given_up(self._start)
 
-    def calls(self) -> list[str]:
-        """Our own functions break the graph too, but only in code that is not compiled anyway."""
-        notes = []
+    def notes(self) -> list[str]:
+        """One for each place. Our own functions break the graph too, but only in code that is not
+        compiled anyway."""
+        notes: dict[tuple[str, int | None], str] = {}
         for cause in _private.graph_breaks()[self._breaks :]:
             if cause.user_stack and not _is_ours(cause.user_stack[-1]):
                 users = [frame for frame in cause.user_stack if not is_plumbing(frame.filename)]
-                reason = f"the graph breaks: {first_line(cause.reason)}"
-                notes.append(_note((users or cause.user_stack)[-1], reason))
-        return notes
+                frame = (users or cause.user_stack)[-1]
+                note = _note(frame, f"the graph breaks: {_explanation(cause.reason)}")
+                notes.setdefault((frame.filename, frame.lineno), note)
+        for frame, why in self.frames():
+            if not (notes and _is_ours(frame)):
+                note = _note(frame, f"only what it calls is compiled: {_explanation(why)}")
+                notes.setdefault((frame.filename, frame.lineno), note)
+        return list(notes.values())
+
+
+def _explanation(reason: str) -> str:
+    """Dynamo's first line is often only its own name for the cause."""
+    return first_line(reason.partition("Explanation: ")[2] or reason).partition(". ")[0]
 
 
 def _is_ours(frame: FrameSummary) -> bool:
