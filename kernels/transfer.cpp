@@ -1,105 +1,93 @@
 #include "kernels/transfer.hpp"
 
 #include <algorithm>
-#include <cstring>
+#include <numeric>
 
-#include "kernels/cpu_loops.hpp"
+#include "kernels/launch.hpp"
 
 namespace regraft::kernels {
 namespace {
 
-/// Some elements of a contiguous tensor.
-struct Run {
-  const at::Tensor& tensor;
-  std::int64_t start;
+Index tiles(Index count) { return (count + kTile - 1) / kTile; }
 
-  template <class T>
-  T* data() const {
-    return reinterpret_cast<T*>(static_cast<char*>(tensor.data_ptr()) +
-                                (start * tensor.element_size()));
-  }
-  at::Tensor view(std::int64_t count) const { return tensor.view(-1).narrow(0, start, count); }
-  bool holds(at::ScalarType dtype) const {
-    return tensor.is_cpu() && tensor.scalar_type() == dtype;
-  }
-};
-
-void copy(Run to, Run from, std::int64_t count) {
-  if (count == 0) return;
-  const auto length = static_cast<std::size_t>(count);
-  if (to.tensor.is_cpu() && from.holds(to.tensor.scalar_type())) {
-    std::memcpy(to.data<char>(), from.data<char>(), length * to.tensor.itemsize());
-  } else if (to.holds(at::kBFloat16) && from.holds(at::kFloat)) {
-    convert(to.data<Bfloat16>(), from.data<float>(), length);
-  } else if (to.holds(at::kFloat) && from.holds(at::kBFloat16)) {
-    convert(to.data<float>(), from.data<Bfloat16>(), length);
-  } else {
-    to.view(count).copy_(from.view(count));
+void repack_by_operators(const at::Tensor& buffer, at::TensorList tensors, at::IntArrayRef sizes,
+                         double scale, bool unpacks) {
+  Index column = 0;
+  for (std::size_t i = 0; i < tensors.size(); column += sizes[i++]) {
+    for (Index part = 0; part < buffer.size(0); ++part) {
+      const at::Tensor own = tensors[i].view(-1).slice(0, part * sizes[i], (part + 1) * sizes[i]);
+      const at::Tensor room = buffer[part].narrow(0, column, sizes[i]);
+      const at::Tensor packed = room.slice(0, 0, own.numel());
+      const at::Tensor& from = unpacks ? packed : own;
+      const auto wide = [&] { return from.to(c10::promoteTypes(from.scalar_type(), at::kFloat)); };
+      (unpacks ? own : packed).copy_(scale == 1 ? from : wide().mul(scale));
+      if (!unpacks) room.slice(0, own.numel()).zero_();
+    }
   }
 }
 
-/// How many of the `size` elements of a part are no padding.
-std::int64_t filled(const at::Tensor& tensor, std::int64_t part, std::int64_t size) {
-  return std::clamp<std::int64_t>(tensor.numel() - (part * size), 0, size);
-}
-
-template <class To, class From>
-void sum_as(const at::Tensor& out, at::TensorList parts, std::int64_t divisor) {
-  std::vector<const From*> pointers;
-  for (const at::Tensor& part : parts)
-    pointers.push_back(static_cast<const From*>(part.data_ptr()));
-  sum(static_cast<To*>(out.data_ptr()), pointers, static_cast<std::size_t>(out.numel()),
-      static_cast<float>(divisor));
+void repack(const at::Tensor& buffer, at::TensorList tensors, at::IntArrayRef sizes, double scale,
+            bool unpacks) {
+  if (tensors.empty()) return;
+  if (!element_of(buffer) || !element_of(tensors[0])) {
+    repack_by_operators(buffer, tensors, sizes, scale, unpacks);
+    return;
+  }
+  Index column = 0;
+  for (std::size_t next = 0; next < tensors.size();) {
+    Repack job{{buffer.data_ptr(), buffer.size(1)}, *element_of(buffer), unpacks,
+               static_cast<float>(scale)};
+    Index tasks = 0;
+    for (; next < tensors.size() && job.piece_count < Repack::kMostPieces; ++next) {
+      job.pieces[job.piece_count++] = {tensors[next].data_ptr(), tensors[next].numel(), sizes[next],
+                                       column, tasks};
+      tasks += buffer.size(0) * tiles(sizes[next]);
+      column += sizes[next];
+    }
+    launch(buffer.device(), {job, *element_of(tensors[0]), tasks, kTile});
+  }
 }
 
 }  // namespace
 
-std::int64_t part_size(const at::Tensor& tensor, std::int64_t parts) {
-  if (parts == 1 || tensor.numel() == 0) return tensor.numel();
-  return (tensor.size(0) + parts - 1) / parts * (tensor.numel() / tensor.size(0));
+std::vector<std::int64_t> part_sizes(at::TensorList tensors, std::int64_t parts) {
+  std::vector<std::int64_t> sizes;
+  for (const at::Tensor& tensor : tensors) {
+    const Index rows = tensor.dim() == 0 || tensor.numel() == 0 ? 1 : tensor.size(0);
+    sizes.push_back((rows + parts - 1) / parts * (tensor.numel() / rows));
+  }
+  return sizes;
 }
 
-void pack(const at::Tensor& buffer, at::TensorList tensors) {
-  std::int64_t column = 0;
-  for (const at::Tensor& given : tensors) {
-    const std::int64_t size = part_size(given, buffer.size(0));
-    const at::Tensor tensor = given.resolve_conj().resolve_neg().contiguous();
-    for (std::int64_t part = 0; part < buffer.size(0); ++part) {
-      const std::int64_t start = (part * buffer.size(1)) + column;
-      const std::int64_t count = filled(tensor, part, size);
-      copy({buffer, start}, {tensor, part * size}, count);
-      if (count < size) Run{buffer, start + count}.view(size - count).zero_();
-    }
-    column += size;
-  }
+std::int64_t packed_width(at::TensorList tensors, std::int64_t parts) {
+  const auto sizes = part_sizes(tensors, parts);
+  return std::reduce(sizes.begin(), sizes.end());
 }
 
-void unpack(at::TensorList tensors, at::IntArrayRef sizes, const at::Tensor& buffer) {
-  std::int64_t column = 0;
-  for (std::size_t i = 0; i < tensors.size(); ++i) {
-    for (std::int64_t part = 0; part < buffer.size(0); ++part) {
-      copy({tensors[i], part * sizes[i]}, {buffer, (part * buffer.size(1)) + column},
-           filled(tensors[i], part, sizes[i]));
-    }
-    column += sizes[i];
-  }
+void pack(const at::Tensor& buffer, at::TensorList tensors, double scale) {
+  std::vector<at::Tensor> dense;
+  for (const at::Tensor& tensor : tensors)
+    dense.push_back(tensor.resolve_conj().resolve_neg().contiguous());
+  repack(buffer, dense, part_sizes(tensors, buffer.size(0)), scale, false);
+}
+
+void unpack(at::TensorList tensors, at::IntArrayRef sizes, const at::Tensor& buffer, double scale) {
+  repack(buffer, tensors, sizes, scale, true);
 }
 
 void sum(const at::Tensor& out, at::TensorList parts, std::int64_t divisor) {
-  const Run to{out, 0};
-  const Run from{parts[0], 0};
-  if (to.holds(at::kFloat) && from.holds(at::kFloat)) {
-    sum_as<float, float>(out, parts, divisor);
-  } else if (to.holds(at::kFloat) && from.holds(at::kBFloat16)) {
-    sum_as<float, Bfloat16>(out, parts, divisor);
-  } else if (to.holds(at::kBFloat16) && from.holds(at::kBFloat16)) {
-    sum_as<Bfloat16, Bfloat16>(out, parts, divisor);
-  } else {
-    const at::Tensor flat = out.view(-1);
-    if (flat.data_ptr() != parts[0].data_ptr()) flat.copy_(parts[0]);
-    for (const at::Tensor& part : parts.slice(1)) flat.add_(part);
-    if (divisor != 1) flat.div_(divisor);
+  const bool in_place = out.data_ptr() == parts[0].data_ptr();
+  if (in_place && parts.size() == 1 && divisor == 1) return;
+  if (element_of(out) && element_of(parts[0]) && parts.size() <= Sum::kMostParts) {
+    Sum job{out.data_ptr(), *element_of(out), static_cast<float>(divisor), out.numel()};
+    for (const at::Tensor& part : parts) job.parts[job.part_count++] = part.data_ptr();
+    launch(out.device(), {job, *element_of(parts[0]), tiles(out.numel()), kTile});
+    return;
   }
+  const at::Tensor flat = out.view(-1);
+  if (!in_place) flat.copy_(parts[0]);
+  for (const at::Tensor& part : parts.slice(1)) flat.add_(part);
+  if (divisor != 1) flat.div_(divisor);
 }
 
 }  // namespace regraft::kernels

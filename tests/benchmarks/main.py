@@ -4,12 +4,13 @@ import argparse
 import tempfile
 from pathlib import Path
 
+import kernels
 import large_model
 import long_jobs
 import rewriting
 import training
 
-PARTS = ("rewriting", "large_model", "training", "long_jobs")
+PARTS = ("rewriting", "large_model", "kernels", "training", "long_jobs")
 
 
 def main():
@@ -23,6 +24,8 @@ def main():
             rewriting.report(Path(name), arguments.quick)
         if "large_model" in parts:
             large_model.report(Path(name), [8] if arguments.quick else [8, 32, 80])
+        if "kernels" in parts:
+            kernels.report()
         if "training" in parts:
             training.report(Path(name))
         if "long_jobs" in parts:

@@ -26,7 +26,7 @@ TEST_CASE("packing pads each tensor's rows, and unpacking undoes it") {
   std::vector<at::Tensor> targets;
   std::vector<std::int64_t> sizes;
   for (const at::Tensor& tensor : tensors) {
-    sizes.push_back(part_size(tensor, 3));
+    sizes.push_back(packed_width(tensor, 3));
     parts.push_back(at::constant_pad_nd(tensor.flatten(), {0, (3 * sizes.back()) - tensor.numel()})
                         .view({3, sizes.back()}));
     targets.push_back(at::empty(tensor.sizes()));

@@ -1,0 +1,50 @@
+# What the runtime and the kernels are built against.
+find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(pybind11 CONFIG REQUIRED)
+
+# The runtime must be built against the very PyTorch that Python will import.
+execute_process(
+  COMMAND ${Python_EXECUTABLE} -c
+    "import importlib.util as u; print(u.find_spec('torch').submodule_search_locations[0])"
+  OUTPUT_VARIABLE torch_folder OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+if(NOT torch_folder)
+  message(FATAL_ERROR "The runtime needs PyTorch, which ${Python_EXECUTABLE} does not have.")
+endif()
+find_path(REGRAFT_TORCH_INCLUDE_DIR ATen/ATen.h HINTS ${torch_folder}/include REQUIRED)
+foreach(name c10 torch torch_cpu torch_python)
+  find_library(REGRAFT_${name}_LIBRARY ${name} HINTS ${torch_folder}/lib REQUIRED)
+endforeach()
+find_library(REGRAFT_TORCH_CUDA_LIBRARY torch_cuda PATHS ${torch_folder}/lib NO_DEFAULT_PATH)
+
+add_library(regraft_libtorch INTERFACE)
+target_include_directories(regraft_libtorch SYSTEM INTERFACE ${REGRAFT_TORCH_INCLUDE_DIR})
+target_compile_definitions(regraft_libtorch INTERFACE USE_DISTRIBUTED)
+target_link_libraries(regraft_libtorch INTERFACE
+  ${REGRAFT_torch_LIBRARY} ${REGRAFT_torch_cpu_LIBRARY} ${REGRAFT_c10_LIBRARY})
+
+# Sets REGRAFT_HAS_CUDA and REGRAFT_HAS_NCCL. Without either, the rest still builds.
+option(REGRAFT_CUDA "Build for GPUs, if nvcc is there" ON)
+
+include(CheckLanguage)
+if(REGRAFT_CUDA)
+  if(NOT CMAKE_CUDA_HOST_COMPILER)
+    set(CMAKE_CUDA_HOST_COMPILER ${CMAKE_CXX_COMPILER})
+  endif()
+  check_language(CUDA)
+endif()
+if(REGRAFT_CUDA AND CMAKE_CUDA_COMPILER)
+  set(CMAKE_CUDA_ARCHITECTURES 80-real 90 CACHE STRING "The GPUs to build for")
+  set(CMAKE_CUDA_STANDARD 20)
+  set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
+  enable_language(CUDA)
+  find_package(CUDAToolkit REQUIRED)
+  set(REGRAFT_HAS_CUDA ON)
+
+  # PyTorch's own copy comes first, as one process loads only one.
+  set(places ${torch_folder}/../nvidia/nccl ${CUDAToolkit_LIBRARY_ROOT} ${CUDAToolkit_BIN_DIR}/..)
+  find_path(REGRAFT_NCCL_INCLUDE_DIR nccl.h HINTS ${places} PATH_SUFFIXES include)
+  find_library(REGRAFT_NCCL_LIBRARY NAMES libnccl.so.2 nccl HINTS ${places} PATH_SUFFIXES lib lib64)
+  if(REGRAFT_NCCL_INCLUDE_DIR AND REGRAFT_NCCL_LIBRARY)
+    set(REGRAFT_HAS_NCCL ON)
+  endif()
+endif()
