@@ -1,15 +1,14 @@
-// The collectives of the comm dialect: padding, packing, averaging, and the ordering between lanes.
+// Prepares the transfers of the comm dialect: their buffers, padding, packing and averaging.
 #pragma once
 
 #include <ATen/core/Tensor.h>
 
 #include <cstdint>
-#include <memory>
+#include <functional>
 #include <optional>
 #include <vector>
 
 #include "runtime/spare_buffers.hpp"
-#include "runtime/streams.hpp"
 #include "runtime/transport.hpp"
 
 namespace regraft::runtime {
@@ -18,43 +17,37 @@ using Tensors = std::vector<at::Tensor>;
 /// Of the results. Without one, they have the arguments'.
 using Dtype = std::optional<at::ScalarType>;
 
-/// Each collective returns at once, with tensors that only `wait` may be given. Several arguments,
-/// which must be of one dtype, travel in one packed buffer.
+/// It has its memory, and is yet to be sent.
+struct Transfer {
+  Tensors results = {};
+  /// The buffers that nothing else has.
+  Tensors staging = {};
+  /// None where there is nothing to send. The results are valid after its completion.
+  std::function<Completion()> send = {};
+
+  /// Starts it, and gives what ends it.
+  Completion start() const;
+};
+
+/// Several arguments, which must be of one dtype, travel in one packed buffer.
 class Collectives {
  public:
-  explicit Collectives(Streams& streams) : streams_(streams) {}
-
-  Tensors all_gather(Transport& group, at::TensorList shards, at::IntArrayRef rows,
-                     Dtype dtype = {});
-  Tensors reduce_scatter(Transport& group, at::TensorList wholes, bool mean, Dtype dtype = {});
-  Tensors all_reduce(Transport& group, at::TensorList tensors, bool mean);
-  at::Tensor all_to_all(Transport& group, const at::Tensor& x);
-
-  /// Finishes all results of the collective. Does nothing for a tensor that is already finished.
-  void wait(const at::Tensor& result);
-  void wait_for_all();
+  Transfer all_gather(Transport& group, at::TensorList shards, at::IntArrayRef rows,
+                      Dtype dtype = {});
+  Transfer reduce_scatter(Transport& group, at::TensorList wholes, bool mean, Dtype dtype = {});
+  Transfer all_reduce(Transport& group, at::TensorList tensors, bool mean);
+  Transfer all_to_all(Transport& group, const at::Tensor& x);
+  /// A copy from a GPU lands in pinned memory. Unless it `overlaps`, the host waits for it.
+  static Transfer copy(const at::Tensor& x, c10::Device device, bool overlaps);
 
   SpareBuffers& spares() { return spares_; }
 
  private:
-  struct Pending {
-    Lane lane;
-    Tensors results;
-    /// Held until the wait, so that the allocator cannot hand it out while another lane reads it.
-    at::Tensor input;
-    /// What is left to do once the transport is done.
-    std::function<void()> epilogue = [] {};
-    std::shared_ptr<Completion> finish = std::make_shared<Completion>([] {});
-  };
-
   at::Tensor with_rows(const at::Tensor& like, std::int64_t rows, at::ScalarType dtype);
   /// A matrix whose row i holds part i of each tensor.
   at::Tensor packed(at::TensorList tensors, std::int64_t parts);
-  Tensors start(Pending pending, std::function<Completion()> operation);
 
-  Streams& streams_;
   SpareBuffers spares_;
-  std::vector<Pending> pending_;
 };
 
 }  // namespace regraft::runtime

@@ -38,18 +38,28 @@ std::vector<T> items(const IValue& value) {
   return all;
 }
 
-Stack stacked(const Tensors& results) { return {results.begin(), results.end()}; }
+/// A list's tensors are promised to be copied, and one alone would be sent from where it is.
+Tensors sent_tensors(const IValue& value) {
+  Tensors tensors = items<at::Tensor>(value);
+  if (value.isList() && tensors.size() == 1) tensors[0] = tensors[0].clone();
+  return tensors;
+}
+
+void prepare(Context& c, Stack& s, Transfer transfer) {
+  s.assign(transfer.results.begin(), transfer.results.end());
+  c.prepared = std::move(transfer);
+}
 
 void all_gather(Context& c, Stack& s) {
-  s = stacked(c.collectives.all_gather(group(c, s[4], s[1]), items<at::Tensor>(s[0]),
-                                       items<std::int64_t>(s[2]),
-                                       s[3].toOptional<at::ScalarType>()));
+  prepare(c, s,
+          c.collectives.all_gather(group(c, s[4], s[1]), sent_tensors(s[0]),
+                                   items<std::int64_t>(s[2]), s[3].toOptional<at::ScalarType>()));
 }
 
 void all_gather_once(Context& c, Stack& s) {
   const std::string name = s[1].toStringRef();
   if (const auto kept = c.endpoint.gathered.find(name); kept != c.endpoint.gathered.end()) {
-    s = {kept->second};
+    prepare(c, s, {{kept->second}});
     return;
   }
   s.erase(s.begin() + 1);
@@ -58,19 +68,26 @@ void all_gather_once(Context& c, Stack& s) {
 }
 
 void reduce_scatter(Context& c, Stack& s) {
-  s = stacked(c.collectives.reduce_scatter(group(c, s[4], s[1]), items<at::Tensor>(s[0]),
-                                           is_mean(s[2]), s[3].toOptional<at::ScalarType>()));
+  prepare(c, s,
+          c.collectives.reduce_scatter(group(c, s[4], s[1]), sent_tensors(s[0]), is_mean(s[2]),
+                                       s[3].toOptional<at::ScalarType>()));
 }
 
 void all_reduce(Context& c, Stack& s) {
-  s = stacked(c.collectives.all_reduce(group(c, s[2]), items<at::Tensor>(s[0]), is_mean(s[1])));
+  prepare(c, s, c.collectives.all_reduce(group(c, s[2]), items<at::Tensor>(s[0]), is_mean(s[1])));
 }
 
 void all_to_all(Context& c, Stack& s) {
-  s = {c.collectives.all_to_all(group(c, s[2], s[1]), s[0].toTensor())};
+  prepare(c, s, c.collectives.all_to_all(group(c, s[2], s[1]), s[0].toTensor()));
 }
 
-void wait(Context& c, Stack& s) { c.collectives.wait(s[0].toTensor()); }
+void copy(Context& c, Stack& s) {
+  c.collectives.spares().drop();
+  prepare(c, s, Collectives::copy(s[0].toTensor(), s[1].toDevice(), c.on_gpu_streams));
+}
+
+/// The stream program has waited by now.
+void wait(Context& /*context*/, Stack& /*stack*/) {}
 
 /// A release is its buffer's last use, and the executor drops every value at its last use.
 void release(Context& c, Stack& s) {
@@ -107,6 +124,7 @@ constexpr std::array kEntries = std::to_array<Entry>({
     {"comm.all_reduce", all_reduce},
     {"comm.all_reduce_many", all_reduce},
     {"comm.all_to_all", all_to_all},
+    {"comm.copy", copy},
     {"comm.wait", wait},
     {"comm.release", release},
     {"comm.defer", defer},

@@ -14,16 +14,22 @@ std::int64_t exchange_device(Context& context, std::int64_t index) {
   return before.index();
 }
 
+void enter(Context& c, Stack& s) {
+  if (s[0].toInt() >= 0) ++c.guards;
+  s = {exchange_device(c, s[0].toInt())};
+}
+
+void restore(Context& c, Stack& s) {
+  if (s[0].toInt() >= 0) --c.guards;
+  exchange_device(c, s[0].toInt());
+  s.clear();
+}
+
 }  // namespace
 
 Kernel device_kernel(std::string_view op) {
-  if (op == "device.enter")
-    return [](Context& c, Stack& s) { s = {exchange_device(c, s[0].toInt())}; };
-  if (op != "device.restore") return {};
-  return [](Context& c, Stack& s) {
-    exchange_device(c, s[0].toInt());
-    s.clear();
-  };
+  if (op == "device.enter") return enter;
+  return op == "device.restore" ? restore : Kernel();
 }
 
 }  // namespace regraft::runtime

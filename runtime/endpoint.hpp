@@ -3,8 +3,10 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <cstdint>
 #include <map>
 #include <memory>
+#include <optional>
 #include <string>
 
 #include "runtime/transport.hpp"
@@ -16,6 +18,8 @@ struct Endpoint {
   std::map<std::string, std::shared_ptr<Transport>> groups;
   /// By parameter: what comm.all_gather_once has gathered, and what comm.defer has added up.
   std::map<std::string, at::Tensor> gathered = {}, deferred = {};
+  /// If set, the lanes of a graph that uses no GPU are threads, with this seed.
+  std::optional<std::uint64_t> thread_seed = {};
 };
 
 }  // namespace regraft::runtime

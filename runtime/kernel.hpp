@@ -19,9 +19,15 @@ using Stack = std::vector<c10::IValue>;
 /// The state of one run of one phase.
 struct Context {
   Endpoint& endpoint;
-  Collectives collectives;
+  Collectives collectives{};
+  /// What the last kernel has left to be sent.
+  Transfer prepared{};
+  /// Whether that will be on a stream whose events the host can wait for.
+  bool on_gpu_streams = false;
   /// Set by the first device guard. It returns the caller to its device, after an exception too.
   c10::OptionalDeviceGuard device{};
+  /// How many device guards are open.
+  int guards = 0;
   /// Set while a draw is repeated. After an exception it puts the generator back.
   std::function<void()> resume_draws{};
 };

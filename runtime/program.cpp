@@ -1,93 +1,74 @@
 #include "runtime/program.hpp"
 
+#include <ATen/core/LegacyTypeDispatch.h>
 #include <c10/core/GradMode.h>
-#include <c10/core/impl/LocalDispatchKeySet.h>
 
 #include <algorithm>
-#include <ranges>
 #include <utility>
 
 #include "ir/text.hpp"
+#include "kernels/operators.hpp"
 #include "runtime/literals.hpp"
 #include "runtime/routine.hpp"
+#include "runtime/stream_checker.hpp"
 #include "syntax/diagnostic.hpp"
 #include "syntax/graph_printer.hpp"
 
 namespace regraft::runtime {
 namespace {
 
-/// The values that forward defines and backward uses.
-std::vector<ValueId> saved_values(const Graph& graph) {
-  std::vector<ValueId> saved;
-  const auto late = [&graph](UseId use) { return graph.in_backward(graph.user(use)); };
-  for (const NodeId node : graph.nodes()) {
-    if (node == graph.boundary()) break;
-    for (const ValueId value : graph.results(node)) {
-      if (std::ranges::any_of(graph.uses(value), late)) saved.push_back(value);
-    }
-  }
-  return saved;
+bool uses_gpu(const Graph& graph) {
+  return std::ranges::any_of(graph.nodes(), [&graph](NodeId node) {
+    return std::ranges::any_of(graph.results(node), [&graph](ValueId value) {
+      const auto* tensor = graph.type(value).get<TensorType>();
+      return tensor != nullptr && tensor->device.starts_with("cuda");
+    });
+  });
 }
 
-/// Marks each register dead after the instruction that reads it last, walking backwards.
-void plan_lifetimes(Routine& routine) {
-  std::vector<bool> needed(routine.registers);
-  std::vector<Register> first_seen;
-  const auto note = [&](const auto& self, const Operand& operand) -> void {
-    if (operand.source && !needed[*operand.source]) {
-      needed[*operand.source] = true;
-      first_seen.push_back(*operand.source);
-    }
-    for (const Operand& item : operand.items) self(self, item);
-  };
-  for (const Operand& output : routine.outputs) note(note, output);
-  for (Instruction& instruction : routine.instructions | std::views::reverse) {
-    first_seen.clear();
-    for (const Destination& result : instruction.results) note(note, {result.target});
-    for (const Operand& operand : instruction.operands) note(note, operand);
-    instruction.dead = first_seen;
-  }
-  for (const Destination& input : routine.inputs) {
-    if (!needed[input.target]) routine.unread.push_back(input.target);
-  }
-}
-
-class Lowering {
+class Assembler {
  public:
-  Lowering(const Module& module, const Graph& graph, ProgramOptions options)
-      : module_(module), graph_(graph), options_(options) {}
+  Assembler(const Module& module, const Graph& graph, const ProgramOptions& options)
+      : module_(module),
+        graph_(graph),
+        options_(options),
+        replaced_(options.device && uses_gpu(graph) ? "cuda" : "cpu") {}
 
-  std::shared_ptr<const Routine> lower(bool backward, const std::vector<ValueId>& saved) const {
-    Routine routine;
-    routine.registers = graph_.value_capacity();
-    for (const ValueId value : saved) {
-      if (backward) routine.inputs.push_back(destination(value, false));
+  std::shared_ptr<const Routine> assemble(bool backward) const {
+    StreamProgram lowered = lower_to_streams(graph_, backward);
+    if (const auto hazard = find_hazard(graph_, lowered))
+      throw Error({.message = "the graph is not safe on streams: " + *hazard});
+    if (options_.tamper) options_.tamper(lowered);
+    Routine routine{.registers = graph_.value_capacity(), .steps = std::move(lowered.steps)};
+    routine.instructions.resize(graph_.node_capacity());
+    for (const ValueId value : lowered.inputs) {
+      const bool given = graph_.in_backward(graph_.definition(value)) == backward;
+      routine.inputs.push_back(destination(value, given));
     }
     std::size_t position = 0;
     for (const NodeId node : graph_.nodes()) {
       if (graph_.in_backward(node) == backward) add(routine, node, position);
       ++position;
     }
-    for (const ValueId value : saved) {
+    for (const ValueId value : saved_values(graph_)) {
       if (!backward) routine.outputs.push_back(operand(value));
     }
-    plan_lifetimes(routine);
     return std::make_shared<const Routine>(std::move(routine));
   }
 
  private:
   void add(Routine& routine, NodeId node, std::size_t position) const {
-    switch (graph_.op(node).role) {
-      case Role::param:
-      case Role::input: routine.inputs.push_back(destination(graph_.result(node), true)); break;
-      case Role::output: {
-        const Term values = graph_.argument(node, 0);
-        for (const Term& value : values.as<List>()) routine.outputs.push_back(operand(value));
-        break;
-      }
-      case Role::grad: routine.outputs.push_back(operand(graph_.argument(node, 1))); break;
-      case Role::boundary: break;
-      default: routine.instructions.push_back(instruction(node, position));
+    const Role role = graph_.op(node).role;
+    if (role == Role::output) {
+      const Term values = graph_.argument(node, 0);
+      for (const Term& value : values.as<List>()) routine.outputs.push_back(operand(value));
+    } else if (role == Role::grad) {
+      routine.outputs.push_back(operand(graph_.argument(node, 1)));
+    } else if (role == Role::call || role == Role::constant) {
+      Instruction& made = routine.instructions[node.index] = instruction(node, position);
+      if (transfer_lane(graph_.op(node))) made.transfer = routine.transfers++;
+      if (made.device && std::ranges::count(routine.devices, *made.device) == 0)
+        routine.devices.push_back(*made.device);
     }
   }
 
@@ -96,13 +77,17 @@ class Lowering {
     Instruction made{.kernel = kernel(node),
                      .variadic = op.variadic(),
                      .keeps_spares = op.name.starts_with("comm.") || op.traits.view,
-                     .waits = op.traits.waits,
                      .collective = op.traits.collective,
+                     .device = gpu_of(node),
                      .position = position,
                      .text = print(graph_, node)};
-    for (const Term& argument : graph_.arguments(node)) {
-      if (op.role == Role::call && !argument.is<GraphName>())
-        made.operands.push_back(operand(argument));
+    for (std::size_t i = 0; op.role == Role::call && i < op.parameters.size(); ++i) {
+      const Term argument = graph_.argument(node, i);
+      // A call that makes a tensor from nothing, and names no device, makes it on the CPU.
+      const bool unplaced = op.parameters[i].kind.base.name == "Device" && argument.is<None>() &&
+                            graph_.operands(node).empty();
+      if (!argument.is<GraphName>())
+        made.operands.push_back(operand(unplaced && moves("cpu") ? Word{"cpu"} : argument));
     }
     for (const ValueId value : graph_.results(node)) {
       made.results.push_back(destination(value, options_.check_results));
@@ -110,11 +95,34 @@ class Lowering {
     return made;
   }
 
+  std::optional<c10::Device> gpu_of(NodeId node) const {
+    std::vector<ValueId> values;
+    for (const UseId use : graph_.operands(node)) values.push_back(graph_.value(use));
+    for (const ValueId value : graph_.results(node)) values.push_back(value);
+    for (const ValueId value : values) {
+      const Term own = type(value);
+      const auto* tensor = own.get<TensorType>();
+      if (tensor != nullptr && tensor->device.starts_with("cuda")) return c10::Device(tensor->device);
+    }
+    return std::nullopt;
+  }
+
+  bool moves(std::string_view device) const {
+    return options_.device && device.starts_with(replaced_);
+  }
+
+  Term type(ValueId value) const {
+    const auto* tensor = graph_.type(value).get<TensorType>();
+    if (tensor == nullptr || !moves(tensor->device)) return graph_.type(value);
+    TensorType moved = *tensor;
+    moved.device = options_.device->str();
+    return moved;
+  }
+
   Kernel kernel(NodeId node) const {
     const Operator& op = graph_.op(node);
     if (op.role == Role::constant) return constant(node);
     if (op.name == "control.cond") return conditional(node);
-    if (op.name == "autograd.set_enabled") return [](Context& /*context*/, Stack& s) { s.clear(); };
     for (const auto find : {comm_kernel, device_kernel, random_kernel, sym_kernel}) {
       if (Kernel found = find(op.name)) return found;
     }
@@ -128,7 +136,7 @@ class Lowering {
 
   /// Each run gets a copy, which the graph or its caller may then write.
   Kernel constant(NodeId node) const {
-    return [value = make_constant(graph_.argument(node, 0), graph_.type(graph_.result(node)))](
+    return [value = make_constant(graph_.argument(node, 0), type(graph_.result(node)))](
                Context& /*context*/, Stack& stack) {
       stack = {value.isTensor() ? copy_with_strides(value.toTensor(), value.toTensor().strides())
                                 : value};
@@ -138,12 +146,13 @@ class Lowering {
   Kernel conditional(NodeId node) const {
     const auto branch = [&](std::size_t argument) {
       const Graph& body = *module_.find_graph(graph_.argument(node, argument).as<GraphName>().name);
-      return Lowering(module_, body, options_).lower(false, {});
+      return Assembler(module_, body, options_).assemble(false);
     };
     return [when_true = branch(1), when_false = branch(2)](Context& context, Stack& stack) {
       const bool chosen =
           stack[0].isTensor() ? stack[0].toTensor().is_nonzero() : stack[0].toScalar().toBool();
-      stack = (chosen ? when_true : when_false)->run(context, stack[1].toListRef().vec());
+      const Routine& body = chosen ? *when_true : *when_false;
+      stack = body.run(context, *inline_streams(), stack[1].toListRef().vec());
     };
   }
 
@@ -153,8 +162,11 @@ class Lowering {
 
   Operand operand(const Term& argument) const {
     if (const auto* value = argument.get<ValueId>())
-      return {.source = value->index, .type = graph_.type(*value)};
-    if (!holds_values(argument)) return {.constant = to_ivalue(argument)};
+      return {.source = value->index, .type = type(*value)};
+    if (!holds_values(argument)) {
+      const c10::IValue constant = to_ivalue(argument);
+      return {.constant = constant.isDevice() && moves(constant.toDevice().str()) ? *options_.device : constant};
+    }
     Operand list;
     for (const Term& item : argument.as<List>()) list.items.push_back(operand(item));
     return list;
@@ -162,51 +174,49 @@ class Lowering {
 
   const Module& module_;
   const Graph& graph_;
-  ProgramOptions options_;
+  const ProgramOptions& options_;
+  /// The kind of device that the options' own stands for.
+  std::string_view replaced_;
 };
 
-/// A message that was left under way would be taken for one of the next step.
-void abandon(Context& context) try {
-  if (context.resume_draws) context.resume_draws();
-  context.endpoint.gathered.clear();
-  context.collectives.wait_for_all();
-} catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the first error is the cause
+/// Our streams are those of one GPU. A graph that uses several stays on the current stream of each.
+std::unique_ptr<Streams> streams_for(const Routine& routine, const Endpoint& endpoint) {
+  if (routine.devices.size() == 1) return cuda_streams(routine.devices[0]);
+  if (routine.devices.empty() && endpoint.thread_seed) return thread_streams(*endpoint.thread_seed);
+  return inline_streams();
 }
 
-Stack run(const Routine& routine, Stack inputs, Endpoint& endpoint, Streams& streams,
-          NodeTimer* timer) {
-  // The graph already holds its backward and its casts.
-  const c10::AutoGradMode no_autograd(false);
+Stack run(const Routine& routine, Stack inputs, Endpoint& endpoint, NodeTimer* timer) {
+  // The graph already holds its backward and its casts, and some gradients are written in Python.
+  const c10::AutoGradMode no_gradients(false);
+  const at::AutoDispatchBelowAutograd no_autograd;
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
-  Context context{endpoint, Collectives(streams)};
+  Context context{endpoint};
   try {
-    Stack outputs = routine.run(context, std::move(inputs), timer);
-    context.collectives.wait_for_all();  // for what forward started on behalf of backward
-    return outputs;
+    return routine.run(context, *streams_for(routine, endpoint), std::move(inputs), timer);
   } catch (...) {
-    abandon(context);
+    if (context.resume_draws) context.resume_draws();
+    endpoint.gathered.clear();
     throw;
   }
 }
 
 }  // namespace
 
-Program::Program(const Module& module, const Graph& graph, ProgramOptions options) {
-  const Lowering lowering(module, graph, options);
-  const std::vector<ValueId> saved = saved_values(graph);
-  forward_ = lowering.lower(false, saved);
-  backward_ = lowering.lower(true, saved);
-  for (const ValueId value : saved) saved_.emplace_back(graph.name(value));
+Program::Program(const Module& module, const Graph& graph, const ProgramOptions& options) {
+  kernels::register_operators();
+  const Assembler assembler(module, graph, options);
+  forward_ = assembler.assemble(false);
+  backward_ = assembler.assemble(true);
+  for (const ValueId value : saved_values(graph)) saved_.emplace_back(graph.name(value));
 }
 
-Program::Values Program::forward(Values inputs, Endpoint& endpoint, Streams& streams,
-                                 NodeTimer* timer) const {
-  return run(*forward_, std::move(inputs), endpoint, streams, timer);
+Program::Values Program::forward(Values inputs, Endpoint& endpoint, NodeTimer* timer) const {
+  return run(*forward_, std::move(inputs), endpoint, timer);
 }
 
-Program::Values Program::backward(Values inputs, Endpoint& endpoint, Streams& streams,
-                                  NodeTimer* timer) const {
-  return run(*backward_, std::move(inputs), endpoint, streams, timer);
+Program::Values Program::backward(Values inputs, Endpoint& endpoint, NodeTimer* timer) const {
+  return run(*backward_, std::move(inputs), endpoint, timer);
 }
 
 }  // namespace regraft::runtime

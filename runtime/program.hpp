@@ -3,15 +3,16 @@
 
 #include <ATen/core/ivalue.h>
 
-#include <cstddef>
+#include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "ir/module.hpp"
 #include "runtime/endpoint.hpp"
 #include "runtime/node_timer.hpp"
-#include "runtime/streams.hpp"
+#include "runtime/stream_program.hpp"
 
 namespace regraft::runtime {
 
@@ -20,6 +21,10 @@ struct Routine;
 struct ProgramOptions {
   /// Checks every result against its declared type, not only the inputs.
   bool check_results = false;
+  /// Stands for the graph's GPUs, or for the CPU in a graph that has none.
+  std::optional<c10::Device> device = {};
+  /// For tests: changes each stream program after it has been checked.
+  std::function<void(StreamProgram&)> tamper = {};
 };
 
 /// Immutable, so several threads and several steps in flight can share one.
@@ -28,17 +33,15 @@ class Program {
   using Values = std::vector<c10::IValue>;
 
   /// Resolves every operator. Throws an `Error` if one has no kernel.
-  Program(const Module& module, const Graph& graph, ProgramOptions options = {});
+  Program(const Module& module, const Graph& graph, const ProgramOptions& options = {});
 
   /// Takes the parameters and the inputs of forward in the graph's order. Gives the outputs, and
   /// then the values that backward needs.
-  Values forward(Values inputs, Endpoint& endpoint, Streams& streams,
-                 NodeTimer* timer = nullptr) const;
+  Values forward(Values inputs, Endpoint& endpoint, NodeTimer* timer = nullptr) const;
 
   /// Takes those saved values and then the inputs of backward. Gives the gradients in the order of
   /// the `grad` lines. Pass the only reference to a value, and it is freed at its last use.
-  Values backward(Values inputs, Endpoint& endpoint, Streams& streams,
-                  NodeTimer* timer = nullptr) const;
+  Values backward(Values inputs, Endpoint& endpoint, NodeTimer* timer = nullptr) const;
 
   /// The names of the saved values.
   const std::vector<std::string>& saved() const { return saved_; }

@@ -3,7 +3,9 @@
 #include <ATen/core/jit_type.h>
 #include <ATen/record_function.h>
 
-#include <span>
+#include <atomic>
+#include <cstring>
+#include <mutex>
 #include <utility>
 
 #include "ir/text.hpp"
@@ -52,6 +54,7 @@ void store(Stack& values, const std::vector<Destination>& destinations, Stack& r
 
 void execute(const Instruction& instruction, Context& context, Stack& stack) try {
   RECORD_USER_SCOPE(instruction.text.c_str());
+  const c10::OptionalDeviceGuard current(context.guards > 0 ? std::nullopt : instruction.device);
   instruction.kernel(context, stack);
 } catch (c10::Error& error) {
   error.add_context("while running " + instruction.text);
@@ -60,56 +63,150 @@ void execute(const Instruction& instruction, Context& context, Stack& stack) try
   throw Error({.message = concat(error.what(), " while running ", instruction.text)});
 }
 
-void step(const Instruction& instruction, Context& context, Stack& stack, Stack& registers) {
-  if (!instruction.keeps_spares) context.collectives.spares().drop();
-  for (const Operand& operand : instruction.operands) stack.push_back(load(operand, registers));
-  execute(instruction, context, stack);
-  if (instruction.variadic) flatten(stack);
-  store(stack, instruction.results, registers, instruction.text);
-  for (const Register finished : instruction.dead) registers[finished] = {};
-}
-
 void fill_with_zeros(const Operand& operand, Stack& registers) {
   if (operand.source && registers[*operand.source].isNone())
     registers[*operand.source] = make_zeros(operand.type);
   for (const Operand& item : operand.items) fill_with_zeros(item, registers);
 }
 
-/// Zeros stand in for what was not computed. The ranks are told of the failure afterwards.
-void serve_peers(std::span<const Instruction> remaining, Context& context, Stack& registers) try {
-  for (const Instruction& instruction : remaining) {
-    if (instruction.collective) {
-      Stack stack;
-      for (const Operand& operand : instruction.operands) fill_with_zeros(operand, registers);
-      step(instruction, context, stack, registers);
-      context.collectives.wait_for_all();
-    }
-    for (const Register finished : instruction.dead) registers[finished] = {};
-  }
-} catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the first error is the cause
+/// Bytes that are all ones are a NaN in every format.
+void poison(const at::Tensor& tensor) {
+  if (tensor.defined() && tensor.is_cpu() && tensor.has_storage() && tensor.storage().nbytes() > 0)
+    std::memset(tensor.storage().mutable_data(), 0xff, tensor.storage().nbytes());
 }
+
+/// One run. The host hands out tasks, which may run later and on other threads. Only those of the
+/// compute lane touch the registers and the context.
+class Run {
+ public:
+  Run(const Routine& routine, Context& context, Streams& streams, Stack arguments)
+      : routine_(routine),
+        context_(context),
+        streams_(streams),
+        registers_(routine.registers),
+        transfers_(routine.transfers) {
+    store(arguments, routine.inputs, registers_, "the call");
+  }
+  ~Run() { streams_.finish(); }
+
+  void hand_out(const StreamStep& step) {
+    switch (step.kind) {
+      case StreamStep::Kind::run:
+        return streams_.launch(step.lane, instruction(step).text.c_str(),
+                               [this, &step] { run(instruction(step)); });
+      case StreamStep::Kind::send: return send(step.lane, instruction(step));
+      case StreamStep::Kind::record: return streams_.record(step.lane);
+      case StreamStep::Kind::wait: return streams_.wait(step.lane, step.event);
+      case StreamStep::Kind::block: return streams_.block(step.event);
+      case StreamStep::Kind::retire:
+        return streams_.launch(step.lane, nullptr, [this, &step] { retire(instruction(step)); });
+      case StreamStep::Kind::drop:
+      case StreamStep::Kind::free:
+        return streams_.launch(step.lane, nullptr, [this, &step] { let_go(step); });
+    }
+  }
+
+  Stack outputs() {
+    streams_.finish();
+    if (failure_) std::rethrow_exception(failure_);
+    Stack all;
+    for (const Operand& output : routine_.outputs) all.push_back(load(output, registers_));
+    return all;
+  }
+
+ private:
+  const Instruction& instruction(const StreamStep& step) const {
+    return routine_.instructions[step.node.index];
+  }
+
+  /// After a failure, zeros stand in for what was not computed. The ranks are told afterwards.
+  void run(const Instruction& instruction) {
+    if (cut_off_ || (failed_ && !instruction.collective)) return;
+    attempt(instruction.collective, [&] {
+      if (!instruction.keeps_spares) context_.collectives.spares().drop();
+      context_.on_gpu_streams = streams_.on_gpu();
+      stack_.clear();
+      for (const Operand& operand : instruction.operands) {
+        if (failed_) fill_with_zeros(operand, registers_);
+        stack_.push_back(load(operand, registers_));
+      }
+      execute(instruction, context_, stack_);
+      if (instruction.variadic) flatten(stack_);
+      store(stack_, instruction.results, registers_, instruction.text);
+      if (!instruction.transfer) return;
+      const std::scoped_lock alone(mutex_);
+      transfers_[*instruction.transfer] = std::exchange(context_.prepared, {});
+    });
+  }
+
+  /// One that has started must end whatever fails, or it would be taken for one of the next step.
+  void send(Lane lane, const Instruction& instruction) {
+    const auto end = std::make_shared<Completion>();
+    streams_.launch(lane, instruction.text.c_str(), [this, &instruction, end] {
+      attempt(true, [&] {
+        std::unique_lock alone(mutex_);
+        const std::optional<Transfer> transfer = transfers_[*instruction.transfer];
+        alone.unlock();
+        if (cut_off_ || (failed_ && !transfer)) return;
+        TORCH_CHECK(transfer, "a stream came too early to ", instruction.text);
+        *end = transfer->start();
+      });
+    });
+    streams_.complete(lane, instruction.text.c_str(), [this, end] {
+      if (*end) attempt(true, std::exchange(*end, nullptr));
+    });
+  }
+
+  void retire(const Instruction& instruction) {
+    std::unique_lock alone(mutex_);
+    const auto transfer = std::exchange(transfers_[*instruction.transfer], std::nullopt);
+    alone.unlock();
+    if (!transfer) return;
+    for (const at::Tensor& buffer : transfer->staging) {
+      if (streams_.poisons()) poison(buffer);
+      context_.collectives.spares().offer(buffer);
+    }
+  }
+
+  void let_go(const StreamStep& step) {
+    const c10::IValue value = std::exchange(registers_[step.value.index], {});
+    if (step.kind != StreamStep::Kind::free || !value.isTensor()) return;
+    if (streams_.poisons()) poison(value.toTensor());
+    if (step.node && instruction(step).keeps_spares && value.toTensor().defined())
+      context_.collectives.spares().offer(value.toTensor());
+  }
+
+  /// The first error is the cause. Once the transport has failed, another message would only wait.
+  void attempt(bool communicates, const auto& work) try {
+    work();
+  } catch (...) {
+    const std::scoped_lock alone(mutex_);
+    if (!failure_) failure_ = std::current_exception();
+    failed_ = true;
+    if (communicates) cut_off_ = true;
+  }
+
+  const Routine& routine_;
+  Context& context_;
+  Streams& streams_;
+  Stack registers_, stack_;
+  std::mutex mutex_;
+  std::vector<std::optional<Transfer>> transfers_;
+  std::exception_ptr failure_;
+  std::atomic<bool> failed_ = false, cut_off_ = false;
+};
 
 }  // namespace
 
-Stack Routine::run(Context& context, Stack arguments, NodeTimer* timer) const {
-  Stack file(registers);
-  store(arguments, inputs, file, "the call");
-  for (const Register unused : unread) file[unused] = {};
-  Stack stack;
-  for (auto next = instructions.begin(); next != instructions.end(); ++next) {
-    try {
-      if (timer != nullptr) timer->start(next->waits);
-      step(*next, context, stack, file);
-      if (timer != nullptr) timer->stop(next->position);
-    } catch (...) {
-      // If the transport itself failed, another message would only wait again.
-      if (!next->collective && !next->waits)
-        serve_peers({next + 1, instructions.end()}, context, file);
-      throw;
-    }
+Stack Routine::run(Context& context, Streams& streams, Stack arguments, NodeTimer* timer) const {
+  Run run(*this, context, streams, std::move(arguments));
+  for (const StreamStep& step : steps) {
+    const bool timed = timer != nullptr && step.node;
+    if (timed) timer->start(step.kind == StreamStep::Kind::wait || step.kind == StreamStep::Kind::block);
+    run.hand_out(step);
+    if (timed) timer->stop(instructions[step.node.index].position);
   }
-  for (const Operand& output : outputs) stack.push_back(load(output, file));
-  return stack;
+  return run.outputs();
 }
 
 }  // namespace regraft::runtime

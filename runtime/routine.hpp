@@ -1,4 +1,4 @@
-// One phase of a graph as a list of instructions over registers, one register for each value.
+// A stream program, ready to run: its nodes as instructions over registers, one for each value.
 #pragma once
 
 #include <cstddef>
@@ -9,6 +9,8 @@
 #include "ir/term.hpp"
 #include "runtime/kernel.hpp"
 #include "runtime/node_timer.hpp"
+#include "runtime/stream_program.hpp"
+#include "runtime/streams.hpp"
 
 namespace regraft::runtime {
 
@@ -36,29 +38,32 @@ struct Instruction {
   std::vector<Destination> results = {};
   /// Lists among the kernel's results stand for their items.
   bool variadic = false;
-  /// The registers that nothing reads afterwards.
-  std::vector<Register> dead = {};
   /// It allocates only through the spare buffers, if at all, so they may outlast it.
   bool keeps_spares = false;
-  bool waits = false;
   bool collective = false;
+  /// The number of the transfer that it prepares.
+  std::optional<std::size_t> transfer = {};
+  /// The GPU of its tensors, which is current while it runs unless a device guard names another.
+  std::optional<c10::Device> device = {};
   /// The node's number in its graph's order.
   std::size_t position = 0;
-  /// The node's line, for errors and for PyTorch's profiler.
+  /// The node's line, for errors and for profilers.
   std::string text = {};
 };
 
 struct Routine {
-  std::size_t registers = 0;
+  std::size_t registers = 0, transfers = 0;
   std::vector<Destination> inputs;
-  /// The inputs that nothing reads.
-  std::vector<Register> unread;
+  std::vector<StreamStep> steps;
+  /// By node.
   std::vector<Instruction> instructions;
   std::vector<Operand> outputs;
+  /// The GPUs that its instructions use.
+  std::vector<c10::Device> devices;
 
   /// With a timer, it measures each instruction. After an exception it still runs the remaining
   /// collectives, so that no other rank waits for this one for ever.
-  Stack run(Context& context, Stack arguments, NodeTimer* timer = nullptr) const;
+  Stack run(Context& context, Streams& streams, Stack arguments, NodeTimer* timer = nullptr) const;
 };
 
 }  // namespace regraft::runtime

@@ -16,7 +16,9 @@ namespace regraft::runtime {
 class SpareBuffers {
  public:
   void offer(const at::Tensor& finished) {
-    if (finished.is_cpu()) spares_.push_back(finished.storage());
+    if (!finished.is_cpu() || !finished.has_storage()) return;
+    const auto same = [&](const c10::Storage& s) { return s.is_alias_of(finished.storage()); };
+    if (std::ranges::none_of(spares_, same)) spares_.push_back(finished.storage());
   }
   void drop() { spares_.clear(); }
 

@@ -1,42 +1,52 @@
-// Where work runs, and in what order.
-//
-// A lane is a queue of work that runs in order, and lanes run independently unless an event ties
-// them. The executor states every dependency between lanes, whatever the implementation needs.
+// Where the lanes of a stream program run. One object serves one run of one program.
 #pragma once
+
+#include <c10/core/Device.h>
 
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <memory>
+
+#include "runtime/lanes.hpp"
 
 namespace regraft::runtime {
 
-/// `compute` is the caller's own stream, on which operators run directly.
-enum class Lane : std::uint8_t { compute, gather, reduce };
-
-/// A point on a lane. It means something only to the `Streams` that recorded it.
-struct Event {
-  std::size_t index = 0;
-};
+/// It must not throw.
+using Task = std::function<void()>;
 
 class Streams {
  public:
   virtual ~Streams() = default;
 
-  /// Runs the task after all that was launched on the lane before. The task owns what it touches.
-  virtual void launch(Lane lane, std::function<void()> task) = 0;
-  /// Marks all that was launched on the lane so far.
-  virtual Event record(Lane lane) = 0;
+  /// Runs the task after all that the lane was given before. `label` is for a profiler. Tasks of
+  /// the gather and reduce lanes start in the order of these calls, as ranks must agree on that.
+  virtual void launch(Lane lane, const char* label, Task task) = 0;
+  /// The same for a task that blocks until a transfer ends. It may be put off until a wait needs it.
+  virtual void complete(Lane lane, const char* label, Task task) {
+    launch(lane, label, std::move(task));
+  }
+  /// Marks all that the lane was given so far. Events are numbered from 0 as they are recorded.
+  virtual void record(Lane lane) = 0;
   /// Holds back the lane's later work until the event is reached.
-  virtual void wait(Lane lane, Event event) = 0;
+  virtual void wait(Lane lane, std::size_t event) = 0;
+  /// Returns when the event is reached.
+  virtual void block(std::size_t event) = 0;
+  /// Returns when no task is left to call. A device may still be at work.
+  virtual void finish() {}
+  virtual bool on_gpu() const { return false; }
+  /// Whether freed buffers should be filled with NaN.
+  virtual bool poisons() const { return false; }
 };
 
-/// Runs every task at once on the calling thread, which satisfies every event. Collectives still
-/// overlap with compute, because a task only starts them on the process group's own threads.
-class InlineStreams final : public Streams {
- public:
-  void launch(Lane /*lane*/, std::function<void()> task) override { task(); }
-  Event record(Lane /*lane*/) override { return {}; }
-  void wait(Lane /*lane*/, Event /*event*/) override {}
-};
+/// All on the calling thread. Collectives still overlap with compute, on the transport's threads.
+std::unique_ptr<Streams> inline_streams();
+
+/// The compute lane is the caller's current stream of the GPU, and the others are streams of ours.
+std::unique_ptr<Streams> cuda_streams(c10::Device device);
+
+/// A CPU thread for each lane. With a seed other than 0 it holds lanes back and poisons, so that a
+/// missing event shows.
+std::unique_ptr<Streams> thread_streams(std::uint64_t seed);
 
 }  // namespace regraft::runtime

@@ -1,22 +1,43 @@
-find_package(Catch2 3 REQUIRED)
 add_compile_options(-O1)
 
 regraft_library(support support regraft_workbench)
 
 function(regraft_test name)
-  file(GLOB sources CONFIGURE_DEPENDS ${name}/*.cpp)
-  add_executable(${name}_tests ${sources})
-  set_target_properties(${name}_tests PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
-  target_link_libraries(${name}_tests PRIVATE regraft_support Catch2::Catch2WithMain ${ARGN})
   add_test(NAME ${name} COMMAND ${name}_tests)
-  set_tests_properties(${name} PROPERTIES ENVIRONMENT REGRAFT_RULES=${PROJECT_SOURCE_DIR}/rules)
+  set_target_properties(${name}_tests PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
+  target_link_libraries(${name}_tests PRIVATE regraft_support ${ARGN})
+  set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 77
+    ENVIRONMENT "REGRAFT_RULES=${PROJECT_SOURCE_DIR}/rules;NCCL_SOCKET_IFNAME=lo")
 endfunction()
 
-regraft_test(engine)
+function(regraft_catch_test name)
+  file(GLOB sources CONFIGURE_DEPENDS ${name}/*_test.cpp)
+  add_executable(${name}_tests ${sources})
+  regraft_test(${name} Catch2::Catch2WithMain ${ARGN})
+endfunction()
+
+if(REGRAFT_HAS_NCCL)
+  add_executable(gpu_tests nccl/linked.cpp)
+  regraft_test(gpu regraft_nccl ${REGRAFT_NCCL_LIBRARY})
+  # PyTorch's CUDA library only registers itself, so the linker would leave it out.
+  if(REGRAFT_TORCH_CUDA_LIBRARY)
+    target_link_libraries(gpu_tests PRIVATE -Wl,--no-as-needed ${REGRAFT_TORCH_CUDA_LIBRARY})
+  endif()
+endif()
+if(REGRAFT_TESTS STREQUAL gpu)
+  return()
+endif()
+
+find_package(Catch2 3 REQUIRED)
+regraft_catch_test(engine)
 if(REGRAFT_RUNTIME)
-  regraft_test(runtime regraft_runtime)
+  regraft_catch_test(runtime regraft_runtime)
   add_library(devices_double MODULE doubles/devices.cpp)
   target_link_libraries(devices_double PRIVATE regraft_libtorch)
+endif()
+if(REGRAFT_HAS_NCCL)
+  regraft_catch_test(nccl regraft_nccl)
+  target_sources(nccl_tests PRIVATE doubles/nccl.cpp)
 endif()
 
 # Every build compiles the fuzz targets, but only the sanitized one has libFuzzer to link them with.

@@ -6,8 +6,10 @@
 #include <torch/csrc/utils/pybind.h>
 
 #include "binding.hpp"
+#include "kernels/operators.hpp"
 #include "runtime/collectives.hpp"
 #include "runtime/kernel.hpp"
+#include "runtime/nccl/transport.hpp"
 #include "runtime/program.hpp"
 
 namespace regraft::python {
@@ -60,24 +62,21 @@ py::list run_phase(const Program& program, const py::list& arguments, Endpoint& 
   Program::Values inputs;
   for (const py::handle argument : arguments) inputs.push_back(from_python(argument));
   arguments.attr("clear")();
-  const Program::Values outputs = released([&] {
-    runtime::InlineStreams streams;
-    return (program.*Phase)(std::move(inputs), endpoint, streams, timer);
-  });
+  const Program::Values outputs =
+      released([&] { return (program.*Phase)(std::move(inputs), endpoint, timer); });
   py::list results;
   for (const c10::IValue& output : outputs) results.append(to_python(output));
   return results;
 }
 
 /// One collective from start to finish, for code that is not compiled.
-at::Tensor run_collective(const auto& start) {
+at::Tensor run_collective(const auto& prepare) {
   return released([&] {
     const c10::AutoGradMode no_autograd(false);
-    runtime::InlineStreams streams;
-    Collectives collectives(streams);
-    const runtime::Tensors results = start(collectives);
-    collectives.wait_for_all();
-    return results[0];
+    Collectives collectives;
+    const runtime::Transfer transfer = prepare(collectives);
+    transfer.start()();
+    return transfer.results[0];
   });
 }
 
@@ -101,7 +100,7 @@ at::Tensor all_reduce(Endpoint& self, const at::Tensor& x, bool mean, const std:
 /// Runs the comm dialect's operators one at a time, for a graph that another compiler executes.
 class Session {
  public:
-  explicit Session(Endpoint& endpoint) : context_{endpoint, Collectives(streams_)} {}
+  explicit Session(Endpoint& endpoint) : context_{endpoint} {}
 
   py::list call(const std::string& op, const py::list& arguments) {
     const runtime::Kernel kernel = runtime::comm_kernel(op);
@@ -110,36 +109,81 @@ class Session {
     for (const py::handle argument : arguments) stack.push_back(from_python(argument));
     released([&] {
       kernel(context_, stack);
-      context_.collectives.spares().drop();
+      const runtime::Transfer transfer = std::exchange(context_.prepared, {});
+      if (transfer.send) under_way_.emplace_back(transfer.start(), transfer);
     });
     py::list results;
     for (const c10::IValue& result : stack) results.append(to_python(result));
     return results;
   }
 
+  /// Ends the transfer that gives this tensor.
+  void wait(const at::Tensor& result) {
+    const auto gives_it = [&result](const auto& entry) {
+      return std::ranges::any_of(entry.second.results, [&](auto& r) { return r.is_same(result); });
+    };
+    const auto found = std::ranges::find_if(under_way_, gives_it);
+    if (found == under_way_.end()) return;
+    const auto entry = std::move(*found);
+    under_way_.erase(found);
+    released(entry.first);
+  }
+
   void finish() {
-    released([&] { context_.collectives.wait_for_all(); });
+    for (const auto& entry : std::exchange(under_way_, {})) released(entry.first);
   }
 
  private:
-  runtime::InlineStreams streams_;
   runtime::Context context_;
+  std::vector<std::pair<runtime::Completion, runtime::Transfer>> under_way_;
 };
 
 /// From the names of process groups. An empty name, or no group at all, is this process alone.
-Endpoint make_endpoint(std::map<std::string, std::string> names) {
+Endpoint make_endpoint(std::map<std::string, std::string> names,
+                       std::optional<std::uint64_t> thread_seed) {
   names.try_emplace("all");
-  Endpoint made;
+  Endpoint made{.thread_seed = thread_seed};
   for (const auto& [role, name] : names)
     made.groups[role] = name.empty() ? runtime::local_transport() : runtime::c10d_transport(name);
   return made;
 }
 
-Program make_program(const Module& module, const std::string& name, bool check_results) {
+const Graph& graph_of(const Module& module, const std::string& name) {
   const Graph* graph = module.find_graph(name);
   if (graph == nullptr) throw Error({.message = "there is no graph '" + name + "'"});
-  return released([&] { return Program(module, *graph, {check_results}); });
+  return *graph;
 }
+
+Program make_program(const Module& module, const std::string& name, bool check_results,
+                     const std::optional<std::string>& device) {
+  return released([&] {
+    runtime::ProgramOptions options{check_results};
+    if (device) options.device.emplace(*device);
+    return Program(module, graph_of(module, name), options);
+  });
+}
+
+std::string stream_text(const Module& module, const std::string& name) {
+  const Graph& graph = graph_of(module, name);
+  const auto text = [&](bool backward) {
+    return to_string(graph, runtime::lower_to_streams(graph, backward));
+  };
+  return text(false) + (graph.boundary() ? text(true) : "");
+}
+
+#ifdef REGRAFT_NCCL
+/// Each group is its id, its size and this process's rank.
+Endpoint nccl_endpoint(const std::map<std::string, std::tuple<std::string, int, int>>& given,
+                       const std::string& device, std::int64_t milliseconds) {
+  std::map<std::string, runtime::NcclGroup> groups;
+  for (const auto& [role, group] : given)
+    groups[role] = std::make_from_tuple<runtime::NcclGroup>(group);
+  return released([&] {
+    return Endpoint{runtime::nccl_transports(groups, c10::Device(device),
+                                             std::chrono::milliseconds(milliseconds))};
+  });
+}
+#endif
 
 }  // namespace
 }  // namespace regraft::python
@@ -148,10 +192,17 @@ PYBIND11_MODULE(_runtime, module) {
   using namespace regraft::python;
   py::module_::import("regraft._engine");
   translate_errors();
+  regraft::kernels::register_operators();
+  module.def("stream_text", stream_text);
+#ifdef REGRAFT_NCCL
+  module.def("nccl_unique_id", [] { return py::bytes(regraft::runtime::nccl_unique_id()); });
+  module.def("nccl_endpoint", nccl_endpoint);
+#endif
 
   const auto group = py::arg("group") = "all";
   py::class_<Endpoint>(module, "Endpoint")
-      .def(py::init(&make_endpoint))
+      .def(py::init(&make_endpoint), py::arg("groups"), py::arg("thread_seed") = py::none())
+      .def("sibling", [](const Endpoint& self) { return Endpoint{self.groups, {}, {}, self.thread_seed}; })
       .def("all_gather", all_gather, py::arg("shard"), py::arg("rows"), group)
       .def("reduce_scatter", reduce_scatter, py::arg("whole"), py::arg("mean"), group)
       .def("all_reduce", all_reduce, py::arg("x"), py::arg("mean"), group)
@@ -162,13 +213,14 @@ PYBIND11_MODULE(_runtime, module) {
   py::class_<Session>(module, "Session")
       .def(py::init<Endpoint&>(), py::keep_alive<1, 2>())
       .def("call", &Session::call)
+      .def("wait", &Session::wait)
       .def("finish", &Session::finish);
   py::class_<NodeTimer>(module, "NodeTimer")
       .def(py::init([](const std::string& device) { return NodeTimer(c10::Device(device)); }))
       .def("seconds", &NodeTimer::seconds);
   const auto timer = py::arg("timer") = nullptr;
   py::class_<Program>(module, "Program")
-      .def(py::init(&make_program))
+      .def(py::init(&make_program), py::arg("module"), py::arg("graph"), py::arg("check_results"), py::arg("device") = py::none())
       .def("forward", run_phase<&Program::forward>, py::arg("inputs"), py::arg("endpoint"), timer)
       .def("backward", run_phase<&Program::backward>, py::arg("inputs"), py::arg("endpoint"), timer)
       .def("saved", &Program::saved);

@@ -1,93 +1,10 @@
-#include "runtime/program.hpp"
-
-#include <ATen/core/Tensor.h>
-#include <ATen/ops/arange.h>
 #include <ATen/ops/ones.h>
 #include <torch/library.h>
 
-#undef CHECK  // LibTorch's
-#include "ir/text.hpp"
-#include "support/catch.hpp"
-#include "support/fixtures.hpp"
+#include "running.hpp"
 
 namespace regraft::testing {
 namespace {
-
-using namespace runtime;
-using Log = std::vector<std::string>;
-
-/// A double for two ranks that hold equal data. An output is written only on completion, so that
-/// reading it early shows.
-class MirrorTransport final : public Transport {
- public:
-  explicit MirrorTransport(Log& log) : log_(log) {}
-  int size() const override { return 2; }
-  int rank() const override { return 1; }
-  Completion all_gather(const at::Tensor& out, const at::Tensor& in) override {
-    return later(out, in.flatten().repeat(2).view_as(out));
-  }
-  Completion reduce_scatter(const at::Tensor& out, const at::Tensor& in, int divisor) override {
-    return later(out, in.flatten().chunk(2)[1].mul(2).div(divisor).view_as(out));
-  }
-  Completion all_reduce(const at::Tensor& in_place) override {
-    return later(in_place, in_place.mul(2));
-  }
-  Completion all_to_all(const at::Tensor& out, const at::Tensor& in) override {
-    return later(out, in.clone());
-  }
-
- private:
-  Completion later(const at::Tensor& out, const at::Tensor& result) {
-    log_.emplace_back("start");
-    out.fill_(-1);
-    return [this, out, result] {
-      log_.emplace_back("finish");
-      out.copy_(result);
-    };
-  }
-  Log& log_;
-};
-
-/// A double that runs tasks at once and logs the dependencies that it is told of.
-class RecordingStreams final : public Streams {
- public:
-  explicit RecordingStreams(Log& log) : log_(log) {}
-  void launch(Lane /*lane*/, std::function<void()> task) override { task(); }
-  Event record(Lane lane) override { return {static_cast<std::size_t>(lane)}; }
-  void wait(Lane lane, Event event) override {
-    static constexpr std::array kNames{"compute", "gather", "reduce"};
-    log_.push_back(
-        concat(kNames.at(static_cast<std::size_t>(lane)), " after ", kNames.at(event.index)));
-  }
-
- private:
-  Log& log_;
-};
-
-struct Run {
-  explicit Run(std::string_view body, std::string_view declarations = "")
-      : module(read(graph_file(body, declarations))),
-        program(module, module.graphs.back(), {true}) {}
-  Program::Values forward(Program::Values inputs) {
-    return program.forward(std::move(inputs), endpoint, streams);
-  }
-  Program::Values backward(Program::Values inputs) {
-    return program.backward(std::move(inputs), endpoint, streams);
-  }
-
-  Module module;
-  Program program;
-  Log log;
-  Endpoint endpoint{{{"all", std::make_shared<MirrorTransport>(log)}}};
-  RecordingStreams streams{log};
-};
-
-std::vector<float> elements(const c10::IValue& value) {
-  const at::Tensor tensor = value.toTensor().contiguous();
-  return {tensor.data_ptr<float>(), tensor.data_ptr<float>() + tensor.numel()};
-}
-
-at::Tensor counting(std::int64_t count) { return at::arange(count, at::kFloat); }
 
 c10::weak_intrusive_ptr<c10::StorageImpl>& watched() {
   static c10::weak_intrusive_ptr<c10::StorageImpl> storage{c10::intrusive_ptr<c10::StorageImpl>()};
@@ -152,7 +69,7 @@ TEST_CASE("a buffer is freed at its last use through any view") {
   CHECK(outputs[1].toBool());
 }
 
-TEST_CASE("collectives overlap, pad and average, and order their lanes") {
+TEST_CASE("collectives overlap, pad and average") {
   Run run(R"(
     %shard = input : f32[2]
     %whole = input : f32[3]
@@ -164,8 +81,7 @@ TEST_CASE("collectives overlap, pad and average, and order their lanes") {
   const auto outputs = run.forward({counting(2), counting(3)});
   CHECK(elements(outputs[0]) == std::vector<float>{0, 1, 0});
   CHECK(elements(outputs[1]) == std::vector<float>{2, 0});
-  CHECK(run.log == Log{"gather after compute", "start", "reduce after compute", "start", "finish",
-                       "compute after gather", "finish", "compute after reduce"});
+  CHECK(run.log == Log{"start", "start", "finish", "finish"});
 }
 
 TEST_CASE("a collective that forward starts for backward is finished in between") {
@@ -201,14 +117,25 @@ TEST_CASE("what cannot run is an error that names it") {
                     ContainsSubstring("division by zero"));
 }
 
+TEST_CASE("after an exception the remaining collectives still run, on any streams") {
+  Run run(R"(
+    %x = input : f32[2]
+    %bad = aten.view(%x, [3]) : f32[3]
+    %r = comm.all_reduce(%bad) : f32[3]
+    %sum = comm.wait(%r) : f32[3]
+    return %sum)");
+  run.endpoint.thread_seed = GENERATE(std::optional<std::uint64_t>(), 1, 2);
+  CHECK_THROWS_WITH(run.forward({counting(2)}), Catch::Matchers::ContainsSubstring("aten.view"));
+  CHECK(run.log == Log{"start", "finish"});
+}
+
 TEST_CASE("a constant has the strides of its type") {
   const Module module = read(graph_file(R"(
     %a = constant [1, 2, 3, 4] : i64[2, 2] strides[2, 4]
     %b = constant [5, 6, 5, 6] : i64[2, 2] strides[0, 1]
     return %a, %b)"));
-  InlineStreams streams;
   Endpoint alone{{{"all", local_transport()}}};
-  const auto results = Program(module, module.graphs[0]).forward({}, alone, streams);
+  const auto results = Program(module, module.graphs[0]).forward({}, alone);
   CHECK(results[0].toTensor().strides().vec() == std::vector<std::int64_t>{2, 4});
   CHECK(results[0].toTensor().equal(at::arange(1, 5).view({2, 2})));
   CHECK(results[1].toTensor().strides().vec() == std::vector<std::int64_t>{0, 1});

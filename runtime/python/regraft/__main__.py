@@ -57,7 +57,8 @@ def _add_run(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
     add("file", metavar="GRAPH", help="the graph file, or - for standard input")
     _add_run_options(command, "as the graph is planned")
-    add("--device", default="cpu", help="the device to run on; only cpu is supported")
+    add("--device", default="cpu", help="cpu (the default), cuda, or for one rank cuda:INDEX")
+    add("--streams", action="store_true", help="print the stream program, and run nothing")
     add("--graph", metavar="NAME", help="which graph of the file to run")
     add("--inputs", type=Path, metavar="FILE", help="a safetensors file of inputs, by name")
     add("-o", "--output", type=Path, metavar="FILE", help="also write the results as safetensors")

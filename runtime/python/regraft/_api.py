@@ -23,6 +23,7 @@ from regraft._peers import Peers, peers_of
 from regraft._planner import Planner
 from regraft._profile import File, profiling, read_profile
 from regraft._recorder import Recorder, leaving_no_trace
+from regraft._roll_call import Intent
 from regraft._rulebook import Rulebook
 from regraft._rules import RuleSets, load_rules, placements, plan_layout, read_layout, set_names
 
@@ -38,15 +39,17 @@ def compile[M: nn.Module](
     *,
     dump: Folder | None = None,
     profile: File | None = None,
+    transport: str = "torch",
 ) -> M:
     """Shards the model in place as the rules say, and makes its calls run their rewritten graphs.
 
     All ranks must call this alike. Build the optimizer afterwards: the parameters are new DTensors,
     which start from rank 0's values. `mesh` defaults to all ranks, or to this process alone where
     there is no process group. `dump` is a folder for each stage's graph before and after its rules.
-    `profile` is a file that `regraft.profile` saved.
+    `profile` is a file that `regraft.profile` saved. The transport "nccl" calls NCCL itself, and not
+    through PyTorch's process group.
     """
-    _check_arguments(model, mesh, executor)
+    _check_arguments(model, mesh, executor, transport)
     if mesh is None and dist.is_initialized():
         mesh = init_device_mesh(_device_type(model), (dist.get_world_size(),))
     peers = Peers(None, _device_type(model)) if mesh is None else peers_of(mesh)
@@ -68,7 +71,10 @@ def compile[M: nn.Module](
     memory = device_memory(peers)
     if rulebook.budget == "auto":
         rulebook = rulebook.amended({"device_memory": memory}, rulebook.profile)
-    compiler = Compiler(Planner(rulebook, peers, model), dumps, model, layout, _EXECUTORS[executor])
+    peers.roll.announce(Intent(f"the transport {transport}"))
+    endpoint = peers.new_nccl_endpoint(mesh) if transport == "nccl" else None
+    planner = Planner(rulebook, peers, model, endpoint)
+    compiler = Compiler(planner, dumps, model, layout, _EXECUTORS[executor])
     if mesh is not None:
         distribute_model(model, mesh, placed)
     _modules.adopt(model, Entry(model, compiler, spread=mesh is not None))
@@ -168,11 +174,15 @@ def capture_stage(stage: str, model: nn.Module, /, *args: Any, **kwargs: Any) ->
     return recorder.text()
 
 
-def _check_arguments(model: nn.Module, mesh: DeviceMesh | None, executor: str) -> None:
+def _check_arguments(
+    model: nn.Module, mesh: DeviceMesh | None, executor: str, transport: str
+) -> None:
     if not isinstance(model, nn.Module):
         raise Error(f"regraft.compile takes a torch.nn.Module, not a {type(model).__name__}")
     if executor not in _EXECUTORS:
         raise Error(f"there is no executor '{executor}': there are {' and '.join(_EXECUTORS)}")
+    if transport not in ("torch", "nccl"):
+        raise Error(f"there is no transport '{transport}': there are torch and nccl")
     if mesh is not None and mesh.ndim > 2:
         raise Error(f"the mesh has {mesh.ndim} dimensions, and regraft takes one or two")
     if any(map(_modules.is_adopted, model.modules())):

@@ -1,15 +1,18 @@
 """The ranks of a mesh: the groups for their tensors, and the one for their announcements."""
 
 import contextlib
+import datetime
 import os
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from regraft import _private
+from regraft import _private, _runtime
+from regraft._errors import Error
 from regraft._roll_call import RollCall
 from regraft._runtime import Endpoint
 
@@ -28,6 +31,7 @@ class Peers:
         self.replicas = 1 if mesh is None else _replicas(mesh)
         self.shard_group = "all" if self.replicas == 1 else "shard"
         self.roll, self._names = RollCall(), {}
+        self._direct: Endpoint | None = None
         if mesh is not None:
             groups = _groups(mesh)
             self.roll = _roll_call(groups["all"], self.device)
@@ -38,7 +42,36 @@ class Peers:
         """For collectives that leave nothing behind."""
 
     def new_endpoint(self) -> Endpoint:
-        return Endpoint(self._names)
+        return Endpoint(self._names, _thread_seed())
+
+    def new_nccl_endpoint(self, mesh: DeviceMesh | None) -> Endpoint:
+        """One that calls NCCL itself. The first call communicates."""
+        if mesh is None or self.device != "cuda":
+            raise Error("the transport 'nccl' is for a process group on GPUs")
+        if not hasattr(_runtime, "nccl_endpoint"):
+            raise Error("the transport 'nccl' is not in this build of regraft, which found no NCCL")
+        if self._direct is None:
+            groups = _groups(mesh)
+            timeout = _private.timeout(groups["all"], self.device)
+            self._direct = _runtime.nccl_endpoint(
+                {role: _with_nccl_id(group) for role, group in groups.items()},
+                f"cuda:{torch.cuda.current_device()}",
+                timeout // datetime.timedelta(milliseconds=1),
+            )
+        return self._direct.sibling()
+
+
+def _with_nccl_id(group: dist.ProcessGroup) -> tuple[bytes, int, int]:
+    shared = [_runtime.nccl_unique_id() if group.rank() == 0 else b""]
+    dist.broadcast_object_list(shared, group=group, group_src=0)
+    return shared[0], group.size(), group.rank()
+
+
+def _thread_seed() -> int | None:
+    seed = os.environ.get("REGRAFT_STREAM_THREADS") or None
+    if seed is not None and not (seed.isdecimal() and int(seed) < 2**64):
+        raise Error(f"REGRAFT_STREAM_THREADS is a seed, which is a whole number, not '{seed}'")
+    return None if seed is None else int(seed)
 
 
 def peers_of(mesh: DeviceMesh) -> Peers:

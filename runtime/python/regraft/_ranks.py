@@ -25,19 +25,22 @@ Results = dict[str, torch.Tensor]
 
 
 def on_ranks(
-    world: int, replicas: int, run_rank: Callable[[int, Endpoint], Results]
+    world: int, replicas: int, run_rank: Callable[[int, Endpoint], Results], device: str = "cpu"
 ) -> list[Results]:
     """The ranks are forked, so they share the prepared program. The first failure ends them all."""
     if world == 1:
-        return [run_rank(0, Endpoint({}))]
+        return [run_rank(0, Peers(None).new_endpoint())]
 
     def main(rank: int, folder: Path) -> None:
-        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+        os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
         torch.set_num_threads(1)
-        dist.init_process_group("gloo", (folder / "store").as_uri(), rank=rank, world_size=world)
+        if device != "cpu":
+            torch.cuda.set_device(rank)
+        backend = "gloo" if device == "cpu" else "nccl"
+        dist.init_process_group(backend, (folder / "store").as_uri(), rank=rank, world_size=world)
         try:
             mesh = init_device_mesh(
-                "cpu", (world,) if replicas == 1 else (replicas, world // replicas)
+                device, (world,) if replicas == 1 else (replicas, world // replicas)
             )
             results = run_rank(rank, Peers(mesh).new_endpoint())
         except Error as error:

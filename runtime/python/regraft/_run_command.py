@@ -1,6 +1,7 @@
 """`regraft run`: executes a graph file on local ranks, and prints what it gives."""
 
 import argparse
+import re
 from pathlib import Path
 
 import safetensors.torch
@@ -14,19 +15,23 @@ from regraft._progress import progress
 from regraft._ranks import Results
 from regraft._rules import load_rules
 from regraft._run_graph import Setup, count_ranks, outer_graphs, run_graph
+from regraft._runtime import stream_text
 
 _MOST_ELEMENTS_SHOWN = 8
 
 
 def run_command(arguments: argparse.Namespace) -> bool:
-    if arguments.device != "cpu":
-        raise Error(f"this command runs on the CPU only, not on {arguments.device}")
     module = load_rules([]).read(*read_input(arguments.file))
     name = _choose_graph(module, arguments.graph)
+    if arguments.streams:
+        print(stream_text(module, name), end="")
+        return True
     world = count_ranks(module.nodes(name), arguments.ranks)
+    _check_device(arguments.device, world)
     given = _read_tensors(arguments.inputs) if arguments.inputs else {}
     with progress("running the graph"):
-        by_rank = run_graph(module, name, Setup(world, arguments.seed, dict(arguments.size), given))
+        setup = Setup(world, arguments.seed, dict(arguments.size), given, device=arguments.device)
+        by_rank = run_graph(module, name, setup)
     for rank, results in enumerate(by_rank):
         for key, tensor in results.items():
             print(f"rank {rank}: " * (world > 1) + f"{key} : {_summary(tensor)}")
@@ -38,6 +43,21 @@ def run_command(arguments: argparse.Namespace) -> bool:
         }
         write_atomically(arguments.output, safetensors.torch.save(named))
     return True
+
+
+def _check_device(device: str, world: int) -> None:
+    """Counting the GPUs does not start CUDA, which the forked ranks could then not use."""
+    if device == "cpu":
+        return
+    if (parts := re.fullmatch(r"cuda(?::(\d{1,2}))?", device)) is None:
+        raise Error(f"the device is cpu, cuda or cuda:INDEX, not '{device}'")
+    if parts[1] and world > 1:
+        raise Error(f"each of the {world} ranks takes a GPU of its own: write --device cuda")
+    if not torch.backends.cuda.is_built():
+        raise Error(f"--device {device} needs a CUDA build of PyTorch, which this is not")
+    needed, found = int(parts[1] or 0) + world, torch.cuda.device_count()
+    if found < needed:
+        raise Error(f"this needs {needed} GPU{'s' * (needed > 1)}, and the machine has {found}")
 
 
 def _read_tensors(path: Path) -> Results:

@@ -28,6 +28,8 @@ class Setup:
     comparable: bool = False
     """Gives the same results at any point of a graph's sharding: a parameter's gradient is averaged
     here unless a rule has done so. The inputs, as the graph leaves them, are results too."""
+    device: str = "cpu"
+    """It stands for the graph's GPUs, or for the CPU in a graph that has none."""
 
 
 def outer_graphs(module: Module) -> list[str]:
@@ -66,7 +68,7 @@ def run_graph(module: Module, name: str, setup: Setup) -> list[Results]:
     nodes = module.nodes(name)
     _check_memory(nodes, setup)
     try:
-        program = Program(module, name, True)
+        on_cpu = Program(module, name, True, "cpu")
     except Error as error:
         raise NoKernel(str(error)) from None
 
@@ -74,8 +76,16 @@ def run_graph(module: Module, name: str, setup: Setup) -> list[Results]:
 
     def run_rank(rank: int, endpoint: Endpoint) -> Results:
         torch.default_generator.manual_seed(setup.seed + rank)
-        inputs = Inputs(nodes, setup.given, setup.sizes, setup.seed, rank, setup.world, shards)
+        device = f"cuda:{rank}" if setup.device == "cuda" else setup.device
+        inputs = Inputs(
+            nodes, setup.given, setup.sizes, setup.seed, rank, setup.world, shards, device
+        )
         try:
+            program = on_cpu
+            if device != "cpu":
+                torch.cuda.set_device(device)
+                torch.cuda.manual_seed(setup.seed + rank)
+                program = Program(module, name, True, device)
             return _run_step(
                 program,
                 nodes,
@@ -89,7 +99,7 @@ def run_graph(module: Module, name: str, setup: Setup) -> list[Results]:
         except Exception as error:  # a kernel in Python may raise anything
             raise Error(str(error) or type(error).__name__) from error
 
-    return on_ranks(setup.world, setup.world // shards, run_rank)
+    return on_ranks(setup.world, setup.world // shards, run_rank, setup.device)
 
 
 def _check_memory(nodes: Sequence[Node], setup: Setup) -> None:
@@ -143,9 +153,9 @@ def _run_step(
             gradient = endpoint.all_gather(gradient, rows, shard_group)
         results[f"grad.{key_of(target)}"] = gradient
     return {
-        key: torch.as_tensor(
-            value, dtype=torch.float64 if isinstance(value, float) else None
-        ).clone(memory_format=torch.contiguous_format)
+        key: torch.as_tensor(value, dtype=torch.float64 if isinstance(value, float) else None).to(
+            "cpu", copy=True, memory_format=torch.contiguous_format
+        )
         for key, value in (results | kept).items()
         if value is not None
     }

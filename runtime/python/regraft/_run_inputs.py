@@ -25,7 +25,7 @@ def key_of(node: Node) -> str:
 def with_strides(tensor: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
     """A copy, which repeats the first element along a stride of 0."""
     repeated = tuple(slice(0, 1) if stride == 0 else slice(None) for stride in strides)
-    laid_out = torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype)
+    laid_out = tensor.new_empty_strided(tensor.shape, strides)
     laid_out[repeated] = tensor[repeated]
     return laid_out
 
@@ -40,7 +40,11 @@ class Inputs:
         rank: int,
         world: int,
         shards: int,
+        device: str = "cpu",
     ) -> None:
+        types = (value.type for node in nodes for value in node.results)
+        self._device = device
+        self._has_gpu = any(getattr(type, "device", "").startswith("cuda") for type in types)
         self._nodes = [node for node in nodes if node.op in ("param", "input")]
         self._seed, self._rank, self._shards = seed, rank, shards
         keys = [key_of(node) for node in self._nodes]
@@ -82,8 +86,8 @@ class Inputs:
 
     def _tensor(self, node: Node, type: TensorType) -> torch.Tensor:
         key, dtype = key_of(node), from_word(type.dtype)
-        if type.device != "cpu":
-            raise Error(f"{key} is on {type.device}, and this command runs on the CPU only")
+        if type.device == "meta":
+            raise Error(f"{key} is on the meta device, where nothing has values")
         shape = [evaluate(size, self._sizes) for size in type.shape]
         sharded = "rows" in node.tags
         if sharded:
@@ -92,6 +96,8 @@ class Inputs:
         if (tensor.dtype, list(tensor.shape)) != (dtype, shape):
             given = f"{tensor.dtype} {list(tensor.shape)}"
             raise Error(f"the given {key} is {given}, but the graph takes {dtype} {shape}")
+        if type.device != "cpu" or not self._has_gpu:
+            tensor = tensor.to(self._device)
         if sharded:
             shard = take_shard(tensor, self._rank % self._shards, self._shards)
             return pad(shard, padded_rows(shape[0], self._shards))

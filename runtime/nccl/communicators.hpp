@@ -1,0 +1,63 @@
+// The NCCL communicators of one GPU, and the thread that watches them. NCCL requires:
+//
+// - One thread at a time may use a communicator, and none while it is aborted. One lock covers all.
+// - An abort is safe only for a non-blocking communicator. Any call on one may return "in progress",
+//   and then its work is not on the stream yet, nor may another call follow.
+// - Work is enqueued at the end of its group, which must be ended after an error too.
+// - Operations of one communicator run in the order of their calls, on whatever streams. Those of
+//   several can deadlock unless the streams order them alike on all ranks, so an event does.
+// - After an error an operation may never end, and only polling tells.
+#pragma once
+
+#include <c10/core/Event.h>
+#include <nccl.h>
+
+#include <condition_variable>
+#include <deque>
+#include <functional>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+#include "runtime/nccl/transport.hpp"
+
+namespace regraft::runtime {
+
+class Communicators {
+ public:
+  using Calls = std::function<ncclResult_t(ncclComm_t, cudaStream_t)>;
+
+  Communicators(c10::Device device, std::chrono::milliseconds timeout);
+  ~Communicators();
+
+  ncclComm_t join(const NcclGroup& group);
+  /// Makes the calls as one group, and returns when that is on the current stream.
+  void enqueue(ncclComm_t communicator, const char* what, const Calls& calls);
+  void throw_if_aborted();
+
+ private:
+  using Clock = std::chrono::steady_clock;
+  struct Operation {
+    const char* what;
+    ncclComm_t communicator;
+    c10::Event end;
+    Clock::time_point deadline;
+  };
+
+  // These need the lock.
+  void settle(ncclComm_t communicator, const char* what, ncclResult_t status);
+  void inspect();
+  void abort(const std::string& reason);
+
+  void watch(const std::stop_token& stop);
+
+  c10::Device device_;
+  std::chrono::milliseconds timeout_;
+  std::mutex mutex_;
+  std::vector<ncclComm_t> communicators_;
+  std::deque<Operation> unfinished_;
+  std::string failure_;
+  std::jthread watchdog_;
+};
+
+}  // namespace regraft::runtime
