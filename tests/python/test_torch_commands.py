@@ -97,5 +97,5 @@ def test_capture_writes_the_graph_of_a_stage(command, tmp_path, stage, holds):
     assert f"(stage={stage}" in text
     assert holds in text.replace("%input_0", "%x")
     if stage == "forward":
-        assert "autograd.set_enabled(false)" in text
-        assert "output.0 : f32[4, 3]" in command("run", "-", input=text).stdout
+        assert text.count("\ngraph ") == 2  # one of them is what runs under no_grad
+        assert "output.0 : f32[4, 3]" in command("run", "-", "--graph=forward1", input=text).stdout

@@ -5,7 +5,7 @@ import re
 import warnings
 import weakref
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,6 +20,7 @@ from regraft._engine import Module, Rules
 from regraft._errors import Error, Unsupported
 from regraft._executable import Executable, runner
 from regraft._executors import CompilePhase, ForeignProgram, check_foreign
+from regraft._forward_stage import TracedStretch
 from regraft._guards import noting_devices
 from regraft._logical import check_inputs, make_logical
 from regraft._modules import stored_parameters
@@ -27,8 +28,10 @@ from regraft._oracle import infer_types
 from regraft._placement import local_parts
 from regraft._plan import Plan
 from regraft._planner import Planner
+from regraft._replays import save_copies
 from regraft._rulebook import Course
 from regraft._rules import check_placements
+from regraft._stretches import stretches
 from regraft._translate import Names, Step, placeholders, translate
 from regraft._uncompiled import left_by_regraft
 from regraft._writer import file_text
@@ -38,7 +41,7 @@ from regraft._writer import file_text
 class Report:
     """What has been compiled so far. Dynamo compiles a graph the first time that it runs."""
 
-    graphs: list[str] = field(default_factory=list)
+    graphs: list[str] = field(default_factory=list, repr=False)
     """The text of each rewritten graph, as it ran last."""
     fired: dict[str, int] = field(default_factory=dict)
     """How often each rule has fired."""
@@ -54,7 +57,7 @@ class Tracer:
         self._dumps = dumps
         self._model = weakref.ref(model) if model is not None else lambda: None
         self._fired: Counter[str] = Counter()
-        self._steps = 0
+        self._steps = self._stretch_count = 0
         self._partition: Callable[..., Any] = _private.default_partition
 
     def trace(
@@ -62,6 +65,8 @@ class Tracer:
     ) -> Callable[..., Any]:
         """Edits `graph`. Raises `Unsupported` for one that regraft cannot express."""
         names, logical = self._prepare(graph, inputs)
+        for stretch in self._stretches(graph, names) if self._rules.rules_at("forward") else ():
+            self._rewrite_forward(stretch)
 
         def build(*halves: Any) -> Executable:
             name = f"step{self._steps or ''}"
@@ -72,10 +77,12 @@ class Tracer:
         def partition(
             joint: GraphModule, joint_inputs: Any, *, num_fwd_outputs: int, **options: Any
         ) -> Any:
+            written = _private.written_inputs(joint)
             forward, backward = self._partition(
                 joint, joint_inputs, num_fwd_outputs=num_fwd_outputs, **options
             )
             halves = forward, backward, num_fwd_outputs
+            save_copies(written, *halves)
             return build(*halves).stand_ins(*halves)
 
         def compile_inference(forward: GraphModule, example_inputs: object) -> Any:
@@ -107,6 +114,30 @@ class Tracer:
             frozen={name for name, parameter in used if not parameter.requires_grad},
         )
 
+    def _stretches(self, graph: GraphModule, names: Names) -> Iterator[TracedStretch]:
+        inputs = placeholders(graph)
+        for stretch in stretches(graph, {inputs[i]: name for i, name in names.parameters.items()}):
+            name = f"forward{self._stretch_count or ''}"
+            try:
+                traced = TracedStretch(stretch, name, names, self._rules.is_standard)
+            except Unsupported as reason:
+                note = left_by_regraft(str(reason))
+                warnings.warn(f"the forward stage passes over part of {note}", stacklevel=1)
+                continue
+            self._stretch_count += 1
+            yield traced
+
+    def _rewrite_forward(self, stretch: TracedStretch) -> None:
+        step = stretch.step
+        text = file_text(list(step.declarations.values()), step.graphs)
+        module = self._rules.read("<captured graph>", text)
+        oracle = functools.partial(infer_types, step.types)
+        with self._dumps.around("forward", module):
+            fired = _warn_of_refusals(*self._rules.rewrite(module, None, oracle))
+        self._fired.update(fired)
+        if any(fired.values()):
+            stretch.replace_with(module)
+
     def _rewrite_capture(self, text: str) -> tuple[Module, Module]:
         before, after = (self._rules.read("<Dynamo's graph>", text) for _ in range(2))
         with self._dumps.around("capture", after):
@@ -131,10 +162,6 @@ class Compiler(Tracer):
         self.compile_phase = compile_phase
         if partition is not None:
             self._partition = partition
-        if unapplied := self._rules.rules_at("forward"):
-            raise Error(
-                f"a live model has no forward stage, so {', '.join(unapplied)} cannot apply"
-            )
         self.__name__ = "regraft"
         self._layout = layout[0] if layout else None
         self._fired.update(layout[1] if layout else {})

@@ -16,6 +16,9 @@ from regraft._signatures import find_operator
 from regraft._terms import GraphName, Node, TensorType, Value, Word, evaluate, values_in
 from regraft._translate import SYM_OPERATORS
 
+TAGS = "regraft_tags"
+"""The key of an FX node's meta that holds the tags of the node that it stands for."""
+
 _SYM_FUNCTIONS = {f"sym.{name}": target for target, name in reversed(SYM_OPERATORS.items())}
 _SYM_FUNCTIONS["sym.trunc"] = torch.sym_int
 
@@ -42,6 +45,7 @@ class Phase:
             self._values[value.name] = self._graph.placeholder(f"input_{number}")
         outputs = []
         for node in own:
+            self._tags = node.tags
             if node.op in ("return", "grad"):
                 outputs += self._term(
                     node.arguments[0] if node.op == "return" else node.arguments[1:]
@@ -108,7 +112,7 @@ class Phase:
         number, operands = len(self.calls), self._term(list(values_in(node.arguments)))
         self.calls.append(node)
         self._token = self._add(torch.ops.regraft.start.default, self._token, number, operands)
-        pending = [(number, index, operands) for index in range(len(node.results))]
+        pending = [(number, index) for index in range(len(node.results))]
         if node.op in ("comm.defer", "comm.add_deferred"):
             return [self._wait(pending[0], node.results[0])]
         return pending
@@ -117,7 +121,7 @@ class Phase:
         assert isinstance(result.type, TensorType)
         if not all(isinstance(size, int) for size in result.type.shape):
             raise Error("only the native executor can run a collective whose sizes are symbolic")
-        type = result.type.shape, from_word(result.type.dtype)
+        type = result.type.shape, from_word(result.type.dtype), from_word(result.type.device)
         both = self._add(torch.ops.regraft.wait.default, self._token, *pending, *type)
         self._token = self._add(operator.getitem, both, 0)
         return self._add(operator.getitem, both, 1)
@@ -133,7 +137,7 @@ class Phase:
 
     def _attribute(self, held: object) -> Any:
         setattr(self._root, name := f"held_{len(self._graph.nodes)}", held)
-        return self._graph.get_attr(name)
+        return self._tagged(self._graph.get_attr(name))
 
     def _term(self, term: Any) -> Any:
         match term:
@@ -148,4 +152,8 @@ class Phase:
         return term
 
     def _add(self, target: Any, *arguments: Any, **named: Any) -> Any:
-        return self._graph.call_function(target, arguments, named)
+        return self._tagged(self._graph.call_function(target, arguments, named))
+
+    def _tagged(self, made: Any) -> Any:
+        made.meta[TAGS] = self._tags
+        return made

@@ -51,6 +51,7 @@ def make_logical(
     _copy_returned_parameters(graph, parameters)
     for body in bodies(graph):
         for marker in body.graph.find_nodes(op="call_function", target=whole):
+            marker.all_input_nodes[0].meta["example_value"] = _example(marker)
             marker.replace_all_uses_with(marker.args[0])
             body.graph.erase_node(marker)
         body.recompile()

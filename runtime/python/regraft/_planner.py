@@ -21,6 +21,7 @@ from regraft._placement import is_sharded, padded_bytes
 from regraft._plan import Plan, Sizes
 from regraft._roll_call import Intent
 from regraft._rulebook import Course, Rulebook
+from regraft._runtime import Endpoint
 from regraft._stopwatch import Stopwatch
 
 
@@ -32,10 +33,16 @@ class _Call(NamedTuple):
 
 
 class Planner:
-    def __init__(self, rulebook: Rulebook, peers: Peers, model: nn.Module | None) -> None:
+    def __init__(
+        self,
+        rulebook: Rulebook,
+        peers: Peers,
+        model: nn.Module | None,
+        endpoint: Endpoint | None = None,
+    ) -> None:
         self.peers = peers
         self._model = weakref.ref(model) if model is not None else lambda: None
-        self.endpoint = peers.new_endpoint()
+        self.endpoint = endpoint or peers.new_endpoint()
         self.accumulation = Accumulation(self.endpoint, self.parameters)
         number = next(peers.roll.models)
         self.label = f" in model {number}" * (number > 1)

@@ -9,13 +9,12 @@ import torch
 from torch import nn
 from torch.fx import GraphModule
 
-from regraft import _private
 from regraft._capture_stage import capture_texts
 from regraft._compiler import Tracer
 from regraft._dumps import Dumps
 from regraft._errors import Error, Unsupported
 from regraft._rules import load_rules
-from regraft._translate import Step, translate
+from regraft._translate import Step
 from regraft._writer import file_text
 
 
@@ -39,7 +38,8 @@ class Recorder(Tracer):
                 if self._stage == "capture":
                     self._graphs += capture_texts(graph, len(self._graphs))
                 elif self._stage == "forward":
-                    self._record(self._trace_forward(graph, inputs))
+                    for stretch in self._stretches(graph, self._prepare(graph, inputs)[0]):
+                        self._note(stretch.step)
                 else:
                     self.trace(graph, inputs, self._record)
         except Unsupported as reason:
@@ -52,15 +52,12 @@ class Recorder(Tracer):
         text = file_text(list(self._declarations.values()), self._graphs)
         return self._rules.read("<captured graph>", text).text()
 
-    def _trace_forward(self, graph: GraphModule, inputs: Sequence[object]) -> Step:
-        names, logical = self._prepare(graph, inputs)
-        traced = _private.trace_before_autograd(graph, logical)
-        name = f"forward{self._steps or ''}"
-        return translate(name, names, self._rules.is_standard, traced, stage="forward")
-
-    def _record(self, step: Step) -> NoReturn:
+    def _note(self, step: Step) -> None:
         self._graphs += step.graphs
         self._declarations |= step.declarations
+
+    def _record(self, step: Step) -> NoReturn:
+        self._note(step)
         self._steps += 1
         raise _Recorded
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+import regraft._kernels  # noqa: F401 (rules may name its operators)
 from regraft import _private
 from regraft._errors import Unsupported
 from regraft._literals import to_word

@@ -63,6 +63,8 @@ class Step:
     """Those too large to stand in the text."""
     gradients: list[int] = field(default_factory=list)
     """For each `grad` line, the position of its target among the arguments."""
+    origins: dict[object, Node] = field(default_factory=dict)
+    """At the forward stage, the traced node behind each `id` tag."""
     has_guards: bool = False
     repeats_draws: bool = False
 
@@ -197,8 +199,6 @@ class _Body:
         arguments = self._term(node.args)
         if node.target is operator.getitem:
             return arguments[0][arguments[1]]
-        if node.target is _private.SET_GRAD_ENABLED:
-            return self.writer.add(call("autograd.set_enabled", arguments))
         if node.target is torch.sym_sum:
             total, *rest = arguments[0] if isinstance(arguments[0], list) else arguments
             for term in rest:
@@ -255,7 +255,14 @@ class _Body:
         ]
         frames = re.findall(r'File "([^"]+)", line (\d+)', node.meta.get("stack_trace") or "")
         lines = [f"{PurePath(file).name}:{line}" for file, line in frames if not is_plumbing(file)]
-        return {"module": known[-1] if known else "", "source": lines[-1] if lines else ""}
+        tags: dict[str, object] = {
+            "module": known[-1] if known else "",
+            "source": lines[-1] if lines else "",
+        }
+        if self._step.stage == "forward":
+            tags["id"] = len(self._step.origins) + 1
+            self._step.origins[tags["id"]] = node
+        return tags
 
 
 def _traced(node: Node) -> Any:

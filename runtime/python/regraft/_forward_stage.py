@@ -1,0 +1,99 @@
+"""Applies the forward stage's rules to a stretch of Dynamo's graph, before differentiation.
+
+The stretch is traced to ATen's operators. Only if a rule fires do those take its place.
+"""
+
+import itertools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.fx import Graph, GraphModule, Node
+
+from regraft import _private
+from regraft._engine import Module
+from regraft._errors import Unsupported
+from regraft._fx_graph import TAGS, Phase
+from regraft._stretches import Stretch, example
+from regraft._translate import Names, Step, translate
+
+_ORIGIN = ("nn_module_stack", "stack_trace", "source_fn_stack", "custom")
+"""What later stages know of where a node came from."""
+
+
+class TracedStretch:
+    def __init__(
+        self, stretch: Stretch, name: str, names: Names, is_standard: Callable[[str], bool]
+    ) -> None:
+        self._stretch, self._inputs = stretch, stretch.inputs()
+        self._outputs = stretch.outputs()
+        traced = _private.trace_before_autograd(self._excerpt(), list(map(example, self._inputs)))
+        self._check(traced)
+        given = dict(
+            zip(stretch.body.graph.find_nodes(op="placeholder"), names.inputs, strict=False)
+        )
+        own = Names(
+            {
+                i: stretch.parameters[n]
+                for i, n in enumerate(self._inputs)
+                if n in stretch.parameters
+            },
+            names.modules,
+            [given[n] if n in given and stretch.is_outermost else n.name for n in self._inputs],
+            names.frozen,
+        )
+        self.step: Step = translate(name, own, is_standard, traced, stage="forward")
+        if self.step.constants:
+            raise Unsupported("it holds a large constant")
+
+    def _excerpt(self) -> GraphModule:
+        graph = Graph()
+        copies = {node: graph.placeholder(node.name) for node in self._inputs}
+        for node in self._stretch.nodes:
+            copies[node] = graph.node_copy(node, copies.__getitem__)
+        graph.output([copies[node] for node in self._outputs])
+        return GraphModule(torch.nn.Module(), graph)
+
+    def _check(self, traced: GraphModule) -> None:
+        """The engine takes distinct inputs to be distinct storage."""
+        if any(isinstance(example(node), list | tuple) for node in self._outputs):
+            raise Unsupported("a tuple leaves it")
+        calls = (node.target for node in traced.graph.nodes)
+        if any(
+            isinstance(op, _private.Operator) and _private.schema(op).is_mutable for op in calls
+        ):
+            tensors = [e for node in self._inputs if isinstance(e := example(node), torch.Tensor)]
+            if any(itertools.starmap(_private.shares_storage, itertools.combinations(tensors, 2))):
+                raise Unsupported("it writes in place, and its inputs share storage")
+
+    def replace_with(self, module: Module) -> None:
+        body, first = self._stretch.body, self._stretch.nodes[0]
+        rewritten = Phase(module, self.step.name, False).graph
+        given = (self._inputs[source] for source in self.step.sources)
+        copies = dict(zip(rewritten.graph.find_nodes(op="placeholder"), given, strict=True))
+        with body.graph.inserting_before(first):
+            results: Any = body.graph.graph_copy(rewritten.graph, copies)
+        origin = self._stretch.nodes[-1]
+        for node in reversed(rewritten.graph.nodes):  # a new node belongs with what it leads to
+            if node.op in ("call_function", "get_attr"):
+                origin = self.step.origins.get(node.meta[TAGS].get("id"), origin)
+                copies[node].meta = {key: origin.meta[key] for key in _ORIGIN if key in origin.meta}
+            if node.op == "get_attr":
+                copies[node].target = f"regraft_{copies[node].name}"
+                setattr(body, copies[node].target, operator.attrgetter(node.target)(rewritten))
+        for old, new in zip(self._outputs, results, strict=True):
+            _replace(old, new)
+        for node in reversed(self._stretch.nodes):
+            body.graph.erase_node(node)
+        body.recompile()
+
+
+def _replace(old: Node, new: Any) -> None:
+    """A size may have become a number."""
+    if isinstance(new, Node):
+        new.meta.setdefault("example_value", example(old))
+    for user in list(old.users):
+        user.args, user.kwargs = torch.fx.map_arg(
+            (user.args, user.kwargs), lambda operand: new if operand is old else operand
+        )

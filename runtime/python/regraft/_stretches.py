@@ -1,0 +1,116 @@
+"""Splits Dynamo's graphs into the stretches that the forward stage sees.
+
+A stretch is a run of plain calls. It ends at whatever ATen's operators would not say: a change of
+the gradient mode or of autocast, a device guard, a nested body, a size that the data decides. So
+no rule can match across one of those.
+"""
+
+import contextlib
+import operator
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from regraft import _private
+
+_HOMES = ("_operator", "math", "torch", "torch.functional", "torch.nn.functional")
+_NATIVE_HOMES = tuple(f"torch._C._{name}" for name in ("nn", "linalg", "special", "fft"))
+_AUTOGRAD_METHODS = ("backward", "register_hook", "requires_grad_", "retain_grad", "detach_")
+_NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+@dataclass(frozen=True)
+class Stretch:
+    body: GraphModule
+    nodes: list[Node]
+    parameters: Mapping[Node, str]
+    """The nodes of the body that are parameters, with their names."""
+    is_outermost: bool
+
+    def inputs(self) -> list[Node]:
+        own = set(self.nodes)
+        operands = (operand for node in self.nodes for operand in node.all_input_nodes)
+        return list(dict.fromkeys(operand for operand in operands if operand not in own))
+
+    def outputs(self) -> list[Node]:
+        own = set(self.nodes)
+        return [node for node in self.nodes if not own.issuperset(node.users)]
+
+
+def example(node: Node) -> Any:
+    return node.meta.get("example_value")
+
+
+def stretches(
+    body: GraphModule, parameters: Mapping[Node, str], outermost: bool = True
+) -> Iterator[Stretch]:
+    """Autocast is as the graph has it at each stretch, which the caller may replace meanwhile."""
+    _hoist_sources(body)
+    run: dict[Node, None] = {}
+    with contextlib.ExitStack() as all_autocasts:
+        autocasts: dict[Node, contextlib.ExitStack] = {}
+        for node in list(body.graph.nodes):
+            if _is_plain(node) and all(
+                n in run or _is_simple(example(n)) for n in node.all_input_nodes
+            ):
+                run[node] = None
+                continue
+            if run:
+                yield Stretch(body, list(run), parameters, outermost)
+                run = {}
+            if node.target is _private.ENTER_AUTOCAST:
+                autocasts[node] = all_autocasts.enter_context(contextlib.ExitStack())
+                autocasts[node].enter_context(torch.autocast(*node.args))  # type: ignore[arg-type]
+            elif node.target is _private.EXIT_AUTOCAST and node.args[0] in autocasts:
+                autocasts[node.args[0]].close()
+            elif node.target is torch.ops.higher_order.tag_activation_checkpoint:
+                yield from _nested(body, node.args[0], node.args[1:], parameters)
+            elif node.target is torch.ops.higher_order.cond:
+                for branch in node.args[1:3]:
+                    yield from _nested(body, branch, node.args[3], parameters)
+
+
+def _nested(
+    outer: GraphModule, attribute: Any, operands: Any, parameters: Mapping[Node, str]
+) -> Iterator[Stretch]:
+    body = operator.attrgetter(attribute.target)(outer)
+    pairs = zip(body.graph.find_nodes(op="placeholder"), operands, strict=False)
+    return stretches(
+        body, {own: parameters[given] for own, given in pairs if given in parameters}, False
+    )
+
+
+def _hoist_sources(body: GraphModule) -> None:
+    """With dynamic shapes, Dynamo reads a float such as an epsilon from a tensor at its first use.
+    That would split a stretch."""
+    inputs = body.graph.find_nodes(op="placeholder")
+    for node in list(reversed(body.graph.nodes)):
+        reads = node.op == "call_method" and node.target == "item"
+        if reads and node.args[0] in inputs and len(node.all_input_nodes[0].users) == 1:
+            inputs[-1].append(node)
+
+
+def _is_plain(node: Node) -> bool:
+    target: Any = node.target
+    if node.meta.get("unbacked_bindings") or node.kwargs.get("requires_grad"):
+        return False
+    if node.op == "call_method":
+        known = target not in (*_AUTOGRAD_METHODS, "item")
+    elif target is getattr:
+        known = node.args[1] in ("T", "mT", "shape")
+    else:
+        home = getattr(target, "__module__", None)
+        known = _private.is_operator(target) or home in (*_HOMES, *_NATIVE_HOMES)
+    results = _private.tree_leaves(example(node))
+    return known and (target is operator.setitem or all(map(_is_simple, results)))
+
+
+def _is_simple(value: object) -> bool:
+    return isinstance(value, _NUMBERS) or (
+        isinstance(value, torch.Tensor)
+        and _private.is_fake(value)
+        and value.layout == torch.strided
+    )
