@@ -51,7 +51,9 @@ def passes(unit: dict[str, str], build: Path, cache: Path) -> bool:
 def main() -> int:
     build, cache = (Path(argument).resolve() for argument in sys.argv[1:])
     cache.mkdir(parents=True, exist_ok=True)
+    # Clang does not take nvcc's flags. The CPU's kernels bring in all but the launching.
     units = json.loads((build / "compile_commands.json").read_text())
+    units = [unit for unit in units if not unit["file"].endswith(".cu")]
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         results = list(pool.map(lambda unit: passes(unit, build, cache), units))
     print(f"clang-tidy: {sum(results)} of {len(results)} files are clean")

@@ -23,8 +23,9 @@ Element common_element(const char* op, at::TensorList tensors) {
                 " takes one dtype and one device, not ", first.dtype(), " on ", first.device(),
                 " and ", tensor.dtype(), " on ", tensor.device());
   }
-  TORCH_CHECK(element_of(first), op, " has no kernel for ", first.dtype(), " on ", first.device(),
-              ": it takes float32 and bfloat16, and float16 on a GPU if regraft was built with nvcc");
+  TORCH_CHECK(
+      element_of(first), op, " has no kernel for ", first.dtype(), " on ", first.device(),
+      ": it takes float32 and bfloat16, and float16 on a GPU if regraft was built with nvcc");
   return *element_of(first);
 }
 
@@ -116,7 +117,8 @@ Tensor rotary(const Tensor& x, const Tensor& cos, const Tensor& sin, bool transp
   std::vector<Tensor> held;
   const auto nested = [&](const Tensor& given) {
     const Tensor& t = held.emplace_back(with_dense_rows(given.expand(x.sizes())).expand(shape));
-    return NestedRows{t.data_ptr(), t.stride(0), t.stride(swapped ? 2 : 1), t.stride(swapped ? 1 : 2)};
+    return NestedRows{t.data_ptr(), t.stride(0), t.stride(swapped ? 2 : 1),
+                      t.stride(swapped ? 1 : 2)};
   };
   for_rows(x, element,
            Rotary{nested(written), nested(x), nested(cos), nested(sin), shape[swapped ? 2 : 1],
@@ -158,11 +160,11 @@ Tensor cross_entropy_backward(const Tensor& dlosses, const Tensor& logits, const
   check_shape("cross_entropy_backward's statistics", statistics, {logits.size(0), 2});
   const auto floats = [&](const Tensor& x) { return x.to(logits.device()).contiguous(); };
   Tensor dlogits = dense_like(logits);
-  for_rows(logits, element,
-           CrossEntropyBackward{Matrix(dlogits), Matrix(logits),
-                                floats(dlosses).const_data_ptr<float>(),
-                                floats(statistics).const_data_ptr<float>(),
-                                targets.const_data_ptr<Index>(), ignored});
+  for_rows(
+      logits, element,
+      CrossEntropyBackward{Matrix(dlogits), Matrix(logits), floats(dlosses).const_data_ptr<float>(),
+                           floats(statistics).const_data_ptr<float>(),
+                           targets.const_data_ptr<Index>(), ignored});
   return dlogits;
 }
 

@@ -119,7 +119,8 @@ REGRAFT_INLINE void run_task(auto team, const CrossEntropy& job, Index task, Ind
   const bool counts = target != job.ignored;
   team.require(!counts || (target >= 0 && target < width));
   const float top = team.max(width, [=](Index i) { return load(logits[i]); });
-  const float rest = logf(team.sum(width, [=](Index i) { return team.exp(load(logits[i]) - top); }));
+  const float rest =
+      logf(team.sum(width, [=](Index i) { return team.exp(load(logits[i]) - top); }));
   team.once([&] {
     job.losses[task] = counts ? rest - (load(logits[target]) - top) : 0;
     job.statistics[2 * task] = top;

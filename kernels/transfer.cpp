@@ -35,7 +35,9 @@ void repack(const at::Tensor& buffer, at::TensorList tensors, at::IntArrayRef si
   }
   Index column = 0;
   for (std::size_t next = 0; next < tensors.size();) {
-    Repack job{{buffer.data_ptr(), buffer.size(1)}, *element_of(buffer), unpacks,
+    Repack job{{buffer.data_ptr(), buffer.size(1)},
+               *element_of(buffer),
+               unpacks,
                static_cast<float>(scale)};
     Index tasks = 0;
     for (; next < tensors.size() && job.piece_count < Repack::kMostPieces; ++next) {

@@ -34,8 +34,9 @@ at::ScalarType dtype_of(at::TensorList tensors) {
 }
 
 /// Makes the transfer send `in` by `operation`, and then do the rest.
-Transfer sending(Transfer transfer, const at::Tensor& in, std::function<Completion()> operation,
-                 std::function<void()> rest = [] {}) {
+Transfer sending(
+    Transfer transfer, const at::Tensor& in, std::function<Completion()> operation,
+    std::function<void()> rest = [] {}) {
   if (in.numel() == 0) return transfer;  // it is empty on every rank
   transfer.send = [operation = std::move(operation), rest = std::move(rest)] {
     RECORD_USER_SCOPE("comm::message");
@@ -65,8 +66,9 @@ Transfer Collectives::all_gather(Transport& group, at::TensorList shards, at::In
     transfer.results.push_back(with_rows(shards[i], alone ? held : rows[i], sent));
   }
   const std::array<std::int64_t, 2> shape{group.size(), packed_width(shards, 1)};
-  const at::Tensor out = alone ? transfer.results[0].view(shape)
-                               : transfer.staging.emplace_back(spares_.take(shards[0], shape, sent));
+  const at::Tensor out = alone
+                             ? transfer.results[0].view(shape)
+                             : transfer.staging.emplace_back(spares_.take(shards[0], shape, sent));
   if (alone) transfer.results[0] = transfer.results[0].slice(0, 0, rows[0]);
   const bool as_it_is = alone && sent == shards[0].scalar_type();
   const at::Tensor in = as_it_is ? plain(shards[0]) : out.narrow(0, group.rank(), 1);

@@ -24,7 +24,8 @@ c10::Stream side_stream(c10::Device device, Lane lane) {
   const std::scoped_lock alone(mutex);
   const std::pair key{device.index(), lane};
   if (!streams.contains(key)) {
-    streams.emplace(key, c10::impl::VirtualGuardImpl(c10::kCUDA).getStreamFromGlobalPool(device, true));
+    streams.emplace(key,
+                    c10::impl::VirtualGuardImpl(c10::kCUDA).getStreamFromGlobalPool(device, true));
   }
   return streams.at(key);
 }

@@ -102,7 +102,8 @@ class Assembler {
     for (const ValueId value : values) {
       const Term own = type(value);
       const auto* tensor = own.get<TensorType>();
-      if (tensor != nullptr && tensor->device.starts_with("cuda")) return c10::Device(tensor->device);
+      if (tensor != nullptr && tensor->device.starts_with("cuda"))
+        return c10::Device(tensor->device);
     }
     return std::nullopt;
   }
@@ -165,7 +166,8 @@ class Assembler {
       return {.source = value->index, .type = type(*value)};
     if (!holds_values(argument)) {
       const c10::IValue constant = to_ivalue(argument);
-      return {.constant = constant.isDevice() && moves(constant.toDevice().str()) ? *options_.device : constant};
+      return {.constant = constant.isDevice() && moves(constant.toDevice().str()) ? *options_.device
+                                                                                  : constant};
     }
     Operand list;
     for (const Term& item : argument.as<List>()) list.items.push_back(operand(item));

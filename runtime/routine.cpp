@@ -177,9 +177,7 @@ class Run {
   }
 
   /// The first error is the cause. Once the transport has failed, another message would only wait.
-  void attempt(bool communicates, const auto& work) try {
-    work();
-  } catch (...) {
+  void attempt(bool communicates, const auto& work) try { work(); } catch (...) {
     const std::scoped_lock alone(mutex_);
     if (!failure_) failure_ = std::current_exception();
     failed_ = true;
@@ -202,7 +200,8 @@ Stack Routine::run(Context& context, Streams& streams, Stack arguments, NodeTime
   Run run(*this, context, streams, std::move(arguments));
   for (const StreamStep& step : steps) {
     const bool timed = timer != nullptr && step.node;
-    if (timed) timer->start(step.kind == StreamStep::Kind::wait || step.kind == StreamStep::Kind::block);
+    if (timed)
+      timer->start(step.kind == StreamStep::Kind::wait || step.kind == StreamStep::Kind::block);
     run.hand_out(step);
     if (timed) timer->stop(instructions[step.node.index].position);
   }

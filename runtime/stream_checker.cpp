@@ -33,7 +33,8 @@ struct Buffer {
 };
 
 void join(Clock& clock, const Clock& other) {
-  std::ranges::transform(clock, other, clock.begin(), [](auto a, auto b) { return std::max(a, b); });
+  std::ranges::transform(clock, other, clock.begin(),
+                         [](auto a, auto b) { return std::max(a, b); });
 }
 
 class Checker {

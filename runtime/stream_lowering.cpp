@@ -131,7 +131,9 @@ class Lowering {
   /// A wait for a later event of a lane makes the earlier ones needless.
   void prune_events() {
     std::vector<std::optional<std::size_t>> numbers(std::exchange(program_.events, 0));
-    const auto waits = [](const StreamStep& s) { return s.kind == Kind::wait || s.kind == Kind::block; };
+    const auto waits = [](const StreamStep& s) {
+      return s.kind == Kind::wait || s.kind == Kind::block;
+    };
     for (const StreamStep& step : program_.steps) {
       if (waits(step)) numbers[step.event] = 0;
     }

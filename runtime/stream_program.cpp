@@ -79,7 +79,8 @@ std::string to_string(const Graph& graph, const StreamProgram& program) {
   std::string text = program.backward ? "backward:\n" : "forward:\n";
   for (const StreamStep& step : program.steps) {
     const std::string_view lane = name_of(step.lane);
-    text += concat("  ", lane, std::string(kColumn - lane.size(), ' '), to_string(graph, step), "\n");
+    text +=
+        concat("  ", lane, std::string(kColumn - lane.size(), ' '), to_string(graph, step), "\n");
   }
   return text;
 }

@@ -91,7 +91,8 @@ class ThreadStreams final : public Streams {
     while (queue.news.wait(lock, stop, [&] { return !queue.tasks.empty(); })) {
       auto [task, hold] = std::move(queue.tasks.front());
       queue.tasks.pop_front();
-      if (hold.count() > 0) queue.news.wait_for(lock, hold, [&] { return queue.wanted > queue.done; });
+      if (hold.count() > 0)
+        queue.news.wait_for(lock, hold, [&] { return queue.wanted > queue.done; });
       lock.unlock();
       std::exchange(task, nullptr)();
       lock.lock();

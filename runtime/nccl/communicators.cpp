@@ -28,7 +28,8 @@ Communicators::Communicators(c10::Device device, std::chrono::milliseconds timeo
       timeout_(timeout),
       watchdog_([this](const std::stop_token& stop) { watch(stop); }) {}
 
-/// Destroying would wait for the peers, which may be gone. An abort after the last operation is safe.
+/// Destroying would wait for the peers, which may be gone. An abort after the last operation is
+/// safe.
 Communicators::~Communicators() {
   watchdog_ = {};
   for (inspect(); failure_.empty() && !unfinished_.empty(); inspect())
@@ -60,7 +61,8 @@ void Communicators::enqueue(ncclComm_t communicator, const char* what, const Cal
   if (!unfinished_.empty() && unfinished_.back().communicator != communicator)
     unfinished_.back().end.block(stream);
   settle(communicator, what, ncclGroupStart());
-  const ncclResult_t called = calls(communicator, static_cast<cudaStream_t>(stream.native_handle()));
+  const ncclResult_t called =
+      calls(communicator, static_cast<cudaStream_t>(stream.native_handle()));
   const ncclResult_t ended = ncclGroupEnd();
   settle(communicator, what, called == ncclSuccess || called == ncclInProgress ? ended : called);
   unfinished_.push_back({what, communicator, c10::Event(device_.type()), Clock::now() + timeout_});

@@ -1,7 +1,8 @@
 // The NCCL communicators of one GPU, and the thread that watches them. NCCL requires:
 //
 // - One thread at a time may use a communicator, and none while it is aborted. One lock covers all.
-// - An abort is safe only for a non-blocking communicator. Any call on one may return "in progress",
+// - An abort is safe only for a non-blocking communicator. Any call on one may return "in
+// progress",
 //   and then its work is not on the stream yet, nor may another call follow.
 // - Work is enqueued at the end of its group, which must be ended after an error too.
 // - Operations of one communicator run in the order of their calls, on whatever streams. Those of

@@ -44,7 +44,8 @@ class NcclTransport final : public Transport {
     const at::Tensor total = out.dtype() == in.dtype() ? out.view(-1) : in.new_empty({out.numel()});
     const auto [count, type] = summands(total);
     Completion end = enqueue("a reduce-scatter", [&](ncclComm_t peers, cudaStream_t stream) {
-      return ncclReduceScatter(in.data_ptr(), total.data_ptr(), count, type, ncclSum, peers, stream);
+      return ncclReduceScatter(in.data_ptr(), total.data_ptr(), count, type, ncclSum, peers,
+                               stream);
     });
     kernels::sum(out, total, divisor);
     return end;

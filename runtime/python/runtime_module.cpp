@@ -202,7 +202,8 @@ PYBIND11_MODULE(_runtime, module) {
   const auto group = py::arg("group") = "all";
   py::class_<Endpoint>(module, "Endpoint")
       .def(py::init(&make_endpoint), py::arg("groups"), py::arg("thread_seed") = py::none())
-      .def("sibling", [](const Endpoint& self) { return Endpoint{self.groups, {}, {}, self.thread_seed}; })
+      .def("sibling",
+           [](const Endpoint& self) { return Endpoint{self.groups, {}, {}, self.thread_seed}; })
       .def("all_gather", all_gather, py::arg("shard"), py::arg("rows"), group)
       .def("reduce_scatter", reduce_scatter, py::arg("whole"), py::arg("mean"), group)
       .def("all_reduce", all_reduce, py::arg("x"), py::arg("mean"), group)
@@ -220,7 +221,8 @@ PYBIND11_MODULE(_runtime, module) {
       .def("seconds", &NodeTimer::seconds);
   const auto timer = py::arg("timer") = nullptr;
   py::class_<Program>(module, "Program")
-      .def(py::init(&make_program), py::arg("module"), py::arg("graph"), py::arg("check_results"), py::arg("device") = py::none())
+      .def(py::init(&make_program), py::arg("module"), py::arg("graph"), py::arg("check_results"),
+           py::arg("device") = py::none())
       .def("forward", run_phase<&Program::forward>, py::arg("inputs"), py::arg("endpoint"), timer)
       .def("backward", run_phase<&Program::backward>, py::arg("inputs"), py::arg("endpoint"), timer)
       .def("saved", &Program::saved);

@@ -59,7 +59,3 @@ def report(device="cpu"):
             ours, *others = microseconds([kernel, eager, torch.compile(eager)], arguments)
             cells = " | ".join(f"{other:,.0f} ({other / ours:.1f} times)" for other in others)
             print(f"| {name} | {str(dtype).removeprefix('torch.')} | {ours:,.0f} | {cells} |")
-
-
-if __name__ == "__main__":
-    report(*sys.argv[1:])

@@ -22,7 +22,8 @@ from transformers import LlamaConfig, LlamaForCausalLM
 import regraft
 
 SETS = ["zero3", "schedule"]
-SYSTEMS = ("FSDP2", "DDP", "regraft min", "regraft auto")
+SYSTEMS = ("FSDP2", "DDP", "regraft min", "regraft auto", "regraft auto fuse")
+PLANNED = SYSTEMS[2:4]
 VOCABULARY, BATCH = 8000, (2, 128)
 SKIPPED_STEPS, TIMED_STEPS = 3, 15
 SLOW_LINK = (
@@ -46,7 +47,8 @@ class Trainer:
             for part in [*model.model.layers, model]:
                 fully_shard(part)
         else:
-            regraft.compile(model, SETS, options={"memory_budget": system.split()[1]})
+            _, budget, *more = system.split()
+            regraft.compile(model, SETS + more, options={"memory_budget": budget})
         self.model, self.optimizer = model, torch.optim.AdamW(model.parameters(), lr=1e-4)
         self.generator = torch.Generator().manual_seed(dist.get_rank())
 
@@ -96,7 +98,7 @@ def measure_times(folder):
         raise SystemExit(f"the systems ended at different losses: {losses}")
     found = {s: {"seconds": statistics.median(own[SKIPPED_STEPS:])} for s, own in seconds.items()}
     graph = captured(model)
-    for system in SYSTEMS[2:]:
+    for system in PLANNED:
         trainer, file = trainers[system], folder / "profile.json"
         with regraft.profile(trainer.model, save=file):
             for _ in range(5):
@@ -169,7 +171,7 @@ def report(folder):
     # With this threshold the allocator returns what is freed.
     memory = {s: on_two_ranks(folder, s, MALLOC_MMAP_THRESHOLD_="65536") for s in SYSTEMS}
     graph = captured(llama())
-    for system in SYSTEMS[2:]:
+    for system in PLANNED:
         memory[system]["forecast"] = predict(graph, system)["peak_bytes"] / memory[system]["bytes"]
     table("Memory of a rank", memory, "bytes", 2**20, "MiB")
 

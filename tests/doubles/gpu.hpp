@@ -32,7 +32,9 @@ class RecordingGpu final : public c10::impl::DeviceGuardImplInterface {
   void setDevice(c10::Device d) const override { device_ = d.index(); }
   void uncheckedSetDevice(c10::Device d) const noexcept override { device_ = d.index(); }
 
-  c10::Stream getStream(c10::Device d) const override { return c10::Stream(c10::Stream::UNSAFE, d, stream_); }
+  c10::Stream getStream(c10::Device d) const override {
+    return c10::Stream(c10::Stream::UNSAFE, d, stream_);
+  }
   c10::Stream getStreamFromGlobalPool(c10::Device d, bool /*urgent*/) const override {
     return c10::Stream(c10::Stream::UNSAFE, d, ++pooled_);
   }

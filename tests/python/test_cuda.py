@@ -4,6 +4,7 @@ import copy
 import json
 
 import pytest
+import safetensors.torch
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -25,6 +26,7 @@ SETUPS = {
     "zero3_simplify": (["zero3", "simplify"], {"min_shard_bytes": "1KiB"}),
     "zero3_schedule": (["zero3", "schedule"], {"min_shard_bytes": "1KiB"}),
     "zero1_schedule": (["zero1", "schedule"], SHARD_ALL),
+    "zero3_schedule_fuse": (["zero3", "schedule", "fuse"], SHARD_ALL),
 }
 
 
@@ -59,6 +61,30 @@ def test_llama_without_a_process_group(setup):
 @pytest.mark.parametrize(("backend", "world"), [("nccl", 1), ("gloo", 2)])
 def test_llama_on_ranks(backend, world, setup):
     on_ranks(world, train_llama, *SETUPS[setup], backend=backend)
+
+
+def train_on_every_gpu(transport):
+    torch.cuda.set_device(dist.get_rank())
+    for rules in (["ddp"], ["zero3"], [*SCHEDULED, "fuse"]):
+        options = SHARD_ALL if "zero3" in rules else {}
+        train_like_one_process(
+            lambda: models.llama().cuda(), next_token, rules, options, transport=transport
+        )
+
+
+@pytest.mark.parametrize("transport", ["torch", "nccl"])
+def test_each_transport_on_up_to_four_gpus(transport):
+    on_ranks(min(torch.cuda.device_count(), 4), train_on_every_gpu, transport, backend="nccl")
+
+
+def test_the_command_runs_a_sharded_step_as_on_the_cpu(command, root, tmp_path):
+    world = min(torch.cuda.device_count(), 2)
+    sets = ["-rzero3", "-rschedule", f"-Dworld={world}", "-Dmin_shard_bytes=0"]
+    graph = command("rewrite", root / "tests/golden/inputs/llama.graph", *sets).stdout
+    for device in ("cpu", "cuda"):
+        command("run", "-", "--device", device, "-o", device, input=graph)
+    results = (safetensors.torch.load_file(tmp_path / device) for device in ("cuda", "cpu"))
+    torch.testing.assert_close(*results, atol=1e-3, rtol=1e-3)
 
 
 @pytest.mark.parametrize("kind", ["plain", "checkpointed"])

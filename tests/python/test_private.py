@@ -154,6 +154,7 @@ def parts_and_twins():
     twin.allreduce([total]).wait()
     assert total == 2
     assert twin.group_name != dist.group.WORLD.group_name
+    assert _private.timeout(twin, "cpu").total_seconds() == 120
 
 
 def test_dtensors_and_process_groups():
@@ -193,3 +194,28 @@ def test_forgotten_compilations_leave_no_guards_behind():
     assert guards() == before + 1
     _private.forget_compilations(function)
     assert guards() == before
+
+
+def test_a_joint_graph_tells_which_inputs_are_written():
+    def partition(joint, inputs, **options):
+        written.append(_private.written_inputs(joint))
+        return _private.default_partition(joint, inputs, **options)
+
+    written = []
+    backend = regraft.backend(partition_fn=partition)
+    function = torch.compile(lambda x, count: x.sin() + count.add_(1), backend=backend)
+    function(torch.ones(1, requires_grad=True), torch.ones(1))
+    assert written == [{"primals_2"}]
+
+
+def test_autocast_is_marked_in_a_graph_and_can_be_suspended():
+    def function(x):
+        with torch.autocast("cpu"):
+            return torch.ops.aten.mm(x, x)
+
+    x = torch.ones(1, 1)
+    enter, product, leave = (n.target for n in list(traced(function, x)[0].graph.nodes)[1:-1])
+    assert (enter, leave) == (_private.ENTER_AUTOCAST, _private.EXIT_AUTOCAST)
+    assert (_private.is_operator(product), _private.is_operator(enter)) == (True, False)
+    with torch.autocast("cpu"), _private.without_autocast():
+        assert (x @ x).dtype == torch.float32

@@ -40,7 +40,8 @@ Program::Values run_step(const Module& module, const ProgramOptions& options,
     }
   };
   Log log;
-  Endpoint endpoint{.groups = {{"all", std::make_shared<MirrorTransport>(log)}}, .thread_seed = seed};
+  Endpoint endpoint{.groups = {{"all", std::make_shared<MirrorTransport>(log)}},
+                    .thread_seed = seed};
   Program::Values inputs;
   add_inputs(inputs, false);
   Program::Values results = program.forward(std::move(inputs), endpoint);
@@ -53,7 +54,8 @@ Program::Values run_step(const Module& module, const ProgramOptions& options,
 }
 
 bool same(const Program::Values& a, const Program::Values& b) {
-  return std::ranges::equal(a, b, [](auto& x, auto& y) { return x.toTensor().equal(y.toTensor()); });
+  return std::ranges::equal(a, b,
+                            [](auto& x, auto& y) { return x.toTensor().equal(y.toTensor()); });
 }
 
 /// Whether delayed streams give another result or an error, under one of a few seeds.
@@ -161,7 +163,8 @@ TEST_CASE("the host waits for a copy only if it may touch it") {
     %h = comm.wait(%going) : f32[4]
   )";
   const auto unblock = [](StreamProgram& program) {
-    for (StreamStep& step : program.steps) step.kind = step.kind == Does::block ? Does::wait : step.kind;
+    for (StreamStep& step : program.steps)
+      step.kind = step.kind == Does::block ? Does::wait : step.kind;
   };
   CHECK_CONTAINS(hazard_after(out + "%y = aten.sin(%h) : f32[4]\nreturn %y", unblock),
                  "touches %going on the host before the end of 'send %going'");

@@ -46,8 +46,8 @@ def compile[M: nn.Module](
     All ranks must call this alike. Build the optimizer afterwards: the parameters are new DTensors,
     which start from rank 0's values. `mesh` defaults to all ranks, or to this process alone where
     there is no process group. `dump` is a folder for each stage's graph before and after its rules.
-    `profile` is a file that `regraft.profile` saved. The transport "nccl" calls NCCL itself, and not
-    through PyTorch's process group.
+    `profile` is a file that `regraft.profile` saved. The transport "nccl" calls NCCL itself, and
+    not through PyTorch's process group.
     """
     _check_arguments(model, mesh, executor, transport)
     if mesh is None and dist.is_initialized():
