@@ -102,7 +102,7 @@ def past_the_limit():
             step(model)
 
     all_raise(grow, "rank 1 comes to comm.all_gather of a.weight in uncompiled code")
-    assert any("recompile limit" in reason for reason in regraft.report(model).uncompiled) == odd()
+    assert any("recompile_limit" in reason for reason in regraft.report(model).uncompiled) == odd()
 
 
 def test_one_rank_past_the_recompile_limit():

@@ -219,3 +219,8 @@ def test_autocast_is_marked_in_a_graph_and_can_be_suspended():
     assert (_private.is_operator(product), _private.is_operator(enter)) == (True, False)
     with torch.autocast("cpu"), _private.without_autocast():
         assert (x @ x).dtype == torch.float32
+
+
+def test_generated_functions_name_their_modules():
+    functions = nn.functional.linear, torch.linalg.norm, torch.special.erf, torch.fft.fft
+    assert tuple(function.__module__ for function in functions) == _private.NATIVE_MODULES

@@ -85,7 +85,10 @@ SITUATIONS = {
 def train_situation(name):
     model = train_like_one_process(SITUATIONS[name], squared)
     assert any("comm.reduce_scatter" in graph for graph in regraft.report(model).graphs)
-    assert regraft.report(model).uncompiled == []
+    breaks = name in ("uncompiled", "graph_break", "data_dependent_loop")
+    assert {"the graph breaks" in note for note in regraft.report(model).uncompiled} == (
+        {True} if breaks else set()
+    )
 
 
 @pytest.mark.parametrize("name", SITUATIONS)

@@ -74,6 +74,10 @@ def enumerator(kind: str, number: int) -> object:
     return {0: torch.strided}[number]
 
 
+NATIVE_MODULES = tuple(f"torch._C._{name}" for name in ("nn", "linalg", "special", "fft"))
+"""The `__module__` of the functions that PyTorch has generated for operators."""
+
+
 def is_operator(target: object) -> bool:
     return isinstance(target, Operator | torch._ops.OpOverloadPacket)
 

@@ -17,7 +17,6 @@ from torch.fx import GraphModule, Node
 from regraft import _private
 
 _HOMES = ("_operator", "math", "torch", "torch.functional", "torch.nn.functional")
-_NATIVE_HOMES = tuple(f"torch._C._{name}" for name in ("nn", "linalg", "special", "fft"))
 _AUTOGRAD_METHODS = ("backward", "register_hook", "requires_grad_", "retain_grad", "detach_")
 _NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
 
@@ -103,7 +102,7 @@ def _is_plain(node: Node) -> bool:
         known = node.args[1] in ("T", "mT", "shape")
     else:
         home = getattr(target, "__module__", None)
-        known = _private.is_operator(target) or home in (*_HOMES, *_NATIVE_HOMES)
+        known = _private.is_operator(target) or home in (*_HOMES, *_private.NATIVE_MODULES)
     results = _private.tree_leaves(example(node))
     return known and (target is operator.setitem or all(map(_is_simple, results)))
 
