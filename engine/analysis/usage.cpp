@@ -88,7 +88,7 @@ void Usage::book(NodeId node) {
     if (const auto span = span_of(result)) own.spans.push_back(*span);
   }
   if (const auto& known = cost(node); known && known->scratch > 0) {
-    own.spans.push_back({node, first_wait(node), known->scratch, op.traits.collective});
+    own.spans.push_back({node, first_wait(node), known->scratch, known->planned});
   }
   for (const Span& span : own.spans) transfer(span, 1);
 }
@@ -104,25 +104,31 @@ void Usage::transfer(const Span& span, std::int64_t sign) {
   mark_unposted(span.last);
 }
 
-/// A buffer is what a collective takes or gives, unless the caller is left with it.
+/// A buffer is what a planned collective takes or gives, unless the caller is left with it.
 std::optional<Usage::Span> Usage::span_of(ValueId owner) {
   const auto bytes = prices_.bytes(graph_.type(owner));
   if (!bytes || *bytes == 0) return std::nullopt;
   const NodeId node = graph_.definition(owner);
   const Operator& op = graph_.op(node);
+  if (op.traits.offloads) return std::nullopt;
   if (op.role == Role::input) return Span{node, {}, *bytes, false};
   if (op.traits.persists) return Span{graph_.nodes().front(), {}, *bytes, op.traits.collective};
-  Span span{node, node, *bytes, op.traits.collective};
+  Span span{node, node, *bytes, planned(node)};
   for (const UseId use : storage_.uses(owner)) {
     const NodeId user = graph_.user(use);
     const Operator& reader = graph_.op(user);
     if (reader.role != Role::call) return Span{node, {}, *bytes, false};
     const NodeId end = reader.traits.buffered ? user : first_wait(user);
     if (graph_.precedes(span.last, end)) span.last = end;
-    span.buffer = span.buffer || (reader.traits.collective &&
-                                  prices_.bytes(graph_.type(graph_.value(use))) == bytes);
+    span.buffer =
+        span.buffer || (planned(user) && prices_.bytes(graph_.type(graph_.value(use))) == bytes);
   }
   return span;
+}
+
+bool Usage::planned(NodeId node) {
+  return graph_.op(node).traits.collective &&
+         cost(node).value_or(NodeCost{.planned = true}).planned;
 }
 
 /// The node itself, unless it only starts its work.
@@ -147,7 +153,9 @@ Entry Usage::entry_of(NodeId node) {
               .rest = level(rest),
               .seconds = known ? known->seconds : 0,
               .unknown = known ? 0 : 1};
-  if (!graph_.op(node).traits.waits) return entry;
+  const auto awaited = [this](UseId use) { return planned(graph_.definition(graph_.value(use))); };
+  if (!graph_.op(node).traits.waits || std::ranges::none_of(graph_.operands(node), awaited))
+    return entry;
   for (const ValueId result : graph_.results(node)) {
     const auto own = [&](UseId use) { return graph_.op(graph_.user(use)).role == Role::grad; };
     if (std::ranges::none_of(graph_.uses(result), own))

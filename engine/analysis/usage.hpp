@@ -25,6 +25,8 @@ struct NodeCost {
   double seconds = 0, link_seconds = 0;
   /// Bytes that it needs until it is finished, beside its operands and results.
   std::int64_t scratch = 0;
+  /// It is a collective whose buffers the ranks plan together, as their sizes are the same on all.
+  bool planned = false;
 };
 
 /// These give nothing where a size is not known.
@@ -83,6 +85,7 @@ class Usage {
   void book(NodeId node);
   void transfer(const Span& span, std::int64_t sign);
   std::optional<Span> span_of(ValueId owner);
+  bool planned(NodeId node);
   NodeId first_wait(NodeId start) const;
   Entry entry_of(NodeId node);
 

@@ -38,6 +38,8 @@ class Graph {
   };
 
   explicit Graph(Header header) : header_(std::move(header)) {}
+  /// The copy has the same ids.
+  explicit Graph(const Graph&) = default;
   Graph(Graph&&) noexcept = default;
   Graph& operator=(Graph&&) = default;
 

@@ -16,6 +16,13 @@ class NameTable {
   /// Where a name starts. 0 is the empty name.
   using Offset = std::uint32_t;
 
+  NameTable() = default;
+  NameTable(const NameTable& other) : buffer_(std::make_unique<std::string>(*other.buffer_)) {
+    owners_.insert(other.owners_.begin(), other.owners_.end());
+  }
+  NameTable(NameTable&&) noexcept = default;
+  NameTable& operator=(NameTable&&) = default;
+
   /// The text is valid until the next `add`.
   std::string_view text(Offset name) const { return lookup()(name); }
 

@@ -48,6 +48,8 @@ std::span<const TraitFlag> trait_flags() {
       {"releases", &Traits::releases},
       {"buffered", &Traits::buffered},
       {"persists", &Traits::persists},
+      {"offloads", &Traits::offloads},
+      {"mirrors", &Traits::mirrors},
   });
   return kFlags;
 }

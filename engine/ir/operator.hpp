@@ -58,6 +58,10 @@ struct Traits {
   bool buffered = false;
   /// Its results may be kept from one step to the next, so they take memory all the time.
   bool persists = false;
+  /// Its results lie outside their device's memory, and take none of it.
+  bool offloads = false;
+  /// Its result has the strides of its first argument, even where those are not known.
+  bool mirrors = false;
   /// The classes of hidden state that it changes, and those that it only reads.
   std::vector<std::string> effects = {};
   std::vector<std::string> reads = {};

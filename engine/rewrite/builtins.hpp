@@ -28,6 +28,8 @@ struct Observations {
   std::vector<NodeId> nodes;
   /// The last function whose answer followed from this rank's own sizes, if there was one.
   std::string_view local;
+  /// How far an ordered rule has come, from 0 to below 1.
+  double turn = 0;
 };
 
 /// What a function may look at. The pointers are null only where the graph has no values.
@@ -41,6 +43,7 @@ struct Scene {
   Forecast* forecast = nullptr;
   /// A list of sizes, or unknown.
   std::function<Term(ValueId)> strides = {};
+  std::function<Term(NodeId)> axes = {};
   Observations* observations = nullptr;
 };
 

@@ -144,14 +144,34 @@ Term closure(const Call& call, const auto& within, const auto& neighbours) {
                  std::views::transform([&graph](NodeId node) { return handle(graph, node); }));
 }
 
+auto since(const Call& call) {
+  return [&graph = call.graph(), first = call.node(1)](NodeId node) {
+    return !graph.precedes(node, first);
+  };
+}
+
 Term sources(const Call& call) {
   const Graph& graph = call.graph();
-  const auto within = [&graph, since = call.node(1)](NodeId node) {
-    return !graph.precedes(node, since);
-  };
-  return closure(call, within, [&graph](NodeId node, const auto& reach) {
+  return closure(call, since(call), [&graph](NodeId node, const auto& reach) {
     for (const UseId use : graph.operands(node)) reach(graph.definition(graph.value(use)));
   });
+}
+
+/// It stops at the values that backward reads anyway.
+Term recipe_within(const Call& call, const auto& within) {
+  const Graph& graph = call.graph();
+  const auto late = [&graph](UseId use) { return graph.in_backward(graph.user(use)); };
+  return closure(call, within, [&](NodeId node, const auto& reach) {
+    for (const UseId use : graph.operands(node)) {
+      const ValueId operand = graph.value(use);
+      if (std::ranges::none_of(graph.uses(operand), late)) reach(graph.definition(operand));
+    }
+  });
+}
+
+Term turn(const Call& call) {
+  const Observations* observations = call.scene().observations;
+  return observations != nullptr ? observations->turn : 0.0;
 }
 
 Term dependents(const Call& call) {
@@ -217,6 +237,16 @@ constexpr std::array kBuiltins = std::to_array<Builtin>({
      [](const Call& c) { return neighbour(c, c.graph().previous(c.node(0))); }},
     {"boundary", {}, kNode, [](const Call& c) { return neighbour(c, c.graph().boundary()); }},
     {"sources", {kList, kNode}, kList, sources},
+    {"recipe", {kList, kNode}, kList, [](const Call& c) { return recipe_within(c, since(c)); }},
+    {"recipe",
+     {kList},
+     kList,
+     [](const Call& c) { return recipe_within(c, [](NodeId) { return true; }); }},
+    {"turn", {}, kNumber, turn},
+    {"axes",
+     {kNode},
+     kList,
+     [](const Call& c) { return c.scene().axes ? c.scene().axes(c.node(0)) : Unknown(); }},
     {"dependents", {kList, kNode}, kList, dependents},
     {"has_trait", {kNode, kText}, kTruth, has_trait},
     {"between", {kNode, kNode}, kList, nodes_between},

@@ -90,6 +90,16 @@ Term contains(const Call& call) {
   return result;
 }
 
+Term split(const Call& call) {
+  List parts;
+  const std::string& text = call.text(0);
+  for (std::size_t start = 0, end = 0; start < text.size(); start = end + 1) {
+    end = std::min(text.find_first_of(call.text(1), start), text.size());
+    if (end > start) parts.emplace_back(text.substr(start, end - start));
+  }
+  return parts;
+}
+
 Term size_in_units(const Call& call) {
   if (call[0].is<Size>()) return Unknown();
   if (!call[0].is<std::int64_t>()) throw Misuse("an integer", call[0], call.graph());
@@ -120,6 +130,7 @@ constexpr std::array kBuiltins = std::to_array<Builtin>({
      {kText, kText},
      kTruth,
      [](const Call& c) { return Term(fnmatch(c.text(1).c_str(), c.text(0).c_str(), 0) == 0); }},
+    {"split", {kText, kText}, kList, split},
     {"size_text", {kNumber}, kText, size_in_units},
     {"text",
      {kAny},

@@ -146,6 +146,12 @@ Term shape(const Call& call) { return shape_of(call.graph(), call[0]); }
 constexpr std::array kBuiltins = std::to_array<Builtin>({
     {"type", {kTyped | kNone}, kWord | kNone, sized<type>},
     {"kind", {kTyped | kNone}, kText, kind},
+    {"is_tensor",
+     {kAny},
+     kTruth,
+     [](const Call& c) {
+       return Term(c[0].is<ValueId>() && c.graph().type(c.value(0)).is<TensorType>());
+     }},
     {"dtype", {kTyped}, kWord, of_tensor<dtype>},
     {"device", {kTyped}, kWord, of_tensor<device>},
     {"bytes", {kTyped}, kNumber, sized<of_tensor<bytes>>},

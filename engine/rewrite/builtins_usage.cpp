@@ -89,6 +89,14 @@ Term agreed_cost(const Call& call) {
   return envelope ? Term(envelope->pace * static_cast<double>(over(call).delivered)) : Unknown();
 }
 
+Term estimate(const Call& call) {
+  note_local(call, "estimate");
+  return call[0].is<Size>() ? or_unknown(call.scene().forecast->costing().number(call[0]))
+                            : call[0];
+}
+
+Term effort(const Call& call) { return call.scene().forecast->effort(); }
+
 Term whole_step(const Call& call) { return call.scene().forecast->whole_step(); }
 
 /// Options and cost formulas are evaluated with no graph to ask about.
@@ -109,6 +117,8 @@ constexpr std::array kBuiltins = std::to_array<Builtin>({
     {"buffer_bytes", {kNode}, kNumber, in_step<buffers_from>},
     {"buffer_bytes", {}, kNumber, in_step<all_buffers>},
     {"reserved_bytes", {}, kNumber, in_step<reserved_bytes>},
+    {"estimate", {kNumber}, kNumber, in_step<estimate>},
+    {"effort", {}, kNumber, in_step<effort>},
     {"whole_step", {}, kTruth, in_step<whole_step>},
     {"step_share", {}, kNumber, in_step<step_share>},
     {"agreed_cost", {kNode, kNode}, kNumber, in_step<agreed_cost>},

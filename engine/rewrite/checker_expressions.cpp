@@ -249,6 +249,8 @@ Code Checker::check_call(const ast::Expr& expr) {
     return with_operands(
         {.form = Code::Form::function, .function = &function, .sort = function.body.sort}, expr);
   }
+  if (name == "call" && environment_.dialects.find_word(name) == nullptr)
+    return check_named_build(expr);
   if (const Builtin* builtin = find_builtin(name, expr.children.size()))
     return check_builtin(*builtin, expr);
   if (const WordDeclaration* word = environment_.dialects.find_word(name);
@@ -272,6 +274,7 @@ Code Checker::check_builtin(const Builtin& builtin, const ast::Expr& expr) {
     require_sort(code.operands[i], builtin.parameters.at(i));
   if (builtin.name == "==" || builtin.name == "!=") require_comparable(code);
   inspects_ = inspects_ || inspects_graph(builtin);
+  if (builtin.name == "effort") environment_.asks_effort = true;
   return code;
 }
 
@@ -288,6 +291,16 @@ Code Checker::check_build(const ast::Expr& expr) {
             : Code{.where = expr.where, .value = parameter.fallback.value_or(Term())});
     check_argument(code.operands.back(), parameter);
   }
+  return code;
+}
+
+Code Checker::check_named_build(const ast::Expr& expr) {
+  require_arity(expr, 3);
+  note_build(expr.where);
+  Code code = with_operands({.form = Code::Form::call, .sort = sort::kNode}, expr);
+  require_sort(code.operands[0], sort::kText);
+  require_sort(code.operands[1], sort::kList);
+  require_sort(code.operands[2], sort::kList);
   return code;
 }
 

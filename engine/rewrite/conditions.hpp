@@ -37,6 +37,8 @@ struct Conditions {
   bool whole_step = true;
   /// Otherwise, what the ranks have agreed on so far.
   std::optional<Envelope> envelope;
+  /// What `effort()` gives, from 0 to 1. Without it, rewriting finds the least that succeeds.
+  std::optional<double> effort;
 };
 
 }  // namespace regraft

@@ -36,7 +36,7 @@ std::optional<NodeCost> Costing::cost(const Graph& graph, NodeId node) {
     return std::nullopt;
   }
 
-  NodeCost cost;
+  NodeCost cost{.planned = op.traits.collective && planned(graph, node)};
   const Term result =
       graph.result_count(node) > 0 && !idle ? concrete(graph, graph.result(node)) : Term();
   const TypeRule* rule =
@@ -67,6 +67,13 @@ std::optional<std::int64_t> Costing::resident(const Graph& graph, NodeId paramet
   if (formula == nullptr) return bytes(graph.type(graph.result(parameter)));
   const auto total = apply(graph, formula->body, {graph.result(parameter)}, formula->frame_size);
   return total ? std::optional<std::int64_t>(std::llround(*total)) : std::nullopt;
+}
+
+bool Costing::planned(const Graph& graph, NodeId collective) const {
+  if (formulas_.planned == nullptr) return true;
+  List frame{collective};
+  frame.resize(formulas_.planned->frame_size);
+  return Evaluator({graph, dialects_}).evaluate(formulas_.planned->body, frame) != Term(false);
 }
 
 std::string Costing::signature(const Graph& graph, NodeId node) const {

@@ -15,9 +15,11 @@ namespace regraft {
 struct Formulas {
   /// Indexed by operator id.
   std::vector<TypeRule> by_operator;
-  /// `default_cost(moved, result)` and `resident_bytes(parameter)`, if a dialect defines them.
+  /// `default_cost(moved, result)`, `resident_bytes(parameter)` and `planned(collective)`, if a
+  /// dialect defines them.
   const Function* default_cost = nullptr;
   const Function* resident_bytes = nullptr;
+  const Function* planned = nullptr;
 };
 
 class Costing final : public Prices {
@@ -29,13 +31,15 @@ class Costing final : public Prices {
   std::optional<NodeCost> cost(const Graph& graph, NodeId node) override;
   /// What a parameter takes all the time, with its optimizer's state.
   std::optional<std::int64_t> resident(const Graph& graph, NodeId parameter);
+  /// The size with the numbers that its symbols stand for.
+  std::optional<std::int64_t> number(const Term& size) const;
   /// How a profile names the call: its operator, and its arguments with types for values.
   std::string signature(const Graph& graph, NodeId node) const;
 
  private:
   /// The term with numbers for symbols, and the types of values in their place, or unknown.
   Term concrete(const Graph& graph, const Term& term) const;
-  std::optional<std::int64_t> number(const Term& size) const;
+  bool planned(const Graph& graph, NodeId collective) const;
   std::optional<double> apply(const Graph& graph, const Code& code, List frame, std::size_t size);
 
   const Formulas& formulas_;

@@ -23,20 +23,26 @@ NodeId Editor::build(const Operator& op, std::span<Term> arguments, const Term* 
   const bool repeatable = workspace_.typing.types_suffice(op) && typed_calls_.select(op, arguments);
   if (const List* known = repeatable ? typed_calls_.types() : nullptr)
     return insert(op, arguments, *known, position, tags);
-  const Dialects& dialects = *workspace_.module.dialects;
-  List given;
-  for (const Parameter& parameter : op.parameters) {
-    given.push_back(normalized(parameter.kind, with_values(arguments[given.size()], position)));
-    if (!fits(parameter.kind, given.back(), graph_, dialects)) {
-      refuse("argument '", parameter.name, "' of ", op.name, " takes ", to_string(parameter.kind),
-             ", not ", to_string(given.back(), graph_.namer()));
-    }
-  }
+  const List given = fitted(op, arguments, position);
   const auto types = workspace_.typing.infer(op, given, annotation);
   if (!types) return {};
   const NodeId node = insert(op, given, *types, position, tags);
-  if (const auto fault = verify_results(graph_, node, dialects)) refuse(fault->message);
+  if (const auto fault = verify_results(graph_, node, *workspace_.module.dialects))
+    refuse(fault->message);
   if (repeatable && std::ranges::equal(given, arguments)) typed_calls_.remember(node);
+  return node;
+}
+
+NodeId Editor::build_typed(const Operator& op, std::span<const Term> arguments, const List& types,
+                           NodeId position, const Tags& tags) {
+  const Dialects& dialects = *workspace_.module.dialects;
+  for (const Term& type : types) {
+    if (const auto fault = type_fault(type, dialects)) refuse(*fault);
+  }
+  const List given = fitted(op, arguments, position);
+  const NodeId node =
+      insert(op, given, workspace_.typing.with_strides(op, given, types), position, tags);
+  if (const auto fault = verify_results(graph_, node, dialects)) refuse(fault->message);
   return node;
 }
 
@@ -200,6 +206,19 @@ void Editor::remove(NodeId node) {
   graph_.erase(node);
 }
 
+List Editor::fitted(const Operator& op, std::span<const Term> arguments, NodeId position) {
+  const Dialects& dialects = *workspace_.module.dialects;
+  List given;
+  for (const Parameter& parameter : op.parameters) {
+    given.push_back(normalized(parameter.kind, with_values(arguments[given.size()], position)));
+    if (!fits(parameter.kind, given.back(), graph_, dialects)) {
+      refuse("argument '", parameter.name, "' of ", op.name, " takes ", to_string(parameter.kind),
+             ", not ", to_string(given.back(), graph_.namer()));
+    }
+  }
+  return given;
+}
+
 /// The argument with each symbolic size replaced by an earlier value that holds it.
 Term Editor::with_values(const Term& argument, NodeId position) {
   if (const auto* items = argument.get<List>()) {
@@ -271,6 +290,7 @@ void Editor::name_new_values() {
   for (const auto& [old, heir] : journal_.heirs) {
     if (!graph_.name(heir).empty() || graph_.name(old).empty()) continue;
     graph_.transfer_name(old, heir);
+    for (NameHint& hint : hints_) hint.source = hint.source == old ? heir : hint.source;
     // Its node may live on for the sake of another result.
     if (!graph_.erased(graph_.definition(old))) naming_.name(old, "unused", heir);
   }

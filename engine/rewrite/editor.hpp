@@ -33,6 +33,9 @@ class Editor {
   /// Adds a node before `position`. Gives none if nothing can tell its result types.
   NodeId build(const Operator& op, std::span<Term> arguments, const Term* annotation,
                NodeId position, const Tags& tags);
+  /// The same with result types that are trusted. Only their strides are inferred.
+  NodeId build_typed(const Operator& op, std::span<const Term> arguments, const List& types,
+                     NodeId position, const Tags& tags);
   NodeId clone(NodeId original, NodeId position);
   /// Asks that a new value be called after `word` and after the name of `source`.
   void suggest_name(ValueId value, std::string_view word, ValueId source = {});
@@ -69,6 +72,7 @@ class Editor {
   void set_type(ValueId value, const Term& type);
   void relocate(NodeId node, NodeId position);
   void remove(NodeId node);
+  List fitted(const Operator& op, std::span<const Term> arguments, NodeId position);
   Term with_values(const Term& argument, NodeId position);
   void sweep();
   void name_new_values();

@@ -84,10 +84,8 @@ Term Evaluator::apply(const Code& code, Frame frame) {
       }
       return Word{code.value.as<Word>().name, std::move(parameters)};
     }
-    case build: {
-      Terms given = operands(0);
-      return builder_(code, {given.data(), given.size()});
-    }
+    case build:
+    case call: return make_node(code, frame);
     case list: return evaluate_all(code, frame);
     case both: {
       const Outcome left = holds(0);
@@ -106,6 +104,19 @@ Term Evaluator::apply(const Code& code, Frame frame) {
     case test: return to_term(search(code.steps, frame, [] { return Outcome::yes; }));
     default: return evaluate(code, frame);
   }
+}
+
+/// An annotation only describes the node, so the sizes that it reads decide nothing.
+Term Evaluator::make_node(const Code& code, Frame frame) {
+  Terms given;
+  for (const Code& operand : code.operands) {
+    const bool annotates = code.op != nullptr && given.size() == code.op->parameters.size();
+    Observations* const observations = annotates ? scene_.observations : nullptr;
+    const std::size_t read = observations != nullptr ? observations->sizes.size() : 0;
+    given.push_back(evaluate(operand, frame));
+    if (observations != nullptr) observations->sizes.resize(read);
+  }
+  return builder_(code, {given.data(), given.size()});
 }
 
 Term Evaluator::collect(const Code& code, Frame frame) {

@@ -19,7 +19,7 @@ enum class Outcome : std::uint8_t { no, undecided, yes };
 
 class Evaluator {
  public:
-  /// Makes the node for a `build` expression from its evaluated operands.
+  /// Makes the node for a `build` or `call` expression from its evaluated operands.
   using Builder = std::function<Term(const Code&, std::span<Term>)>;
   using Continuation = FunctionRef<Outcome>;
 
@@ -28,6 +28,7 @@ class Evaluator {
     restart();
   }
 
+  const Scene& scene() const { return scene_; }
   /// Starts an independent evaluation, with a fresh budget of work.
   void restart();
 
@@ -49,6 +50,7 @@ class Evaluator {
  private:
   Term compute(const Code& code, Frame frame);
   Term apply(const Code& code, Frame frame);
+  Term make_node(const Code& code, Frame frame);
   Term collect(const Code& code, Frame frame);
   List evaluate_all(const Code& code, Frame frame);
   Term call_builtin(const Code& code, Frame frame);

@@ -166,6 +166,7 @@ void Firing::redirect(const Action& action) {
 }
 
 Term Firing::build(const Code& code, std::span<Term> operands) {
+  if (code.form == Code::Form::call) return build_named(code, operands);
   const std::size_t count = code.op->parameters.size();
   const Term* annotation = operands.size() > count ? &operands.back() : nullptr;
   const NodeId made = editor_.build(*code.op, operands.first(count), annotation, site_, tags_);
@@ -175,6 +176,26 @@ Term Firing::build(const Code& code, std::span<Term> operands) {
                        "(…) : type(x), or add 'gives TYPE' to its declaration"));
   }
   return code.op->variadic() ? Term(made) : handle(graph_, made);
+}
+
+Term Firing::build_named(const Code& code, std::span<const Term> operands) {
+  if (std::ranges::any_of(operands, &Term::is<Unknown>))
+    refuse("'call' has an unknown argument here");
+  const Call given(evaluator_.scene(), operands);
+  const Operator* op = evaluator_.scene().dialects.find_operator(given.text(0));
+  if (op == nullptr || op->role != Role::call)
+    throw Fault(code.operands[0].where,
+                concat("there is no operator '", given.text(0), "' to call"));
+  if (given.list(1).size() != op->parameters.size()) {
+    throw Fault(code.operands[1].where,
+                concat(op->name, " takes ", counted(op->parameters.size(), "argument"), ", not ",
+                       given.list(1).size()));
+  }
+  const NodeId made = editor_.build_typed(*op, given.list(1), given.list(2), site_, tags_);
+  // It most likely stands for the node whose place it takes.
+  for (std::size_t i = 0; i < graph_.result_count(made) && i < graph_.result_count(root_); ++i)
+    editor_.suggest_name(graph_.result(made, i), "own", graph_.result(root_, i));
+  return op->variadic() ? Term(made) : handle(graph_, made);
 }
 
 Term Firing::known(const Code& code) {

@@ -33,6 +33,8 @@ class Firing {
 
   /// What the rule's `order by` gives at the node, if it matches so far.
   std::optional<double> key(const Rule& rule, NodeId node);
+  /// What `turn()` gives from now on.
+  void set_turn(double turn) { observations_.turn = turn; }
   /// What the last successful attempt did.
   const Journal& journal() const { return editor_.journal(); }
   std::size_t refusals() const { return refusals_; }
@@ -46,6 +48,7 @@ class Firing {
   void clone(const Action& action);
   void redirect(const Action& action);
   Term build(const Code& code, std::span<Term> operands);
+  Term build_named(const Code& code, std::span<const Term> operands);
 
   /// These evaluate an action's part. They refuse if it is unknown.
   Term known(const Code& code);

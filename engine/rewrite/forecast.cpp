@@ -146,6 +146,7 @@ std::optional<std::int64_t> Forecast::peak(Usage& usage, NodeId first, NodeId la
 const std::optional<Envelope>& Forecast::envelope() {
   if (!conditions_.whole_step) return conditions_.envelope;
   if (envelope_) return *envelope_;
+  if (effort() > 0) return envelope_.emplace();
   forget();
   const auto& memory = step();
   return envelope_.emplace(memory ? std::optional(memory->envelope()) : std::nullopt);

@@ -61,6 +61,7 @@ class Forecast {
 
   Costing& costing() { return costing_; }
   bool whole_step() const { return conditions_.whole_step; }
+  double effort() const { return conditions_.effort.value_or(0); }
   /// Adds the next graph of the step. Nested graphs are no part of it.
   void add(Usage& usage) { graphs_.push_back(&usage); }
   std::span<Usage* const> graphs() const { return graphs_; }
@@ -73,7 +74,8 @@ class Forecast {
   std::optional<std::int64_t> peak();
   /// The highest live bytes of the step from `first` to `last` of one graph.
   std::optional<std::int64_t> peak(Usage& usage, NodeId first, NodeId last);
-  /// It is settled by the first question, so that all rules plan with the same one.
+  /// It is settled by the first question, so that all rules plan with the same one. A step that
+  /// takes any effort to fit has nothing to spend, and so has none.
   const std::optional<Envelope>& envelope();
   /// The graph's part of the memory that the graphs of the step share.
   std::optional<double> share(const Usage& usage);

@@ -111,13 +111,19 @@ Pass::Pass(std::string set, Stage stage, std::vector<const Rule*> rules)
 void Pass::run_in_order(const Graph& graph, Firing& firing, const Listener& fired) const {
   const Rule& rule = *rules_.front();
   std::vector<std::pair<double, NodeId>> matches;
-  for (const NodeId node : graph.nodes()) {
+  const auto set_turn = [&firing](std::size_t index, std::size_t count) {
+    firing.set_turn(static_cast<double>(index) / static_cast<double>(count));
+  };
+  for (std::size_t index = 0; const NodeId node : graph.nodes()) {
+    set_turn(index++, graph.size());
     if (const auto key = firing.key(rule, node)) matches.emplace_back(*key, node);
   }
   std::ranges::stable_sort(matches, {}, &std::pair<double, NodeId>::first);
-  for (const NodeId node : matches | std::views::values) {
-    if (!graph.erased(node) && firing.attempt(rule, node) && !fired(rule, node)) return;
+  for (std::size_t index = 0; const NodeId node : matches | std::views::values) {
+    set_turn(index++, matches.size());
+    if (!graph.erased(node) && firing.attempt(rule, node) && !fired(rule, node)) break;
   }
+  firing.set_turn(0);
 }
 
 void Pass::run(const Graph& graph, Firing& firing, const RuleFilter& disabled,

@@ -22,15 +22,16 @@ using Slot = std::uint32_t;
 /// A checked expression.
 struct Code {
   enum class Form : std::uint8_t {
-    constant,     // `value`
-    variable,     // `slot`
-    builtin,      // `builtin` of the operands
-    function,     // `function` of the operands
-    word,         // the type `value`, with the operands as its parameters
-    build,        // a new node of `op`: an operand for each parameter, then maybe an annotation
-    list,         // of the operands
-    both,         // operands[0] and operands[1]
-    either,       // operands[0] or operands[1]
+    constant,  // `value`
+    variable,  // `slot`
+    builtin,   // `builtin` of the operands
+    function,  // `function` of the operands
+    word,      // the type `value`, with the operands as its parameters
+    build,     // a new node of `op`: an operand for each parameter, then maybe an annotation
+    call,      // a new node of the operator that operands[0] names, with these arguments and types
+    list,      // of the operands
+    both,      // operands[0] and operands[1]
+    either,    // operands[0] or operands[1]
     conditional,  // operands[0] if operands[1] else operands[2]
     // operands[0] for each way that `steps` succeed, while operands[1] holds if there is one. That
     // sees the items so far in `slot`, if `value` is true.
@@ -107,11 +108,12 @@ struct Function {
 };
 
 /// Expressions over an operator's arguments. In the slot after them, `strides` also has the
-/// result's type, and `region` the result's index. `cost` and `scratch` have the first result's
-/// type and the bytes moved, and see types in the place of values.
+/// result's type, and `region` the result's index. `axes` has all results and all arguments. `cost`
+/// and `scratch` have the first result's type and the bytes moved, and see types in the place of
+/// values.
 struct TypeRule {
   std::size_t frame_size = 0;
-  std::optional<Code> condition, type, strides, region, cost, scratch;
+  std::optional<Code> condition, type, strides, region, axes, cost, scratch;
   /// `condition` or `type` looks at more of the graph than the arguments' types.
   bool inspects = false;
 };

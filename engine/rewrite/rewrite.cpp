@@ -123,14 +123,46 @@ class Rewriter {
   boost::unordered_flat_map<const Rule*, std::string> first_refusals_;
 };
 
+/// Rehearses on copies, of which no observer hears. Gives 1 if nothing less will do.
+double find_effort(const Module& module, const RuleSet& rules, const RewriteSettings& settings) {
+  return least_effort([&](double effort) {
+    RewriteSettings quiet{settings.layout, settings.oracle, settings.conditions, settings.disabled};
+    quiet.conditions.effort = effort;
+    Module copy{module.dialects, module.words, module.operators};
+    for (const Graph& graph : module.graphs) copy.graphs.emplace_back(graph);
+    try {
+      Rewriter(copy, rules, quiet).run();
+      return true;
+    } catch (const Raised& raised) {
+      if (settings.on_retry) settings.on_retry(*raised.rule);
+      return false;
+    }
+  });
+}
+
 }  // namespace
+
+double least_effort(const std::function<bool(double)>& suffices) {
+  constexpr double kResolution = 1.0 / 1024;
+  if (suffices(0)) return 0;
+  double enough = 1;
+  for (double too_little = 0; enough - too_little > kResolution;) {
+    const double middle = (too_little + enough) / 2;
+    (suffices(middle) ? enough : too_little) = middle;
+  }
+  return enough;
+}
 
 bool applies(const Pass& pass, const Graph& graph) {
   return is_layout(pass) || graph.header().stage.value_or(pass.stage()) == pass.stage();
 }
 
 Report rewrite(Module& module, const RuleSet& rules, const RewriteSettings& settings) try {
-  return Rewriter(module, rules, settings).run();
+  RewriteSettings settled = settings;
+  if (rules.asks_effort && !settings.conditions.effort)
+    settled.conditions.effort = find_effort(module, rules, settings);
+  if (settings.on_effort) settings.on_effort(settled.conditions.effort.value_or(0));
+  return Rewriter(module, rules, settled).run();
 } catch (const Raised& raised) {
   throw RuleError(*raised.rule, rules.sources.diagnose(raised));
 } catch (const Fault& fault) {

@@ -26,6 +26,10 @@ struct RewriteSettings {
   std::function<void(const Record&)> on_firing = {};
   /// Called when a pass is done with a graph. It must leave the graph as it finds it.
   std::function<void(const Pass&, Graph&)> after_pass = {};
+  /// Called with each rule whose error makes rewriting start again with more effort.
+  std::function<void(const Rule&)> on_retry = {};
+  /// Called before the first firing.
+  std::function<void(double)> on_effort = {};
 };
 
 struct Report {
@@ -46,6 +50,9 @@ class RuleError : public Error {
  private:
   const Rule* rule_;
 };
+
+/// By bisection between 0 and 1.
+double least_effort(const std::function<bool(double)>& suffices);
 
 /// Whether the graph is at the pass's stage, or at none.
 bool applies(const Pass& pass, const Graph& graph);

@@ -98,6 +98,7 @@ class Loader {
     };
     result_->formulas.default_cost = formula("default_cost", 2);
     result_->formulas.resident_bytes = formula("resident_bytes", 1);
+    result_->formulas.planned = formula("planned", 1);
     loading_dialects_ = false;
   }
 
@@ -273,7 +274,7 @@ class Loader {
 
   void describe(const Unit& unit, const Operator& op, const ast::TypeRule& syntax) {
     if (!syntax.condition && !syntax.type && !syntax.strides && !syntax.region && !syntax.cost &&
-        !syntax.scratch)
+        !syntax.scratch && !syntax.axes)
       return;
     std::vector<TypeRule>& all = result_->formulas.by_operator;
     all.resize(result_->dialects->operator_count());
@@ -299,7 +300,7 @@ class Loader {
   Environment environment(const Unit& unit) {
     return {unit.scope, *result_->dialects,
             [this](Where name) -> const Operator& { return find_operator(name); },
-            [this](const Fault& fault) { warn(fault); }};
+            [this](const Fault& fault) { warn(fault); }, result_->asks_effort};
   }
 
   std::string standard_set_with_option(std::string_view name) const {

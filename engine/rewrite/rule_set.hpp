@@ -41,6 +41,8 @@ struct RuleSet {
   /// In the order in which they run.
   std::vector<Pass> passes;
   std::map<std::string, Term> options;
+  /// Whether any file calls `effort()`.
+  bool asks_effort = false;
   /// What is probably a mistake, but does not stop the rules from running.
   std::vector<Diagnostic> warnings;
 };

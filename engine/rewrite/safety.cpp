@@ -15,6 +15,21 @@ bool is_gradient(const Graph& graph, UseId use) {
   return graph.op(graph.user(use)).role == Role::grad;
 }
 
+bool ends_collective(const Graph& graph, NodeId node) {
+  return graph.op(node).traits.waits && std::ranges::any_of(graph.operands(node), [&](UseId use) {
+           return graph.op(graph.definition(graph.value(use))).traits.collective;
+         });
+}
+
+bool mirrors(const Graph& graph, ValueId copy, ValueId original) {
+  while (copy != original) {
+    const NodeId node = graph.definition(copy);
+    if (!graph.op(node).traits.mirrors || graph.operands(node).empty()) return false;
+    copy = graph.value(graph.operands(node).front());
+  }
+  return true;
+}
+
 }  // namespace
 
 void Safety::check_substitution(ValueId old, std::span<const UseId> uses, ValueId replacement,
@@ -74,6 +89,7 @@ void Safety::check_strides(ValueId old, std::span<const UseId> uses, ValueId rep
   // A copy of a node repeats its layout, even one that cannot be inferred.
   if (std::ranges::find(journal_.copies, std::pair(old, replacement)) != journal_.copies.end())
     return;
+  if (mirrors(graph_, replacement, old)) return;
   if (recorded) {
     refuse("the strides of ", name(old), " would change from ", to_string(before), " to ",
            to_string(after), ", and the graph records strides");
@@ -225,7 +241,7 @@ void Safety::check_outcome() const {
   check_effects();
   for (const auto* nodes : {&journal_.created, &journal_.doomed}) {
     for (const NodeId node : *nodes) {
-      if (graph_.op(node).traits.collective || graph_.op(node).traits.waits)
+      if (graph_.op(node).traits.collective || ends_collective(graph_, node))
         check_ranks_agree(node);
     }
   }

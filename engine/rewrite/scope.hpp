@@ -47,6 +47,8 @@ struct Environment {
   /// Throws a `Fault` if there is no such operator.
   std::function<const Operator&(Where)> find_operator;
   std::function<void(const Fault&)> warn;
+  /// Set at a call of `effort()`.
+  bool& asks_effort;
 };
 
 }  // namespace regraft

@@ -49,11 +49,24 @@ std::optional<List> Typing::infer(const Operator& op, const List& arguments,
     if (std::ranges::any_of(types, &Term::is<Unknown>)) {
       refuse(op.name, " has no provable type for (", shown(graph_, arguments), ")");
     }
-    for (Term& type : types) type = with_strides(op, arguments, type);
-    return types;
+    return with_strides(op, arguments, std::move(types));
   }
   if (auto types = oracle_ ? oracle_(graph_, op, arguments) : std::nullopt) return types;
   return annotation != nullptr ? as_list(*annotation) : declared_types(op);
+}
+
+List Typing::with_strides(const Operator& op, const List& arguments, List types) {
+  for (Term& type : types) type = with_strides(op, arguments, type);
+  return types;
+}
+
+Term Typing::axes(NodeId node) {
+  const TypeRule* rule = rule_for(graph_.op(node));
+  if (rule == nullptr || !rule->axes) return Unknown();
+  List frame = graph_.arguments(node);
+  frame.insert(frame.end(), {result_list(graph_, node), graph_.arguments(node)});
+  frame.resize(rule->frame_size);
+  return Evaluator(evaluator_.scene()).evaluate(*rule->axes, frame);
 }
 
 bool Typing::types_suffice(const Operator& op) const {

@@ -26,6 +26,10 @@ class Typing {
   /// The result types from the dialect, else from the host, else from the annotation, if any of
   /// them knows. Throws a `Refusal` if the call is ill typed.
   std::optional<List> infer(const Operator& op, const List& arguments, const Term* annotation);
+  /// The given types, which are trusted, with the strides that the dialect infers for them.
+  List with_strides(const Operator& op, const List& arguments, List types);
+  /// What the operator's `axes` gives for the node, or unknown.
+  Term axes(NodeId node);
   /// Whether `infer` depends on nothing but the arguments' types and literals.
   bool types_suffice(const Operator& op) const;
 

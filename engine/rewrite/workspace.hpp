@@ -30,6 +30,7 @@ struct Workspace {
             .usage = &usage,
             .forecast = &forecast,
             .strides = [this](ValueId value) { return typing.strides(value); },
+            .axes = [this](NodeId node) { return typing.axes(node); },
             .observations = observations};
   }
 

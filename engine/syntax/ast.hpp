@@ -95,7 +95,7 @@ struct Rule {
 
 /// How the results of an operator follow from its arguments.
 struct TypeRule {
-  std::optional<Expr> condition, type, strides, region, cost, scratch;
+  std::optional<Expr> condition, type, strides, region, axes, cost, scratch;
 };
 
 struct OperatorDeclaration {

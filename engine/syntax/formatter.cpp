@@ -75,7 +75,7 @@ class Formatter {
     if (among(token, {"=>", "where", "let", "for"})) return true;
     if (token == "order" && after_operand_ && !head_open_) return !in_signature();
     return in_signature() && after_operand_ &&
-           among(token, {"is", "gives", "strides", "covers", "costs", "scratch"});
+           among(token, {"is", "gives", "strides", "covers", "axes", "costs", "scratch"});
   }
   bool in_signature() const { return among(statement_, {"op", "describe"}); }
 

@@ -302,6 +302,7 @@ std::string explain(Module& module, const RuleSet& rules, const Question& questi
   for (const Rule* rule : asked)
     inquiries.emplace_back(*rule, module, rules, history, question.value, settings.conditions)
         .before();
+  settings.on_effort = [&settings](double effort) { settings.conditions.effort = effort; };
   settings.on_firing = [&history](const Record& record) { history.add(record); };
   settings.after_pass = [&inquiries](const Pass& pass, Graph& graph) {
     for (Inquiry& inquiry : inquiries) inquiry.after_pass(pass, graph);

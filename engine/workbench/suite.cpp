@@ -103,7 +103,8 @@ Suite::Outcome Suite::attempt(CaseFile& file, const Case& given) {
     Module module = read_module(file.sources(), text, outcome.rules->dialects);
     outcome.input = print(module);
     rewrite(module, *outcome.rules,
-            {.on_firing = [&](const Record& record) { outcome.fired.insert(record.rule); }});
+            {.on_firing = [&](const Record& record) { outcome.fired.insert(record.rule); },
+             .on_retry = [&](const Rule& rule) { outcome.fired.insert(&rule); }});
     outcome.output = print(module);
   } catch (const RuleError& error) {
     outcome.fired.insert(&error.rule());

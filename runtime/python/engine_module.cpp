@@ -159,6 +159,8 @@ class Rules {
     return names;
   }
 
+  bool asks_effort() const { return set_->asks_effort; }
+
   std::string warnings() const { return join(set_->warnings, "\n", render); }
 
   bool is_standard(std::string_view name) const {
@@ -222,6 +224,7 @@ PYBIND11_MODULE(_engine, module) {
       .def("nearest_miss", &Rules::nearest_miss)
       .def("outlines", &Rules::outlines)
       .def("options", &Rules::options)
+      .def("asks_effort", &Rules::asks_effort)
       .def("warnings", &Rules::warnings)
       .def("rules_at", &Rules::rules_at)
       .def("is_standard", &Rules::is_standard);

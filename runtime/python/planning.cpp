@@ -1,9 +1,11 @@
 #include "planning.hpp"
 
+#include <pybind11/functional.h>
 #include <pybind11/stl.h>
 
 #include "ir/text.hpp"
 #include "rewrite/forecast.hpp"
+#include "rewrite/rewrite.hpp"
 #include "workbench/profile.hpp"
 
 namespace regraft::python {
@@ -26,14 +28,15 @@ void bind_planning(py::module_& module) {
   py::class_<Conditions>(module, "Conditions")
       .def(py::init([](const Profile& profile, std::optional<Envelope> envelope,
                        std::map<std::string, std::int64_t> sizes,
-                       std::optional<std::int64_t> other_sizes) {
-        return Conditions{std::move(sizes), other_sizes, profile, false, envelope};
+                       std::optional<std::int64_t> other_sizes, double effort) {
+        return Conditions{std::move(sizes), other_sizes, profile, false, envelope, effort};
       }));
   const py::class_<Footprint> opaque(module, "Footprint");
   module.def("step_memory", [](std::vector<Footprint> calls, std::int64_t resident) {
     const StepMemory memory(std::move(calls), resident);
     return std::pair(memory.peak(), memory.envelope());
   });
+  module.def("least_effort", least_effort);
   module.def("size_text", size_text);
 }
 
