@@ -3,6 +3,7 @@
 #include <array>
 
 #include "runtime/kernel.hpp"
+#include "runtime/offload.hpp"
 
 namespace regraft::runtime {
 namespace {
@@ -10,17 +11,11 @@ namespace {
 using c10::IValue;
 
 Transport& group(Context& context, const IValue& name) {
-  const auto found = context.endpoint.groups.find(name.toStringRef());
-  TORCH_CHECK(found != context.endpoint.groups.end(), "these ranks have no group \"",
-              name.toStringRef(), "\"");
-  return *found->second;
+  return context.endpoint.group(name.toStringRef());
 }
 
 Transport& group(Context& context, const IValue& name, const IValue& world) {
-  Transport& found = group(context, name);
-  TORCH_CHECK(world.toInt() == found.size(), "the graph was planned for ", world.toInt(),
-              " ranks, but runs on ", found.size());
-  return found;
+  return context.endpoint.group(name.toStringRef(), world.toInt());
 }
 
 bool is_mean(const IValue& reduce) {
@@ -86,6 +81,15 @@ void copy(Context& c, Stack& s) {
   prepare(c, s, Collectives::copy(s[0].toTensor(), s[1].toDevice(), c.on_gpu_streams));
 }
 
+void offload_tensor(Context& c, Stack& s) {
+  prepare(c, s, offload(s[0].toTensor(), s[1].toStringRef()));
+}
+
+void fetch_tensor(Context& c, Stack& s) {
+  c.collectives.spares().drop();
+  prepare(c, s, fetch(s[0].toTensor()));
+}
+
 /// The stream program has waited by now.
 void wait(Context& /*context*/, Stack& /*stack*/) {}
 
@@ -125,6 +129,8 @@ constexpr std::array kEntries = std::to_array<Entry>({
     {"comm.all_reduce_many", all_reduce},
     {"comm.all_to_all", all_to_all},
     {"comm.copy", copy},
+    {"comm.offload", offload_tensor},
+    {"comm.fetch", fetch_tensor},
     {"comm.wait", wait},
     {"comm.release", release},
     {"comm.defer", defer},

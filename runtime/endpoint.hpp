@@ -20,6 +20,11 @@ struct Endpoint {
   std::map<std::string, at::Tensor> gathered = {}, deferred = {};
   /// If set, the lanes of a graph that uses no GPU are threads, with this seed.
   std::optional<std::uint64_t> thread_seed = {};
+
+  /// Also knows the mesh's two dimensions as "data" and "model". Throws if there is no such group.
+  Transport& group(const std::string& name) const;
+  /// Also throws unless it has that size.
+  Transport& group(const std::string& name, std::int64_t size) const;
 };
 
 }  // namespace regraft::runtime

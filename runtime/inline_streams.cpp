@@ -8,7 +8,7 @@ namespace {
 
 class InlineStreams final : public Streams {
  public:
-  /// Only copies can depend on earlier work of their lane, and those end as they start.
+  /// No transfer starts on a buffer that the compute lane has not waited for.
   void launch(Lane /*lane*/, const char* /*label*/, Task task) override { task(); }
   void complete(Lane lane, const char* /*label*/, Task task) override {
     put_off_[lane].push_back(std::move(task));

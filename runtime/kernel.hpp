@@ -40,6 +40,8 @@ Kernel comm_kernel(std::string_view op);
 Kernel device_kernel(std::string_view op);
 Kernel random_kernel(std::string_view op);
 Kernel sym_kernel(std::string_view op);
+/// Some lay their result out as its type says.
+Kernel parts_kernel(std::string_view op, const Term& result);
 /// Looks the operator up in PyTorch's dispatcher. Throws if its schema does not fit `op`.
 Kernel dispatcher_kernel(const Operator& op);
 

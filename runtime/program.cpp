@@ -44,6 +44,7 @@ class Assembler {
     for (const ValueId value : lowered.inputs) {
       const bool given = graph_.in_backward(graph_.definition(value)) == backward;
       routine.inputs.push_back(destination(value, given));
+      note_sizes(routine, value);
     }
     std::size_t position = 0;
     for (const NodeId node : graph_.nodes()) {
@@ -57,6 +58,19 @@ class Assembler {
   }
 
  private:
+  void note_sizes(Routine& routine, ValueId input) const {
+    const auto note = [&](const Term& size, std::optional<std::int64_t> dimension) {
+      if (size.is<Size>()) routine.sizes.try_emplace(to_string(size), input.index, dimension);
+    };
+    const Term& own = graph_.type(input);
+    if (const auto* tensor = own.get<TensorType>()) {
+      for (std::int64_t d = 0; const Term& size : tensor->shape) note(size, d++);
+    } else if (const auto* word = own.get<Word>();
+               word != nullptr && word->parameters.size() == 1) {
+      note(word->parameters[0], std::nullopt);
+    }
+  }
+
   void add(Routine& routine, NodeId node, std::size_t position) const {
     const Role role = graph_.op(node).role;
     if (role == Role::output) {
@@ -124,6 +138,9 @@ class Assembler {
     const Operator& op = graph_.op(node);
     if (op.role == Role::constant) return constant(node);
     if (op.name == "control.cond") return conditional(node);
+    if (graph_.result_count(node) == 1) {
+      if (Kernel found = parts_kernel(op.name, graph_.type(graph_.result(node)))) return found;
+    }
     for (const auto find : {comm_kernel, device_kernel, random_kernel, sym_kernel}) {
       if (Kernel found = find(op.name)) return found;
     }

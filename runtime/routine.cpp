@@ -8,6 +8,7 @@
 #include <mutex>
 #include <utility>
 
+#include "ir/size.hpp"
 #include "ir/text.hpp"
 #include "runtime/literals.hpp"
 #include "syntax/diagnostic.hpp"
@@ -63,10 +64,27 @@ void execute(const Instruction& instruction, Context& context, Stack& stack) try
   throw Error({.message = concat(error.what(), " while running ", instruction.text)});
 }
 
-void fill_with_zeros(const Operand& operand, Stack& registers) {
+using Sizes = std::map<std::string, std::int64_t>;
+
+/// The type with numbers for those of its sizes that they tell.
+Term sized(const Term& type, const Sizes& sizes) {
+  const auto* tensor = type.get<TensorType>();
+  if (tensor == nullptr) return type;
+  const auto find = [&sizes](const std::string& text) {
+    return sizes.contains(text) ? std::optional(sizes.at(text)) : std::nullopt;
+  };
+  TensorType made = *tensor;
+  for (Term& size : made.shape) {
+    const auto direct = find(to_string(size));
+    if (const auto number = direct ? direct : size_of(size).evaluate(find)) size = *number;
+  }
+  return made;
+}
+
+void fill_with_zeros(const Operand& operand, Stack& registers, const Sizes& sizes) {
   if (operand.source && registers[*operand.source].isNone())
-    registers[*operand.source] = make_zeros(operand.type);
-  for (const Operand& item : operand.items) fill_with_zeros(item, registers);
+    registers[*operand.source] = make_zeros(sized(operand.type, sizes));
+  for (const Operand& item : operand.items) fill_with_zeros(item, registers, sizes);
 }
 
 /// Bytes that are all ones are a NaN in every format.
@@ -86,6 +104,12 @@ class Run {
         registers_(routine.registers),
         transfers_(routine.transfers) {
     store(arguments, routine.inputs, registers_, "the call");
+    for (const auto& [text, place] : routine.sizes) {
+      const c10::IValue& input = registers_[place.first];
+      if (place.second && input.isTensor() && *place.second < input.toTensor().dim())
+        sizes_[text] = input.toTensor().size(*place.second);
+      if (input.isInt()) sizes_[text] = input.toInt();
+    }
   }
   ~Run() { streams_.finish(); }
 
@@ -127,7 +151,7 @@ class Run {
       context_.on_gpu_streams = streams_.on_gpu();
       stack_.clear();
       for (const Operand& operand : instruction.operands) {
-        if (failed_) fill_with_zeros(operand, registers_);
+        if (failed_) fill_with_zeros(operand, registers_, sizes_);
         stack_.push_back(load(operand, registers_));
       }
       execute(instruction, context_, stack_);
@@ -143,7 +167,7 @@ class Run {
   void send(Lane lane, const Instruction& instruction) {
     const auto end = std::make_shared<Completion>();
     streams_.launch(lane, instruction.text.c_str(), [this, &instruction, end] {
-      attempt(true, [&] {
+      attempt(instruction.collective, [&] {
         std::unique_lock alone(mutex_);
         const std::optional<Transfer> transfer = transfers_[*instruction.transfer];
         alone.unlock();
@@ -152,8 +176,8 @@ class Run {
         *end = transfer->start();
       });
     });
-    streams_.complete(lane, instruction.text.c_str(), [this, end] {
-      if (*end) attempt(true, std::exchange(*end, nullptr));
+    streams_.complete(lane, instruction.text.c_str(), [this, &instruction, end] {
+      if (*end) attempt(instruction.collective, std::exchange(*end, nullptr));
     });
   }
 
@@ -188,6 +212,7 @@ class Run {
   Context& context_;
   Streams& streams_;
   Stack registers_, stack_;
+  Sizes sizes_;
   std::mutex mutex_;
   std::vector<std::optional<Transfer>> transfers_;
   std::exception_ptr failure_;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -54,6 +55,8 @@ struct Instruction {
 struct Routine {
   std::size_t registers = 0, transfers = 0;
   std::vector<Destination> inputs;
+  /// By its text, the input that tells a symbolic size, and the dimension if that is a tensor.
+  std::map<std::string, std::pair<Register, std::optional<std::int64_t>>> sizes;
   std::vector<StreamStep> steps;
   /// By node.
   std::vector<Instruction> instructions;

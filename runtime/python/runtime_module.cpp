@@ -10,6 +10,7 @@
 #include "runtime/collectives.hpp"
 #include "runtime/kernel.hpp"
 #include "runtime/nccl/transport.hpp"
+#include "runtime/offload.hpp"
 #include "runtime/program.hpp"
 
 namespace regraft::python {
@@ -19,6 +20,7 @@ using runtime::Collectives;
 using runtime::Endpoint;
 using runtime::NodeTimer;
 using runtime::Program;
+using runtime::Relocation;
 
 c10::IValue from_python(const py::handle& value) {
   if (value.is_none()) return {};
@@ -83,18 +85,17 @@ at::Tensor run_collective(const auto& prepare) {
 at::Tensor all_gather(Endpoint& self, const at::Tensor& shard, std::int64_t rows,
                       const std::string& group) {
   return run_collective(
-      [&](Collectives& c) { return c.all_gather(*self.groups.at(group), shard, rows); });
+      [&](Collectives& c) { return c.all_gather(self.group(group), shard, rows); });
 }
 
 at::Tensor reduce_scatter(Endpoint& self, const at::Tensor& whole, bool mean,
                           const std::string& group) {
   return run_collective(
-      [&](Collectives& c) { return c.reduce_scatter(*self.groups.at(group), whole, mean); });
+      [&](Collectives& c) { return c.reduce_scatter(self.group(group), whole, mean); });
 }
 
 at::Tensor all_reduce(Endpoint& self, const at::Tensor& x, bool mean, const std::string& group) {
-  return run_collective(
-      [&](Collectives& c) { return c.all_reduce(*self.groups.at(group), x, mean); });
+  return run_collective([&](Collectives& c) { return c.all_reduce(self.group(group), x, mean); });
 }
 
 /// Runs the comm dialect's operators one at a time, for a graph that another compiler executes.
@@ -216,6 +217,13 @@ PYBIND11_MODULE(_runtime, module) {
       .def("call", &Session::call)
       .def("wait", &Session::wait)
       .def("finish", &Session::finish);
+  module.def("is_offloaded", regraft::runtime::is_offloaded);
+  py::class_<Relocation>(module, "Relocation")
+      .def(py::init(
+          [](const std::vector<at::Tensor>& tensors, const std::optional<std::string>& folder) {
+            return released([&] { return std::make_unique<Relocation>(tensors, folder); });
+          }))
+      .def("finish", [](Relocation& self) { released([&] { self.finish(); }); });
   py::class_<NodeTimer>(module, "NodeTimer")
       .def(py::init([](const std::string& device) { return NodeTimer(c10::Device(device)); }))
       .def("seconds", &NodeTimer::seconds);
