@@ -8,9 +8,10 @@ import kernels
 import large_model
 import long_jobs
 import rewriting
+import saving
 import training
 
-PARTS = ("rewriting", "large_model", "kernels", "training", "long_jobs")
+PARTS = ("rewriting", "large_model", "kernels", "training", "saving", "long_jobs")
 
 
 def main():
@@ -28,6 +29,8 @@ def main():
             kernels.report()
         if "training" in parts:
             training.report(Path(name))
+        if "saving" in parts:
+            saving.report(Path(name))
         if "long_jobs" in parts:
             long_jobs.report()
 

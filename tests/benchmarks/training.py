@@ -26,6 +26,8 @@ SYSTEMS = ("FSDP2", "DDP", "regraft min", "regraft auto", "regraft auto fuse")
 PLANNED = SYSTEMS[2:4]
 VOCABULARY, BATCH = 8000, (2, 128)
 SKIPPED_STEPS, TIMED_STEPS = 3, 15
+# With this threshold the allocator returns what is freed.
+RETURNING = {"MALLOC_MMAP_THRESHOLD_": "65536"}
 SLOW_LINK = (
     "ip link set lo up && tc qdisc add dev lo root tbf rate 4gbit burst 1mb latency 100ms"
     ' && exec "$@"'
@@ -40,21 +42,26 @@ def llama(heads=8):
 
 
 class Trainer:
-    def __init__(self, system, model):
+    def __init__(self, system, model, batch=BATCH):
         if system == "DDP":
             model = torch.nn.parallel.DistributedDataParallel(model)
-        elif system == "FSDP2":
+        elif system.startswith("FSDP2"):
+            if system.endswith("checkpointed"):
+                model.gradient_checkpointing_enable()
             for part in [*model.model.layers, model]:
                 fully_shard(part)
         else:
             _, budget, *more = system.split()
             regraft.compile(model, SETS + more, options={"memory_budget": budget})
         self.model, self.optimizer = model, torch.optim.AdamW(model.parameters(), lr=1e-4)
+        if "offload_optimizer" in system:
+            regraft.attach(model, self.optimizer)
+        self.batch = batch
         self.generator = torch.Generator().manual_seed(dist.get_rank())
 
     def step(self):
         """Gives its seconds."""
-        ids = torch.randint(VOCABULARY, BATCH, generator=self.generator)
+        ids = torch.randint(VOCABULARY, self.batch, generator=self.generator)
         dist.barrier()
         start = time.perf_counter()
         self.loss = self.model(input_ids=ids, labels=ids).loss
@@ -113,31 +120,35 @@ def kibibytes(field):
     return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
 
-def measure_memory(system):
+def measure_memory(system, length):
     """The rise in resident memory, after a narrow model has filled the caches of code."""
     Trainer(system, llama(heads=1)).step()
     torch.compiler.reset()
     gc.collect()
     floor = kibibytes("VmRSS")
-    trainer = Trainer(system, llama())
+    trainer = Trainer(system, llama(), (BATCH[0], length))
     for _ in range(SKIPPED_STEPS):
         trainer.step()
     gc.collect()
     Path("/proc/self/clear_refs").write_text("5")
-    trainer.step()
-    return {"bytes": 1024 * (kibibytes("VmHWM") - floor)}
+    seconds = trainer.step()
+    return {
+        "bytes": 1024 * (kibibytes("VmHWM") - floor),
+        "seconds": seconds,
+        "loss": trainer.loss.item(),
+    }
 
 
-def on_two_ranks(folder, task, prefix=(), **variables):
+def on_two_ranks(folder, task, prefix=(), length=BATCH[1], **variables):
     variables |= {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
-    words = [*prefix, sys.executable, __file__, folder, task]
+    words = [*prefix, sys.executable, __file__, folder, task, str(length)]
     subprocess.run(words, check=True, env=os.environ | variables)
     return json.loads((folder / "result.json").read_text())
 
 
-def rank_main(rank, folder, task):
+def rank_main(rank, folder, task, length):
     dist.init_process_group("gloo", (folder / "store").as_uri(), rank=rank, world_size=2)
-    result = measure_times(folder) if task == "time" else measure_memory(task)
+    result = measure_times(folder) if task == "time" else measure_memory(task, length)
     if rank == 0:
         (folder / "result.json").write_text(json.dumps(result))
     dist.barrier()
@@ -168,8 +179,7 @@ def report(folder):
         times("Step on a 4 Gbit/s link", on_two_ranks(folder, "time", prefix))
     else:
         print("\nThe slow link needs unshare, ip, tc and network namespaces, so it is left out.")
-    # With this threshold the allocator returns what is freed.
-    memory = {s: on_two_ranks(folder, s, MALLOC_MMAP_THRESHOLD_="65536") for s in SYSTEMS}
+    memory = {system: on_two_ranks(folder, system, **RETURNING) for system in SYSTEMS}
     graph = captured(llama())
     for system in PLANNED:
         memory[system]["forecast"] = predict(graph, system)["peak_bytes"] / memory[system]["bytes"]
@@ -177,6 +187,6 @@ def report(folder):
 
 
 if __name__ == "__main__":
-    given = Path(sys.argv[1]), sys.argv[2]
+    given = Path(sys.argv[1]), sys.argv[2], int(sys.argv[3])
     (given[0] / "store").unlink(missing_ok=True)
     torch.multiprocessing.start_processes(rank_main, given, 2, start_method="fork")

@@ -7,14 +7,14 @@ from transformers import GPT2Config, GPT2LMHeadModel, LlamaConfig, LlamaForCausa
 VOCABULARY, WIDTH = 53, 5
 
 
-def llama(width=16, inner=29, layers=2):
+def llama(width=16, inner=29, layers=2, heads=(4, 2)):
     config = LlamaConfig(
         vocab_size=VOCABULARY,
         hidden_size=width,
         intermediate_size=inner,
         num_hidden_layers=layers,
-        num_attention_heads=4,
-        num_key_value_heads=2,
+        num_attention_heads=heads[0],
+        num_key_value_heads=heads[1],
         tie_word_embeddings=True,
         use_cache=False,
     )

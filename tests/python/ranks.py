@@ -38,8 +38,11 @@ def _main(rank, world, backend, folder, function, arguments):
     dist.destroy_process_group()
 
 
-def train_like_one_process(build, loss, rules=("zero3",), options=SHARD_ALL, steps=3, **others):
-    """`loss(model, generator)` is one rank's loss. Returns the compiled model."""
+def train_like_one_process(
+    build, loss, rules=("zero3",), options=SHARD_ALL, steps=3, sharing=1, **others
+):
+    """`loss(model, generator)` is the loss of one batch, which `sharing` ranks have. Returns the
+    compiled model."""
     rank, world = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
     torch.manual_seed(0)
     reference = build()
@@ -49,7 +52,7 @@ def train_like_one_process(build, loss, rules=("zero3",), options=SHARD_ALL, ste
             parameter.add_(rank)  # compile must undo this, as it starts from rank 0's values
     regraft.compile(model, rules=rules, options=options, **others)
 
-    for trained, ranks in ((reference, range(world)), (model, [rank])):
+    for trained, ranks in ((reference, range(world // sharing)), (model, [rank // sharing])):
         optimizer = torch.optim.SGD(trained.parameters(), 0.1, momentum=0.9, weight_decay=0.1)
         for step in range(steps):
             for each in ranks:

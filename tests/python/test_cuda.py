@@ -80,7 +80,7 @@ def test_each_transport_on_up_to_four_gpus(transport):
 def test_the_command_runs_a_sharded_step_as_on_the_cpu(command, root, tmp_path):
     world = min(torch.cuda.device_count(), 2)
     sets = ["-rzero3", "-rschedule", f"-Dworld={world}", "-Dmin_shard_bytes=0"]
-    graph = command("rewrite", root / "tests/golden/inputs/llama.graph", *sets).stdout
+    graph = command("rewrite", root / "rules/samples/models/llama.graph", *sets).stdout
     for device in ("cpu", "cuda"):
         command("run", "-", "--device", device, "-o", device, input=graph)
     results = (safetensors.torch.load_file(tmp_path / device) for device in ("cuda", "cpu"))

@@ -75,7 +75,7 @@ def test_the_trainer_matches_its_own_ddp_and_resumes(tmp_path):
 def test_a_deepspeed_configuration(tmp_path):
     zero = {"stage": 3, "stage3_param_persistence_threshold": 1e4, "reduce_bucket_size": "auto"}
     zero |= {
-        "offload_optimizer": {"device": "cpu"},
+        "offload_optimizer": {"device": "nvme", "nvme_path": str(tmp_path), "ratio": 0.5},
         "offload_param": {"device": "none", "pin_memory": True},
     }
     config = {
@@ -86,16 +86,22 @@ def test_a_deepspeed_configuration(tmp_path):
     config |= {
         "fp16": {"enabled": False, "loss_scale": 0},
         "gradient_clipping": 1,
-        "compile": {"deepcompile": True},
+        "compile": {"deepcompile": True, "offload_activation": True},
     }
     (file := tmp_path / "ds.json").write_bytes(b"\xef\xbb\xbf" + json.dumps(config).encode())
     with pytest.warns(
-        UserWarning, match=r"json: zero_optimization\.offload_optimizer\.device, gradient_clipping$"
+        UserWarning, match=r"json: zero_optimization\.offload_optimizer\.ratio, gradient_clipping$"
     ):
         arguments = regraft.from_deepspeed_config(file)
     assert arguments == {
-        "rules": ["zero3", "schedule", "mixed_precision"],
-        "options": {"min_shard_bytes": 40000, "reduce_dtype": "bf16"},
+        "rules": [
+            "zero3",
+            "schedule",
+            "mixed_precision",
+            "offload_optimizer",
+            "offload_activations",
+        ],
+        "options": {"min_shard_bytes": 40000, "reduce_dtype": "bf16", "offload_dir": str(tmp_path)},
     }
     for given in (arguments, regraft.from_deepspeed_config({})):
         assert regraft.is_compiled(regraft.compile(Pair(), **given))

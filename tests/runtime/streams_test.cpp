@@ -14,7 +14,7 @@ using Does = StreamStep::Kind;
 /// One layer of Llama, for two ranks.
 Module llama(const std::string& sets) {
   std::ostringstream text;
-  text << std::ifstream(standard_folder() / "../tests/golden/inputs/llama.graph").rdbuf();
+  text << std::ifstream(standard_folder() / "samples/models/llama.graph").rdbuf();
   return read(rewritten(sets, text.str(), {{"world", "2"}, {"min_shard_bytes", "256"}}).text);
 }
 

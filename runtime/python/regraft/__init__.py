@@ -6,7 +6,16 @@ from typing import TYPE_CHECKING
 from regraft._errors import Error
 
 if TYPE_CHECKING:
-    from regraft._api import backend, capture, compile, is_compiled, no_sync, profile, report
+    from regraft._api import (
+        attach,
+        backend,
+        capture,
+        compile,
+        is_compiled,
+        no_sync,
+        profile,
+        report,
+    )
     from regraft._compiler import Report
     from regraft._deepspeed import from_deepspeed_config
     from regraft._export import export
@@ -17,6 +26,7 @@ __all__ = [
     "Error",
     "Report",
     "Trainer",
+    "attach",
     "backend",
     "capture",
     "compile",

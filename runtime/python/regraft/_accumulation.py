@@ -100,8 +100,8 @@ class Accumulation:
             if parameter.grad is not None:
                 _add_mean(own, parameter.grad)
             if isinstance(parameter, DTensor):
-                mesh = parameter.device_mesh
-                own = DTensor.from_local(own, mesh, [Partial("avg")] * mesh.ndim)
+                first = (p if p.is_shard() else Partial("avg") for p in parameter.placements[:-1])
+                own = DTensor.from_local(own, parameter.device_mesh, [*first, Partial("avg")])
             parameter.grad = own
 
 

@@ -10,6 +10,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor
 from torch.fx import GraphModule
+from torch.optim import Optimizer
 
 from regraft import _modules
 from regraft._compiler import Compiler, Report
@@ -19,15 +20,18 @@ from regraft._entry import Entry
 from regraft._errors import Error
 from regraft._executors import GraphCompiler, UsersCompilers, inductor
 from regraft._hardware import device_memory
+from regraft._layouts import Layouts
+from regraft._offload import step_in_chunks
 from regraft._peers import Peers, peers_of
 from regraft._planner import Planner
 from regraft._profile import File, profiling, read_profile
 from regraft._recorder import Recorder, leaving_no_trace
 from regraft._roll_call import Intent
-from regraft._rulebook import Rulebook
-from regraft._rules import RuleSets, load_rules, placements, plan_layout, read_layout, set_names
+from regraft._rulebook import Course, Rulebook
+from regraft._rules import RuleSets, load_rules, read_layout, set_names
 
 _EXECUTORS = {"native": None, "inductor": inductor}
+_NATIVE_TAGS = ("mesh", "offloaded")
 
 
 def compile[M: nn.Module](
@@ -60,23 +64,27 @@ def compile[M: nn.Module](
         device = None if mesh is None else mesh.device_type
         for extra in ([], ["ddp"]):  # parameters that no rule places must still stay in step
             rulebook = Rulebook(sets + extra, _with_mesh_sizes(options or {}, peers), measured)
-            layout = plan_layout(rulebook.given, model, device)
-            placed = placements(layout[0])
-            if peers.count == 1 or None not in placed.values():
+            layouts = Layouts((unplaced := read_layout(rulebook.given, model, device)).text())
+            layout = layouts.of(Course(rulebook))
+            if peers.count == 1 or None not in layout.placements.values():
                 break
         if dump is not None:
-            with dumps.around("layout", unplaced := read_layout(rulebook.given, model, device)):
+            with dumps.around("layout", unplaced):
                 rulebook.given.rewrite(unplaced, None, None)
-    peers.roll.announce(describe_model(model, placed))
+        if executor != "native" and any(map(layout.tagged, _NATIVE_TAGS)):
+            raise Error("only the native executor can offload, or split the work on a batch")
+    peers.roll.announce(describe_model(model, layout))
     memory = device_memory(peers)
     if rulebook.budget == "auto":
         rulebook = rulebook.amended({"device_memory": memory}, rulebook.profile)
     peers.roll.announce(Intent(f"the transport {transport}"))
     endpoint = peers.new_nccl_endpoint(mesh) if transport == "nccl" else None
-    planner = Planner(rulebook, peers, model, endpoint)
-    compiler = Compiler(planner, dumps, model, layout, _EXECUTORS[executor])
     if mesh is not None:
-        distribute_model(model, mesh, placed)
+        distribute_model(model, peers.turned(mesh) if layout.tagged("group") else mesh, layout)
+    with peers.roll.telling_of_failure():
+        planner = Planner(rulebook, layouts, peers, model, endpoint)
+    peers.roll.announce(Intent("the end of regraft.compile"))
+    compiler = Compiler(planner, dumps, model, _EXECUTORS[executor])
     _modules.adopt(model, Entry(model, compiler, spread=mesh is not None))
     return model
 
@@ -105,7 +113,8 @@ def backend(
     if isinstance(rulebook.budget, int):
         raise Error("a memory_budget is for a model's whole step, which needs regraft.compile")
     own = None if all(given is None for given in compilers) else UsersCompilers(*compilers)
-    planner = Planner(rulebook, Peers(None), None)
+    layouts = Layouts(read_layout(rulebook.given, nn.Module(), None).text())
+    planner = Planner(rulebook, layouts, Peers(None), None)
     return Compiler(planner, Dumps(dump), compile_phase=own, partition=partition_fn)
 
 
@@ -131,6 +140,28 @@ def no_sync(model: nn.Module) -> AbstractContextManager[None]:
     """For all but the last step of a gradient accumulation, forward and backward. Gradients that a
     rank holds whole are not reduced, and weights that are held through a step are gathered once."""
     return _planner_of(model, "no_sync").accumulation.holding()
+
+
+def attach[O: Optimizer](model: nn.Module, optimizer: O) -> O:
+    """Makes `optimizer.step` work through what is offloaded in chunks. Returns the optimizer."""
+    planner = _planner_of(model, "attach")
+
+    def offloaded() -> tuple[set[int], set[int]]:
+        layout, parameters = planner.layout(), planner.parameters()
+        ids = (
+            {id(parameters[n]) for n in names if n in parameters}
+            for names in (layout.offloaded, layout.state_offloaded)
+        )
+        return next(ids), next(ids)
+
+    step_in_chunks(optimizer, planner.residence, offloaded)
+    return optimizer
+
+
+def offloads_state(model: nn.Module) -> bool:
+    """Whether some budget would make its rules do so."""
+    planner = _planner_of(model, "attach")
+    return bool(planner.layouts.of(Course(planner.rulebook)).state_offloaded)
 
 
 def profile(model: nn.Module, save: File | None = None) -> AbstractContextManager[None]:

@@ -5,7 +5,7 @@ import re
 import warnings
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -26,7 +26,7 @@ from regraft._logical import check_inputs, make_logical
 from regraft._modules import stored_parameters
 from regraft._oracle import infer_types
 from regraft._placement import local_parts
-from regraft._plan import Plan
+from regraft._plan import Plan, Plans
 from regraft._planner import Planner
 from regraft._replays import save_copies
 from regraft._rulebook import Course
@@ -153,7 +153,6 @@ class Compiler(Tracer):
         planner: Planner,
         dumps: Dumps,
         model: nn.Module | None = None,
-        layout: tuple[Module, dict[str, int]] | None = None,
         compile_phase: CompilePhase | None = None,
         partition: Callable[..., Any] | None = None,
     ) -> None:
@@ -163,8 +162,6 @@ class Compiler(Tracer):
         if partition is not None:
             self._partition = partition
         self.__name__ = "regraft"
-        self._layout = layout[0] if layout else None
-        self._fired.update(layout[1] if layout else {})
         self.planner = planner
         self._executables: list[Executable] = []
         self._uncompiled: list[str] = []
@@ -194,12 +191,13 @@ class Compiler(Tracer):
     def report(self) -> Report:
         plans = [executable.plan for executable in self._executables]
         fired = sum((Counter(plan.fired) for plan in plans), self._fired)
+        fired += Counter(self.planner.layout().fired)
         return Report([plan.module.text() for plan in plans], dict(fired), list(self._uncompiled))
 
     def _finish(self, step: Step) -> Executable:
         text = file_text(list(step.declarations.values()), step.graphs)
         name, types, traced_in = step.name, step.types, _private.fake_mode()
-        dumps, layout, label = self._dumps, self._layout, self.planner.label
+        dumps, layouts, label = self._dumps, self.planner.layouts, self.planner.label
 
         foreign = None
         if self.compile_phase is not None:
@@ -212,14 +210,17 @@ class Compiler(Tracer):
             with traced_in:  # a later plan is made when tracing is long over
                 return infer_types(types, op, arguments)
 
-        def rewrite(course: Course) -> Plan:
+        def rewrite(course: Course, sizes: Mapping[str, int] | None) -> Plan:
             module = course.rules().read("<captured graph>", text)
+            layout = layouts.of(course).module
             with dumps.around("step", module):
-                outcome = course.rules().rewrite(module, layout, oracle, course.conditions())
+                outcome = course.rules().rewrite(module, layout, oracle, course.conditions(sizes))
             check_placements(module.nodes(name))
             return Plan(course, module, name, label, _warn_of_refusals(*outcome), foreign)
 
-        self._executables.append(Executable(step, self.planner, rewrite))
+        self._executables.append(
+            Executable(step, self.planner, Plans(rewrite, self.planner.plainest_course()))
+        )
         return self._executables[-1]
 
 

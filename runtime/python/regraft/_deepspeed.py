@@ -11,6 +11,12 @@ from regraft._files import read_input
 
 _STAGES = {0: "ddp", 1: "zero1", 2: "zero2", 3: "zero3"}
 _DTYPES = {"fp32": "f32", "bf16": "bf16", "bfp16": "bf16"}
+_OFFLOADS = {"offload_optimizer": "offload_optimizer", "offload_param": "offload_parameters"}
+_COMPILED_OFFLOADS = {
+    "offload_activation": "offload_activations",
+    "offload_opt_states": "offload_optimizer",
+    "offload_parameters": "offload_parameters",
+}
 _BYTES_PER_ELEMENT = 4
 
 
@@ -41,6 +47,17 @@ def from_deepspeed_config(config: Mapping[str, Any] | str | os.PathLike[str]) ->
         rules.append("mixed_precision")
         if left.get("communication_data_type") in [*_DTYPES]:
             options["reduce_dtype"] = _DTYPES[left.pop("communication_data_type")]
+    for section, name in _OFFLOADS.items():
+        key = f"zero_optimization.{section}"
+        device = take(f"{key}.device", lambda value: value in ("cpu", "nvme"), None)
+        rules += [name] * (device is not None)
+        if device == "nvme" and isinstance(left.get(f"{key}.nvme_path"), str):
+            options["offload_dir"] = left.pop(f"{key}.nvme_path")
+    rules += [
+        name
+        for key, name in _COMPILED_OFFLOADS.items()
+        if switch(f"compile.{key}", False) and name not in rules
+    ]
     switch("compile.deepcompile", True)  # regraft always compiles
     if left:
         warnings.warn(

@@ -3,7 +3,6 @@
 import functools
 import gc
 import warnings
-from collections.abc import Mapping
 from typing import NoReturn
 
 import torch
@@ -14,11 +13,12 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from regraft import _private
 from regraft._errors import Error
-from regraft._placement import shard_position, take_shard
+from regraft._layouts import Layout
+from regraft._placement import part_index, shard_position, take_shard
 from regraft._roll_call import Intent
 
 
-def describe_model(model: nn.Module, placements: Mapping[str, object]) -> Intent:
+def describe_model(model: nn.Module, layout: Layout) -> Intent:
     """All that must be alike on the ranks for `distribute_model`."""
 
     def typed(tensor: torch.Tensor) -> str:
@@ -26,14 +26,16 @@ def describe_model(model: nn.Module, placements: Mapping[str, object]) -> Intent
 
     parameters = (
         f"the parameter {name} ({typed(p)}, {'trainable' if p.requires_grad else 'frozen'}, "
-        f"placement {placements[name]})"
+        f"placement {layout.placements[name]}"
+        + f", split along {layout.splits.get(name)}" * (name in layout.splits)
+        + ")"
         for name, p in model.named_parameters()
     )
     buffers = (f"the buffer {name} ({typed(buffer)})" for name, buffer in model.named_buffers())
     return Intent(*parameters, *buffers, "the end of the model")
 
 
-def distribute_model(model: nn.Module, mesh: DeviceMesh, placements: Mapping[str, object]) -> None:
+def distribute_model(model: nn.Module, mesh: DeviceMesh, layout: Layout) -> None:
     """Keeps tied parameters tied. Parameters and buffers get rank 0's values."""
     _warn_of_early_optimizer(model)
     owners: dict[int, list[tuple[nn.Module, str]]] = {}
@@ -41,9 +43,9 @@ def distribute_model(model: nn.Module, mesh: DeviceMesh, placements: Mapping[str
         for key, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
             owners.setdefault(id(parameter), []).append((module, key))
     # One at a time, so that each whole parameter is freed as soon as it is sharded.
-    for name, placement in placements.items():
+    for name, placement in layout.placements.items():
         parameter = model.get_parameter(name)
-        spread = _distribute(parameter, mesh, placement == "shard")
+        spread = _distribute(parameter, mesh, placement == "shard", layout.splits.get(name))
         for module, key in owners[id(parameter)]:
             setattr(module, key, spread)
         if parameter.requires_grad:
@@ -53,11 +55,20 @@ def distribute_model(model: nn.Module, mesh: DeviceMesh, placements: Mapping[str
             setattr(module, key, from_first_rank(buffer, mesh))
 
 
-def _distribute(parameter: nn.Parameter, mesh: DeviceMesh, sharded: bool) -> nn.Parameter:
+def _distribute(
+    parameter: nn.Parameter, mesh: DeviceMesh, sharded: bool, split: int | None
+) -> nn.Parameter:
     """The parameter as a DTensor that holds rank 0's values."""
     whole = from_first_rank(parameter.detach(), mesh)
-    local = take_shard(whole, *shard_position(mesh)) if sharded else whole
-    placements = [*[Replicate()] * (mesh.ndim - 1), Shard(0) if sharded else Replicate()]
+    local = whole
+    if split is not None:
+        local = whole[tuple(part_index(whole.shape, split, mesh))].clone(
+            memory_format=torch.contiguous_format
+        )
+    if sharded:
+        local = take_shard(local, *shard_position(mesh))
+    first = Replicate() if split is None else Shard(split)
+    placements = [*[first] * (mesh.ndim - 1), Shard(0) if sharded else Replicate()]
     layout = torch.empty(whole.shape, device="meta")
     spread = DTensor.from_local(local, mesh, placements, shape=layout.shape, stride=layout.stride())
     result = nn.Parameter(spread, parameter.requires_grad)

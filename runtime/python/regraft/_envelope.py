@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from regraft import _private
-from regraft._engine import Footprint, size_text, step_memory
+from regraft._engine import Envelope, size_text
 from regraft._errors import Error
 from regraft._roll_call import Intent, RollCall
 
@@ -22,22 +22,28 @@ class _Need(NamedTuple):
     reserved: float = 0
     weights: float = 0
     pace: float = 0
+    effort: float = 0
 
 
 class Agreement:
     """The most that any rank has needed so far. Only `settle` communicates."""
 
-    def __init__(self, roll: RollCall, budget: int | str) -> None:
+    def __init__(self, roll: RollCall, budget: int | str, effort: float) -> None:
         self._roll, self._budget = roll, budget
-        self._own = self._agreed = _Need()
+        self._own = self._agreed = _Need(effort=effort)
 
-    def envelope(self) -> tuple[int, int, float]:
+    def effort(self) -> float:
+        return self._agreed.effort
+
+    def envelope(self) -> tuple[int, int, float] | None:
+        """A step that takes any effort to fit has nothing to spend."""
+        if self.effort() > 0:
+            return None
         return int(self._agreed.reserved), int(self._agreed.weights), self._agreed.pace
 
-    def note(self, calls: list[Footprint], resident: int) -> None:
-        """Takes in a step of this rank, by its cautious plans."""
-        peak, envelope = step_memory(calls, resident)
-        need = _Need(peak, envelope.reserved, envelope.weights, envelope.pace)
+    def note(self, peak: int, envelope: Envelope, effort: float) -> None:
+        """Takes in a step of this rank, by its plans that spend nothing."""
+        need = _Need(peak, envelope.reserved, envelope.weights, envelope.pace, effort)
         self._own = _Need(*map(max, self._own, need))
 
     def settle(self, doubt: bool = False) -> bool:

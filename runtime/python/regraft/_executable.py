@@ -1,20 +1,19 @@
 """Runs a rewritten graph on the native executor, under AOTAutograd's calling convention."""
 
+import itertools
 import operator
+import weakref
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from itertools import compress
 from typing import Any
 
 import torch
 from torch.fx import Graph, GraphModule
 
 from regraft import _private
-from regraft._errors import Error
 from regraft._placement import pad
-from regraft._plan import Plan, Sizes
+from regraft._plan import Plan, Plans, Sizes
 from regraft._planner import Planner
-from regraft._rulebook import Course
 from regraft._terms import TensorType
 from regraft._translate import Step, outputs, placeholders
 
@@ -24,16 +23,14 @@ _RUN = "regraft_run"
 class Executable:
     """One of Dynamo's graphs, with a plan for each course that it has been run on."""
 
-    def __init__(self, step: Step, planner: Planner, rewrite: Callable[[Course], Plan]) -> None:
-        self._planner, self._rewrite = planner, rewrite
+    def __init__(self, step: Step, planner: Planner, plans: Plans) -> None:
+        self._planner, self._plans = planner, plans
         self._sources, self._constants, self._gradients = (
             step.sources,
             step.constants,
             step.gradients,
         )
-        self._plans: list[Plan] = []
-        self._numbers: dict[Course, int] = {}
-        self.plan = self._plans[self._number_of(planner.course().cautious())]
+        self.plan = plans.all[0]
         """The one that ran last."""
         # A shard that is shorter than the others is padded on the way in, and its gradient cut.
         self._padded_rows = {
@@ -45,6 +42,9 @@ class Executable:
         # AOTAutograd fixes the number of saved tensors, and a later plan may keep each weight. The
         # last one is a token, which tells backward its plan and its sizes.
         self._slots = self.plan.saved_count + len(self._padded_rows) + 1
+        self._overflow: dict[int, list[Any]] = {}
+        """By a token's serial number, what a plan has saved beyond the slots."""
+        self._serials = itertools.count()
 
     def forward(self, arguments: list[Any]) -> list[Any]:
         for position, rows in self._padded_rows.items():
@@ -53,56 +53,50 @@ class Executable:
         given = [*arguments, *self._constants]
         arguments.clear()
         inputs = [given[source] for source in self._sources]
-        course = self._planner.course()
-        number = self._number_of(course)
-        plan = self.plan = self._plans[number]
-        sizes = plan.sizes(inputs)
-        token = torch.tensor([number, *sizes], device="cpu")
-        if self._planner.is_watching():
-            self._planner.note_call(self._plans[self._number_of(course.cautious())], sizes, token)
+        sizes = self.plan.sizes(inputs)
+        token = torch.tensor([0, serial := next(self._serials), *sizes], device="cpu")
+        token[0] = number = self._plans.number(
+            self._planner.begin_call(self._plans, sizes, token), sizes
+        )
+        plan = self.plan = self._plans.all[number]
         results = self._run(plan, inputs, sizes, backward=False)
         count = len(results) - plan.saved_count
         saved = results[count:]
         for index in plan.saved_numbers:  # autograd saves only tensors
             dtype = torch.float64 if isinstance(saved[index], float) else None
             saved[index] = torch.tensor(saved[index], dtype=dtype, device="cpu")
-        tokens = [token] * (self._slots - len(saved))
-        return _distinct(results[:count], [*given, *saved]) + saved + tokens
+        results = _distinct(results[:count], [*given, *saved])
+        if len(saved) >= self._slots:
+            saved, self._overflow[serial] = saved[: self._slots - 1], saved[self._slots - 1 :]
+            weakref.finalize(token, self._overflow.pop, serial)
+        return results + saved + [token] * (self._slots - len(saved))
 
     def infer(self, arguments: list[Any]) -> list[Any]:
         return self.forward(arguments)[: -self._slots]
 
     def backward(self, arguments: list[Any]) -> list[Any]:
-        number, *sizes = arguments[self._slots - 1].tolist()
-        plan = self._plans[number]
-        del arguments[plan.saved_count : self._slots]
+        number, serial, *sizes = arguments[self._slots - 1].tolist()
+        plan, last = self._plans.all[number], self._slots - 1
+        arguments[min(plan.saved_count, last) : self._slots] = self._overflow.get(serial, [])
         for index in plan.saved_numbers:
             arguments[index] = arguments[index].item()
         with self._planner.accumulation.lending_sums(plan.held, plan.finished):
             results = self._run(plan, arguments, tuple(sizes), backward=True)
         gradients: list[Any] = [None] * (len(self._sources) - len(self._constants))
-        for position, gradient in compress(zip(self._gradients, results, strict=True), plan.gives):
+        for position, gradient in itertools.compress(
+            zip(self._gradients, results, strict=True), plan.gives
+        ):
             held = self._held_rows.get(position)
             gradients[position] = gradient if held is None else gradient[:held]
         return gradients
-
-    def _number_of(self, course: Course) -> int:
-        if course not in self._numbers:
-            plan = self._rewrite(course)
-            if self._plans and plan.saved_count >= self._slots:
-                raise Error(
-                    "the rules save more values for backward than under memory_budget=min, "
-                    "beyond one for each sharded parameter"
-                )
-            self._numbers[course] = len(self._plans)
-            self._plans.append(plan)
-        return self._numbers[course]
 
     def _run(self, plan: Plan, inputs: list[Any], sizes: Sizes, backward: bool) -> list[Any]:
         planner, intent = self._planner, plan.intents[backward]
         run = plan.program.backward if backward else plan.program.forward
         with (
-            planner.peers.roll.running(intent) if intent.phrases else nullcontext(),
+            planner.peers.roll.running(intent, planner.peers.model_ranks)
+            if intent.phrases
+            else nullcontext(),
             planner.stopwatch.timing(plan, sizes, backward)
             if planner.stopwatch
             else nullcontext() as timer,

@@ -26,6 +26,8 @@ CompilePhase = Callable[[Phase, str, Types], Run]
 
 def inductor(phase: Phase, kind: str, types: Types) -> Run:
     """It compiles at the first call, as a plan may be made when tracing is long over."""
+    if phase.repeats_draws:
+        raise Error("only the native executor can recompute a random draw")
 
     @functools.cache
     def compiled() -> Callable[..., Any]:

@@ -16,7 +16,7 @@ import torch
 from torch import nn
 
 from regraft._errors import Error
-from regraft._placement import is_sharded, local_part
+from regraft._placement import is_spread, local_part
 from regraft._roll_call import Intent
 from regraft._state import (
     ADAPTER_WEIGHTS,
@@ -62,7 +62,7 @@ def save_pretrained(
         return original(model, *args, **kwargs)
     state = state_of(model)
     saved = {id(t) for part in adapters_of(model).values() or [state] for t in part.values()}
-    with _together(state, all_come=any(map(is_sharded, state.values()))) as first:
+    with _together(state, all_come=any(map(is_spread, state.values()))) as first:
         needed = {name: tensor for name, tensor in _untied(state).items() if id(tensor) in saved}
         wholes = {id(state[name]): tensor for name, tensor in _gathered(needed, first)}
         kwargs["state_dict"] = {name: wholes.get(id(t), t) for name, t in state.items()}
@@ -91,7 +91,7 @@ def _untied(state: State) -> State:
 def _gathered(state: State, keep: bool) -> Iterator[tuple[str, torch.Tensor]]:
     for name, tensor in state.items():
         with torch.no_grad():
-            full = whole(tensor, name) if is_sharded(tensor) else local_part(tensor)
+            full = whole(tensor, name) if is_spread(tensor) else local_part(tensor)
         if keep:
             yield name, full.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
 

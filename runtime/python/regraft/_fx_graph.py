@@ -21,6 +21,14 @@ TAGS = "regraft_tags"
 
 _SYM_FUNCTIONS = {f"sym.{name}": target for target, name in reversed(SYM_OPERATORS.items())}
 _SYM_FUNCTIONS["sym.trunc"] = torch.sym_int
+_NATIVE_ONLY = (
+    "comm.offload",
+    "comm.fetch",
+    "comm.part",
+    "comm.interleave",
+    "comm.join",
+    "comm.total",
+)
 
 
 class Phase:
@@ -34,6 +42,7 @@ class Phase:
         self._values: dict[str, Any] = {}
         self._token: Any = None
         self._before_draw: Node | None = None
+        self.repeats_draws = False
         self.calls: list[Node] = []
         """Of the comm dialect, in order."""
         nodes = module.nodes(name)
@@ -51,6 +60,7 @@ class Phase:
                     node.arguments[0] if node.op == "return" else node.arguments[1:]
                 )
             elif node.op.startswith("random."):
+                self.repeats_draws = True
                 self._before_draw = None if node.op == "random.resume" else node
             elif node.op not in ("param", "input", "backward", "comm.release"):
                 self._values.update(
@@ -67,6 +77,8 @@ class Phase:
             return [self._constant(node)]
         if node.op == "comm.wait":
             return [self._wait(self._term(node.arguments[0]), node.results[0])]
+        if node.op.startswith(_NATIVE_ONLY):
+            raise Error(f"only the native executor can run {node.op}")
         if node.op.startswith("comm."):
             return self._start(node)
         arguments = self._term(node.arguments)

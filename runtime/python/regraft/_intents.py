@@ -10,7 +10,11 @@ def intents(nodes: Sequence[Node], collectives: Sequence[int], model: str) -> li
     """Of forward and of backward. `collectives` are positions among the nodes."""
     owners = _weights(nodes) | _gradients(nodes)
     phrases: tuple[list[str], list[str]] = [], []
+    shared: tuple[list[str], list[str]] = [], []
     for node in (nodes[position] for position in collectives):
+        if node.arguments[-1] == "model":
+            shared[node.in_backward].append(f"{node.op} of an activation{model}")
+            continue
         operands = list(values_in(node.arguments))
         # One value may be the gradient of several parameters, so a result tells best.
         known = (
@@ -24,7 +28,11 @@ def intents(nodes: Sequence[Node], collectives: Sequence[int], model: str) -> li
         ]
         subject = ", ".join(names) or "an activation"
         phrases[node.in_backward].append(f"{node.op} of {subject}{model} ({', '.join(details)})")
-    return [Intent(*own) for own in phrases]
+    splits = [f"the work on a shared batch{model}"] * any("mesh" in node.tags for node in nodes)
+    return [
+        Intent(*splits, *everyone, own=Intent(*own))
+        for everyone, own in zip(phrases, shared, strict=True)
+    ]
 
 
 def _weights(nodes: Sequence[Node]) -> dict[str, str]:

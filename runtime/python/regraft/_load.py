@@ -19,7 +19,15 @@ from regraft._distribute import from_first_rank
 from regraft._errors import Error
 from regraft._files import read_input
 from regraft._initialise import initial_values, is_adapter
-from regraft._placement import is_sharded, local_part, padded_rows, shard_position
+from regraft._placement import (
+    is_sharded,
+    local_part,
+    padded_rows,
+    part_index,
+    part_shape,
+    shard_position,
+    split_of,
+)
 from regraft._roll_call import Intent
 from regraft._state import ADAPTER_WEIGHTS, INDEX, WEIGHTS, adapters_of, roll_call_of, state_of
 
@@ -129,11 +137,14 @@ def _check_shape(folder: object, name: str, tensor: torch.Tensor, source: Any) -
 
 def _fill(tensor: torch.Tensor, source: Any, device: str) -> None:
     """The object stays the same, as an optimizer or another module may hold it."""
-    local, start, share = local_part(tensor), 0, None
+    local, index, share = local_part(tensor), [], None
+    if isinstance(tensor, DTensor):
+        index = part_index(tensor.shape, split_of(tensor), tensor.device_mesh)
     if isinstance(tensor, DTensor) and is_sharded(tensor):
         rank, ranks = shard_position(tensor.device_mesh)
-        share = padded_rows(len(tensor), ranks)
-        start = rank * share
+        share = padded_rows(part_shape(tensor)[0], ranks)
+        start = index[0].start + rank * share
+        index[0] = slice(start, start + len(local))
     if tensor.is_meta:
         padded = local.shape if share is None else (share, *local.shape[1:])
         buffer = torch.zeros(padded, dtype=local.dtype, device=device)
@@ -146,4 +157,4 @@ def _fill(tensor: torch.Tensor, source: Any, device: str) -> None:
         torch.utils.swap_tensors(tensor, made)
         local = local_part(tensor)
     if local.numel() > 0:
-        local.copy_(source[...] if share is None else source[start : start + len(local)])
+        local.copy_(source[tuple(index) or ...])

@@ -14,7 +14,7 @@ from regraft import _private
 from regraft._capture_stage import bodies
 from regraft._errors import Unsupported
 from regraft._modules import written_in_forward
-from regraft._placement import is_sharded
+from regraft._placement import is_spread
 from regraft._translate import outputs, placeholders
 from regraft._whole import whole
 
@@ -40,7 +40,7 @@ def _check_marker(marker: Node) -> None:
     example = _example(marker)
     if example.is_inference() or _private.version(example) == 0:
         return
-    if is_sharded(_example(parameter)):
+    if is_spread(_example(parameter)):
         raise written_in_forward(str(name))
 
 

@@ -22,7 +22,7 @@ from torch import nn
 from regraft import _private
 from regraft._errors import Error
 from regraft._export import save_pretrained
-from regraft._placement import is_sharded
+from regraft._placement import is_spread
 from regraft._whole import whole
 
 _NAMES = "_regraft_names"
@@ -195,7 +195,7 @@ def _gather_own(module: nn.Module) -> dict[str, int]:
     return {
         key: _private.version(tensor)
         for key, tensor in gathered.items()
-        if is_sharded(own[key]) and not tensor.is_inference()
+        if is_spread(own[key]) and not tensor.is_inference()
     }
 
 

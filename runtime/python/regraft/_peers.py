@@ -1,8 +1,10 @@
 """The ranks of a mesh: the groups for their tensors, and the one for their announcements."""
 
 import contextlib
+import copy
 import datetime
 import os
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -15,6 +17,8 @@ from regraft import _private, _runtime
 from regraft._errors import Error
 from regraft._roll_call import RollCall
 from regraft._runtime import Endpoint
+
+_TURNED = ("regraft_model", "regraft_data")
 
 # All models of the same ranks share these, for as long as the user's group lives.
 _twins: WeakKeyDictionary[dist.ProcessGroup, dist.ProcessGroup | None] = WeakKeyDictionary()
@@ -30,10 +34,15 @@ class Peers:
         self.count = 1 if mesh is None else mesh.size()
         self.replicas = 1 if mesh is None else _replicas(mesh)
         self.shard_group = "all" if self.replicas == 1 else "shard"
+        self.data_group = "all"
+        self.model_ranks: tuple[int, ...] = ()
+        """Those of this rank's last dimension."""
+        self._alone: weakref.ref[dist.ProcessGroup] | None = None
         self.roll, self._names = RollCall(), {}
         self._direct: Endpoint | None = None
         if mesh is not None:
             groups = _groups(mesh)
+            self.model_ranks = tuple(dist.get_process_group_ranks(mesh.get_all_groups()[-1]))
             self.roll = _roll_call(groups["all"], self.device)
             if self.device == "cpu":
                 groups = {role: _twin(g, self.device) or g for role, g in groups.items()}
@@ -43,6 +52,21 @@ class Peers:
 
     def new_endpoint(self) -> Endpoint:
         return Endpoint(self._names, _thread_seed())
+
+    def turned(self, mesh: DeviceMesh) -> DeviceMesh:
+        """The mesh for parameters that are split along its last dimension. That one comes first, as
+        a DTensor is divided in the order of its mesh, and each part is then sharded."""
+        *data, model = mesh.get_all_groups()
+        if not data:
+            alone: Any = self._alone and self._alone()
+            data = [alone or dist.new_group([dist.get_rank()], use_local_synchronization=True)]
+            self._alone = weakref.ref(data[0])
+        ranks = mesh.mesh.reshape(self.replicas, -1).T.contiguous()
+        turned = DeviceMesh.from_group([model, *data], self.device, ranks, mesh_dim_names=_TURNED)
+        across = _peers.setdefault(data[0], {})[key_of(turned)] = copy.copy(self)
+        across.count, across.replicas = self.replicas, 1
+        across.shard_group = across.data_group = "data"
+        return turned
 
     def new_nccl_endpoint(self, mesh: DeviceMesh | None) -> Endpoint:
         """One that calls NCCL itself. The first call communicates."""
@@ -84,7 +108,8 @@ def peers_of(mesh: DeviceMesh) -> Peers:
 
 def key_of(mesh: DeviceMesh) -> str:
     """Stands for the mesh where only text can, as in an operator's arguments."""
-    return " ".join([mesh.device_type, *(group.group_name for group in mesh.get_all_groups())])
+    kind = mesh.device_type + " turned" * (mesh.mesh_dim_names == _TURNED)
+    return " ".join([kind, *(group.group_name for group in mesh.get_all_groups())])
 
 
 def peers_by_key(key: str) -> Peers:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Shard
 
 from regraft import _private
 
@@ -47,6 +47,34 @@ def is_sharded(parameter: torch.Tensor) -> bool:
     return isinstance(parameter, DTensor) and parameter.placements[-1].is_shard()
 
 
+def is_spread(parameter: torch.Tensor) -> bool:
+    """Whether it takes other ranks to make it whole."""
+    return isinstance(parameter, DTensor) and any(p.is_shard() for p in parameter.placements)
+
+
+def split_of(parameter: torch.Tensor) -> int | None:
+    """The dimension along which tensor parallelism has divided it, before any sharding."""
+    first = parameter.placements[:-1] if isinstance(parameter, DTensor) else ()
+    return first[0].dim if first and isinstance(first[0], Shard) else None
+
+
+def part_index(shape: Sequence[int], split: int | None, mesh: DeviceMesh) -> list[slice]:
+    """Where this rank's part of a split lies in the whole."""
+    index = [slice(0, size) for size in shape]
+    if split is not None:
+        size = shape[split] // mesh.size(0)
+        index[split] = slice(size * mesh.get_local_rank(0), size * (mesh.get_local_rank(0) + 1))
+    return index
+
+
+def part_shape(parameter: Any) -> list[int]:
+    """After its split, and before any sharding."""
+    shape = list(parameter.shape)
+    if (split := split_of(parameter)) is not None:
+        shape[split] //= parameter.device_mesh.size(0)
+    return shape
+
+
 def local_part(parameter: torch.Tensor) -> torch.Tensor:
     """What this rank holds, outside autograd."""
     return _private.stored_part(parameter) if isinstance(parameter, DTensor) else parameter
@@ -56,7 +84,7 @@ def padded_bytes(parameter: torch.Tensor) -> int:
     """Of the part that each rank holds."""
     if not isinstance(parameter, DTensor) or not is_sharded(parameter):
         return local_part(parameter).nbytes
-    rows, *others = parameter.shape
+    rows, *others = part_shape(parameter)
     ranks = parameter.device_mesh.shape[-1]
     return padded_rows(rows, ranks) * math.prod(others) * parameter.itemsize
 

@@ -60,10 +60,37 @@ class Plan:
             for position, dimension in self._symbols.values()
         )
 
+    def named(self, sizes: Sizes) -> dict[str, int]:
+        return dict(zip(self._symbols, sizes, strict=True))
+
     def signatures(self, sizes: Sizes) -> list[str]:
         """What a profile calls each node, or nothing if it is no call."""
-        conditions = self._course.conditions(dict(zip(self._symbols, sizes, strict=True)))
+        conditions = self._course.conditions(self.named(sizes))
         return self._course.rules().signatures(self.module, conditions)
+
+
+class Plans:
+    """Of one graph, numbered in the order in which they were made."""
+
+    def __init__(
+        self, rewrite: Callable[[Course, Mapping[str, int] | None], Plan], first: Course
+    ) -> None:
+        self._rewrite = rewrite
+        self.all, self._numbers = [rewrite(first, None)], {first: 0}
+        self.parameters = {node.arguments[0] for node in self.all[0].inputs if node.op == "param"}
+
+    def number(self, course: Course, sizes: Sizes) -> int:
+        """One plan serves all sizes. Only sets that save memory are told those of its first call,
+        by which they rank what they can drop."""
+        if course not in self._numbers:
+            self.all.append(
+                self._rewrite(course, self.all[0].named(sizes) if course.effort else None)
+            )
+            self._numbers[course] = len(self.all) - 1
+        return self._numbers[course]
+
+    def of(self, course: Course, sizes: Sizes) -> Plan:
+        return self.all[self.number(course, sizes)]
 
 
 def _footprint(course: Course, module: Module, symbols: list[str], sizes: Sizes) -> Footprint:

@@ -1,10 +1,12 @@
 """Chooses the course of each step of a model, alike on all ranks.
 
 A step with inputs larger than any before, on any rank, runs cautiously. The ranks then agree on
-what it needed, and later steps spend the rest of the budget.
+what it needed, and later steps save no more than they must, or spend the rest of the budget.
 """
 
 import contextlib
+import dataclasses
+import math
 import weakref
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -14,19 +16,23 @@ from torch import nn
 
 from regraft import _private
 from regraft._accumulation import Accumulation
+from regraft._engine import Envelope, least_effort, step_memory
 from regraft._envelope import Agreement, Batches, describe_batch
+from regraft._layouts import Layout, Layouts
 from regraft._modules import stored_parameters
+from regraft._offload import Residence
 from regraft._peers import Peers
-from regraft._placement import is_sharded, padded_bytes
-from regraft._plan import Plan, Sizes
+from regraft._placement import is_spread, padded_bytes, part_shape
+from regraft._plan import Plans, Sizes
 from regraft._roll_call import Intent
 from regraft._rulebook import Course, Rulebook
 from regraft._runtime import Endpoint
+from regraft._shared_batch import share_batch
 from regraft._stopwatch import Stopwatch
 
 
 class _Call(NamedTuple):
-    plan: Plan
+    plans: Plans
     sizes: Sizes
     token: weakref.ref[torch.Tensor]
     """Lives as long as what the call saved for backward."""
@@ -36,43 +42,67 @@ class Planner:
     def __init__(
         self,
         rulebook: Rulebook,
+        layouts: Layouts,
         peers: Peers,
         model: nn.Module | None,
         endpoint: Endpoint | None = None,
     ) -> None:
-        self.peers = peers
+        self.peers, self.layouts = peers, layouts
         self._model = weakref.ref(model) if model is not None else lambda: None
         self.endpoint = endpoint or peers.new_endpoint()
         self.accumulation = Accumulation(self.endpoint, self.parameters)
+        self.residence = Residence(rulebook.given.options().get("offload_dir", ""))
         number = next(peers.roll.models)
         self.label = f" in model {number}" * (number > 1)
         self._faults = peers.roll.faults
         self.stopwatch: Stopwatch | None = None
         self._calls: list[_Call] = []
-        self._watching = False
+        self._watching = self._unsure = False
         self.adopt(rulebook)
+        self._shares_batch = bool(self.layout().tagged("mesh"))
 
     def adopt(self, rulebook: Rulebook) -> None:
         """Plans all graphs again, from their next call."""
-        self.rulebook = rulebook
-        self._course = self._last = Course(rulebook)
-        self._agreement = Agreement(self.peers.roll, rulebook.budget)
-        self._batches = Batches()
+        self.rulebook, self._limit = rulebook, rulebook.limit()
+        self._saves = rulebook.given.asks_effort() and rulebook.budget != "min"
         self._optimizer_state = rulebook.given.options()["optimizer_state"]
+        self._accumulating: str | None = None
+        self._least_effort = 0.0
+        if self._saves:  # what the parameters take alone
+            self._least_effort = least_effort(
+                lambda effort: self._resident_bytes(self._lean(effort), set()) <= self._limit
+            )
+        self._agreement = Agreement(self.peers.roll, rulebook.budget, self._least_effort)
+        self._batches = Batches()
+        self._course = self._last = self._agreed()
+        self._arrange()
 
     def parameters(self) -> dict[str, nn.Parameter]:
         return dict(stored_parameters(self._model() or nn.Module()))
 
-    def course(self) -> Course:
+    def layout(self) -> Layout:
+        return self.layouts.of(self._agreed())
+
+    def plainest_course(self) -> Course:
+        """It neither saves nor spends, unless the budget is min. It stays the same from forward to
+        backward."""
+        return self._lean(self._least_effort)
+
+    def begin_call(self, plans: Plans, sizes: Sizes, token: torch.Tensor) -> Course:
         """A checkpoint runs a graph twice, and both runs must save the same values."""
-        return self._course.cautious() if _private.hooks_saved_tensors() else self._course
-
-    def note_call(self, cautious: Plan, sizes: Sizes, token: torch.Tensor) -> None:
         if self._watching:
-            self._calls.append(_Call(cautious, sizes, weakref.ref(token)))
-
-    def is_watching(self) -> bool:
-        return self._watching
+            self._calls.append(_Call(plans, sizes, weakref.ref(token)))
+        unsure, self._unsure = self._unsure, False
+        if _private.hooks_saved_tensors():
+            return self.plainest_course()
+        # A graph with all the weights is most likely the whole step, whose needs are then known.
+        if unsure and all(
+            n in plans.parameters for n, p in self.parameters().items() if p.requires_grad
+        ):
+            self._note_need()
+            self._agreement.settle()
+            self._follow(self._agreed())
+        return self._course
 
     @contextlib.contextmanager
     def step(self, model: nn.Module, arguments: object) -> Iterator[None]:
@@ -81,20 +111,26 @@ class Planner:
         trains = not self._watching and torch.is_grad_enabled() and not _private.in_backward()
         # With whole weights, one rank may evaluate alone, or take more steps inside no_sync.
         reduces = self.rulebook.budget != "min" or not self.accumulation.is_holding()
-        shared = (trains and reduces) or any(map(is_sharded, self.parameters().values()))
-        with (
-            roll.telling_of_failure() if shared else contextlib.nullcontext(),
-            self._training_step(model, arguments) if trains else contextlib.nullcontext(),
-        ):
-            yield
-            if shared:
-                roll.announce(Intent(f"the end of forward{self.label}"))
+        one_batch = self._shares_batch and (trains or bool(self.layout().splits))
+        shared = (
+            (trains and reduces) or one_batch or any(map(is_spread, self.parameters().values()))
+        )
+        with roll.telling_of_failure() if shared else contextlib.nullcontext():
+            if one_batch and not _private.in_backward():
+                share_batch(self.peers, arguments)
+            self._arrange()
+            with self._training_step(model, arguments) if trains else contextlib.nullcontext():
+                yield
+                if shared:
+                    roll.announce(Intent(f"the end of forward{self.label}"))
 
     @contextlib.contextmanager
     def _training_step(self, model: nn.Module, arguments: object) -> Iterator[None]:
         if self.stopwatch is not None:
             self.stopwatch.next_step()
-        cautious = Course(self.rulebook, self.accumulation.begin_step())
+        self.residence.expect_optimizer(self.layout())
+        self._accumulating = self.accumulation.begin_step()
+        cautious = Course(self.rulebook, self._accumulating)
         if self.rulebook.budget == "min":
             self._follow(cautious)
             yield
@@ -106,40 +142,65 @@ class Planner:
         trained = sum(parameter.requires_grad for parameter in parameters.values())
         form = (
             form,
-            cautious.accumulation,
+            self._accumulating,
             model.training,
             torch.is_autocast_enabled(self.peers.device),
         )
         sizes += [held, trained, len(self._calls)]
         unknown = self._agreement.settle(doubt=not self._batches.covers(form, sizes))
-        envelope = None if unknown else self._agreement.envelope()
-        self._follow(Course(self.rulebook, cautious.accumulation, envelope))
-        self._watching = True
+        self._follow(cautious if unknown else self._agreed(self._agreement.envelope()))
+        self._watching, self._unsure = True, unknown and self._saves
         try:
             yield
         finally:
-            self._watching, self._course = False, cautious
-        footprints = [call.plan.footprint(call.sizes) for call in self._calls]
-        self._agreement.note(footprints, self._resident_bytes(parameters))
+            self._watching = self._unsure = False
+            self._course = self._agreed()
+        self._note_need()
         if unknown:
             self._agreement.settle()
         self._batches.add(form, sizes)
+
+    def _lean(self, effort: float) -> Course:
+        return Course(self.rulebook, self._accumulating, None, effort if self._saves else None)
+
+    def _agreed(self, envelope: tuple[int, int, float] | None = None) -> Course:
+        return dataclasses.replace(self._lean(self._agreement.effort()), envelope=envelope)
 
     def _follow(self, course: Course) -> None:
         if course != self._last or self._faults != self.peers.roll.faults:
             self.endpoint.forget_gathered()
         self._course = self._last = course
         self._faults = self.peers.roll.faults
+        self._arrange()
 
-    def _resident_bytes(self, parameters: dict[str, nn.Parameter]) -> int:
+    def _arrange(self) -> None:
+        """A plan is right wherever the parameters lie, so they follow only what was agreed."""
+        self.residence.arrange(self.layout(), self.parameters)
+
+    def _note_need(self) -> None:
+        effort = agreed = self._agreement.effort()
+        need = self._need(effort)
+        if self._saves and need[0] > self._limit:
+            effort = least_effort(lambda e: e > agreed and self._need(e)[0] <= self._limit)
+            need = self._need(effort)
+        self._agreement.note(*need, effort)
+
+    def _need(self, effort: float) -> tuple[int, Envelope]:
+        course = self._lean(effort)
+        plans = [(call.plans.of(course, call.sizes), call.sizes) for call in self._calls]
+        deferring = set().union(*(plan.held | plan.finished for plan, _ in plans))
+        footprints = [plan.footprint(sizes) for plan, sizes in plans]
+        return step_memory(footprints, self._resident_bytes(course, deferring))
+
+    def _resident_bytes(self, course: Course, deferring: set[str]) -> int:
         """Parameters, optimizer state, and the gradients of earlier steps."""
-        deferring = set().union(*(call.plan.held | call.plan.finished for call in self._calls))
-        total = 0.0
-        for name, parameter in parameters.items():
+        layout, total = self.layouts.of(course), 0.0
+        for name, parameter in self.parameters().items():
             own = padded_bytes(parameter)
-            total += own * (1 + self._optimizer_state * parameter.requires_grad)
+            has_state = parameter.requires_grad and name not in layout.state_offloaded
+            total += own * ((name not in layout.offloaded) + self._optimizer_state * has_state)
             if name in deferring:
-                total += parameter.numel() * parameter.itemsize
+                total += math.prod(part_shape(parameter)) * parameter.itemsize
             elif parameter.grad is not None:
                 total += own
         return int(total)

@@ -27,6 +27,7 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.fx.passes.fake_tensor_prop import FakeTensorProp
 from torch.fx.traceback import preserve_node_meta
+from torch.optim import Optimizer
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from torch.utils._pytree import tree_leaves
 
@@ -143,6 +144,29 @@ def shares_storage(a: torch.Tensor, b: torch.Tensor) -> bool:
     return bool(a.untyped_storage()._cdata == b.untyped_storage()._cdata)
 
 
+# Optimizers.
+
+
+def step_without_hooks(optimizer: Optimizer) -> Callable[[Optimizer], object]:
+    step: Any = type(optimizer).step
+    while getattr(step, "hooked", False):  # a subclass's step is wrapped once more
+        step = step.__wrapped__
+    return step  # type: ignore[no-any-return]
+
+
+def replace_step(optimizer: Any, step: Callable[..., Any]) -> None:
+    """Hooks fire around it, and schedulers accept it, whether they come before or after."""
+    hooked, owner = Optimizer.profile_hook_step(step), weakref.ref(optimizer)
+
+    def bound(*args: Any, **kwargs: Any) -> Any:
+        own: Any = owner()
+        own._opt_called = True
+        return hooked(own, *args, **kwargs)
+
+    bound._wrapped_by_lr_sched = True  # type: ignore[attr-defined]
+    optimizer.step = bound
+
+
 # DTensors and process groups.
 
 
@@ -184,8 +208,8 @@ def gloo_twin(group: dist.ProcessGroup, device: str) -> dist.ProcessGroup | None
 
 # Dynamo.
 
-ENTER_AUTOCAST = torch.amp._enter_autocast
-EXIT_AUTOCAST = torch.amp._exit_autocast
+ENTER_AUTOCAST = torch.amp.autocast_mode._enter_autocast
+EXIT_AUTOCAST = torch.amp.autocast_mode._exit_autocast
 GUARDS: dict[object, object] = {
     torch.cuda._exchange_device: torch.cuda._maybe_exchange_device,
     torch._C._accelerator_exchangeDevice: torch._C._accelerator_maybeExchangeDevice,

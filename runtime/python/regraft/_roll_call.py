@@ -11,7 +11,7 @@ import itertools
 import threading
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -32,8 +32,10 @@ _ADVICE = (
 class Intent:
     """What a rank comes to next, as phrases in order."""
 
-    def __init__(self, *phrases: str) -> None:
+    def __init__(self, *phrases: str, own: "Intent | None" = None) -> None:
         self.phrases = phrases
+        self.own = own
+        """What only the ranks that share a batch must agree on."""
         text = "\n".join(phrases).encode(errors="backslashreplace")
         self.digest = int.from_bytes(hashlib.blake2b(text, digest_size=6).digest())
 
@@ -83,13 +85,27 @@ class RollCall:
         return shared  # type: ignore[no-any-return]
 
     @contextlib.contextmanager
-    def running(self, intent: Intent) -> Iterator[None]:
-        """Around the collectives of the intent."""
+    def running(self, intent: Intent, sharing: Sequence[int] = ()) -> Iterator[None]:
+        """Around the collectives of the intent. `sharing` are the ranks with this one's batch."""
         if _private.in_backward():
             self._watch_pass()
-        self.announce(intent)
+        own = intent.own or Intent()
+        highest, lowest = self.announce(intent, [own.digest, -own.digest])
+        if highest != -lowest:
+            self._compare_within(tuple(sharing), own)
         with self.telling_of_failure():
             yield
+
+    def _compare_within(self, sharing: tuple[int, ...], own: Intent) -> None:
+        """Other batches have other sizes, and so perhaps other graphs."""
+        everyone = self._gather((sharing, own.phrases))
+        for ranks in dict(everyone):
+            theirs = {
+                rank: phrases for rank, (group, phrases) in enumerate(everyone) if group == ranks
+            }
+            if len(set(theirs.values())) > 1:
+                self._count_fault()
+                raise Error(_disagreement(theirs))
 
     @contextlib.contextmanager
     def telling_of_failure(self) -> Iterator[None]:
@@ -140,7 +156,7 @@ class RollCall:
             highest, lowest, *maxima = sent.tolist()
             if highest == -lowest:
                 return maxima[: len(numbers)]
-            message = _disagreement(self._gather(shown))
+            message = _disagreement(dict(enumerate(self._gather(shown))))
         except RuntimeError as error:
             message = f"another rank has died, or has not come to {shown[0]}: {first_line(error)}"
         if intent is not _FAILURE:
@@ -155,10 +171,12 @@ class RollCall:
         return everyone
 
 
-def _disagreement(by_rank: Iterable[Sequence[str]]) -> str:
-    steps = itertools.zip_longest(*by_rank, fillvalue="nothing more at this point")
+def _disagreement(by_rank: Mapping[int, Sequence[str]]) -> str:
+    steps = itertools.zip_longest(*by_rank.values(), fillvalue="nothing more at this point")
     sides = defaultdict(list)
-    for rank, phrase in enumerate(next(step for step in steps if len(set(step)) > 1)):
+    for rank, phrase in zip(
+        by_rank, next(step for step in steps if len(set(step)) > 1), strict=True
+    ):
         sides[phrase].append(rank)
     lines = [f"\n  {_ranks(ranks)} to {phrase}" for phrase, ranks in sides.items()]
     raised = any(phrase.startswith(_FAILURE.phrases) for phrase in sides)

@@ -1,6 +1,7 @@
 """A model's rule sets, loaded for each kind of step that it takes."""
 
 import dataclasses
+import math
 from collections.abc import Mapping
 
 from regraft._engine import Conditions, Envelope, Profile, Rules
@@ -8,6 +9,7 @@ from regraft._errors import Error
 from regraft._rules import load_rules
 
 BUDGET = "memory_budget"
+_USABLE = 0.9
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,20 +20,20 @@ class Course:
     accumulation: str | None = None
     """The option of the no_sync set, if that takes part."""
     envelope: tuple[int, int, float] | None = None
-    """Without one, the plan is cautious: it takes as little memory as it can."""
-
-    def cautious(self) -> "Course":
-        return dataclasses.replace(self, envelope=None)
+    """Without one, the plan spends no memory on speed."""
+    effort: float | None = None
+    """For sets that save memory. With neither, the plan is cautious, as under min."""
 
     def rules(self) -> Rules:
-        return self.rulebook.rules(self.accumulation, self.envelope is None)
+        return self.rulebook.rules(self.accumulation, self.envelope is None and self.effort is None)
 
     def conditions(self, sizes: Mapping[str, int] | None = None) -> Conditions:
-        """Rules are given no sizes, as one plan serves all. A size that only the data tells
-        counts as 1 in an estimate."""
+        """A size that only the data tells counts as 1 in an estimate."""
         envelope = None if self.envelope is None else Envelope(*self.envelope)
         other_sizes = None if sizes is None else 1
-        return Conditions(self.rulebook.profile, envelope, dict(sizes or {}), other_sizes)
+        return Conditions(
+            self.rulebook.profile, envelope, dict(sizes or {}), other_sizes, self.effort or 0
+        )
 
 
 class Rulebook:
@@ -49,6 +51,12 @@ class Rulebook:
         self.budget = self.given.options().get(BUDGET, "min")
         """A number of bytes, "auto", or "min", which also stands for sets that have no budget."""
         self._loaded: dict[tuple[str | None, bool], Rules] = {}
+
+    def limit(self) -> float:
+        """The bytes that sets which save memory must bring a step down to."""
+        if isinstance(self.budget, int):
+            return self.budget
+        return _USABLE * self.given.options()["device_memory"] or math.inf
 
     def amended(self, options: Mapping[str, object], profile: Profile) -> "Rulebook":
         """With another profile, and these options where none are given."""

@@ -45,14 +45,6 @@ def _option_text(value: object) -> str:
     return f"{value:.0f}" if whole else str(value)
 
 
-def plan_layout(
-    rules: Rules, model: nn.Module, device: str | None
-) -> tuple[Module, dict[str, int]]:
-    """The model's parameters with the tags that the layout rules gave them, and those firings."""
-    layout = read_layout(rules, model, device)
-    return layout, rules.rewrite(layout, None, None)[0]
-
-
 def read_layout(rules: Rules, model: nn.Module, device: str | None) -> Module:
     writer, types = GraphWriter("layout", "stage=layout"), Types()
     for name, parameter in model.named_parameters():
@@ -73,17 +65,6 @@ def read_layout(rules: Rules, model: nn.Module, device: str | None) -> Module:
     return rules.read("<parameters>", file_text([], [writer.text()]))
 
 
-def placements(layout: Module) -> dict[str, object]:
-    parameters = [node for node in layout.nodes("layout") if node.op == "param"]
-    for node in parameters:
-        name, placement = node.arguments[0], node.tags.get("placement")
-        if placement not in (None, "shard", "replicate"):
-            raise Error(f'the placement of {name} is "{placement}", not "shard" or "replicate"')
-        if placement == "shard" and not getattr(node.results[0].type, "shape", None):
-            raise Error(f"the rules shard {name}, which has no rows")
-    return {node.arguments[0]: node.tags.get("placement") for node in parameters}
-
-
 def check_placements(nodes: Sequence[Node]) -> None:
     """The step rules must have carried out what the layout rules decided."""
     gradients = {node.arguments[0].name: node for node in nodes if node.op == "grad"}
@@ -91,7 +72,8 @@ def check_placements(nodes: Sequence[Node]) -> None:
         if node.op != "param" or "placement" not in node.tags:
             continue
         name, gradient = node.arguments[0], gradients.get(node.results[0].name)
-        if (node.tags["placement"] == "shard") != ("rows" in node.tags):
+        planned = node.tags["placement"] == "shard", "split" in node.tags
+        if planned != ("rows" in node.tags, "parts" in node.tags):
             raise Error(
                 f"the layout rules and the step rules disagree on whether {name} is sharded"
             )

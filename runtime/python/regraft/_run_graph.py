@@ -5,6 +5,7 @@ import os
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
@@ -12,7 +13,7 @@ from regraft._engine import Module
 from regraft._errors import Error, NoKernel
 from regraft._literals import from_word
 from regraft._ranks import Results, on_ranks
-from regraft._run_inputs import Inputs, key_of
+from regraft._run_inputs import Inputs, Place, key_of
 from regraft._runtime import Endpoint, Program
 from regraft._terms import GraphName, Node, TensorType, evaluate, spell
 
@@ -30,6 +31,8 @@ class Setup:
     here unless a rule has done so. The inputs, as the graph leaves them, are results too."""
     device: str = "cpu"
     """It stands for the graph's GPUs, or for the CPU in a graph that has none."""
+    sharing: int = 1
+    """So many neighbouring ranks get one batch, if the graph does not say."""
 
 
 def outer_graphs(module: Module) -> list[str]:
@@ -44,6 +47,8 @@ def count_ranks(nodes: Sequence[Node], wanted: int | None, otherwise: int = 1) -
     """A graph for a two-dimensional mesh does not tell the number of replicas, so that is 2."""
     sizes = _group_sizes(nodes)
     planned, shards = sizes.get("all"), sizes.get("shard")
+    if mesh := mesh_of(nodes):
+        planned, shards = math.prod(mesh), None
     world = wanted or planned or (2 * shards if shards else otherwise)
     if planned not in (None, world):
         raise Error(f"the graph is planned for {planned} ranks, not for {world}")
@@ -52,6 +57,16 @@ def count_ranks(nodes: Sequence[Node], wanted: int | None, otherwise: int = 1) -
     if not isinstance(world, int) or not 1 <= world <= _MOST_RANKS:
         raise Error(f"this command starts 1 to {_MOST_RANKS} ranks, not {spell(world)}")
     return world
+
+
+def mesh_of(nodes: Sequence[Node]) -> list[int]:
+    """Its two sizes, if the ranks of the last dimension share a batch."""
+    mesh: Any = next((node.tags["mesh"] for node in nodes if "mesh" in node.tags), [])
+    if mesh != [] and not (
+        isinstance(mesh, list) and [type(n) for n in mesh] == [int, int] and min(mesh) > 0
+    ):
+        raise Error(f"the tag mesh is two numbers of ranks, not {spell(mesh)}")
+    return mesh  # type: ignore[no-any-return]
 
 
 def _group_sizes(nodes: Sequence[Node]) -> dict[str, int]:
@@ -72,19 +87,19 @@ def run_graph(module: Module, name: str, setup: Setup) -> list[Results]:
     except Error as error:
         raise NoKernel(str(error)) from None
 
-    shards = max(_group_sizes(nodes).get("shard", setup.world), 1)
+    sharing = (mesh_of(nodes) or [setup.sharing])[-1]
+    shards = sharing if sharing > 1 else max(_group_sizes(nodes).get("shard", setup.world), 1)
 
     def run_rank(rank: int, endpoint: Endpoint) -> Results:
-        torch.default_generator.manual_seed(setup.seed + rank)
+        place = Place(rank, setup.world, shards, sharing)
+        torch.default_generator.manual_seed(setup.seed + place.batch)
         device = f"cuda:{rank}" if setup.device == "cuda" else setup.device
-        inputs = Inputs(
-            nodes, setup.given, setup.sizes, setup.seed, rank, setup.world, shards, device
-        )
+        inputs = Inputs(nodes, setup.given, setup.sizes, setup.seed, place, device)
         try:
             program = on_cpu
             if device != "cpu":
                 torch.cuda.set_device(device)
-                torch.cuda.manual_seed(setup.seed + rank)
+                torch.cuda.manual_seed(setup.seed + place.batch)
                 program = Program(module, name, True, device)
             return _run_step(
                 program,
@@ -147,10 +162,14 @@ def _run_step(
         gradient = reduced if own is None else own
         unreduced = "averaged" not in line.tags and (rows is None or rows == len(gradient))
         local = own is not None or unreduced
+        group = target.tags.get("group")
         if comparable and target.op == "param" and local:
-            gradient = endpoint.all_reduce(gradient, True)
+            gradient = endpoint.all_reduce(gradient, True, group or "all")
         elif rows is not None and not local:
-            gradient = endpoint.all_gather(gradient, rows, shard_group)
+            gradient = endpoint.all_gather(gradient, rows, group or shard_group)
+        if "parts" in target.tags:
+            parts = endpoint.all_gather(gradient[None], target.tags["parts"], "model")
+            gradient = torch.cat(parts.unbind(), target.tags["split"])
         results[f"grad.{key_of(target)}"] = gradient
     return {
         key: torch.as_tensor(value, dtype=torch.float64 if isinstance(value, float) else None).to(

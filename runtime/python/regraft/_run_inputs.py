@@ -7,6 +7,7 @@ the same inputs. Parameters are the same on all ranks, and other inputs differ.
 import zlib
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 
@@ -30,6 +31,26 @@ def with_strides(tensor: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
     return laid_out
 
 
+class Place(NamedTuple):
+    rank: int
+    world: int
+    shards: int
+    """The size of the mesh's last dimension."""
+    sharing: int
+    """That size if its ranks have one batch, and else 1."""
+
+    @property
+    def batch(self) -> int:
+        """The first rank that has this one's."""
+        return self.rank - self.rank % self.sharing
+
+    def among(self, group: object) -> tuple[int, int]:
+        """Its number among those that share a parameter's rows, and their count."""
+        if group == "data":
+            return self.rank // self.shards, self.world // self.shards
+        return self.rank % self.shards, self.shards
+
+
 class Inputs:
     def __init__(
         self,
@@ -37,21 +58,19 @@ class Inputs:
         given: Mapping[str, torch.Tensor],
         sizes: Mapping[str, int],
         seed: int,
-        rank: int,
-        world: int,
-        shards: int,
+        place: Place,
         device: str = "cpu",
     ) -> None:
         types = (value.type for node in nodes for value in node.results)
         self._device = device
         self._has_gpu = any(getattr(type, "device", "").startswith("cuda") for type in types)
         self._nodes = [node for node in nodes if node.op in ("param", "input")]
-        self._seed, self._rank, self._shards = seed, rank, shards
+        self._seed, self._place = seed, place
         keys = [key_of(node) for node in self._nodes]
-        known = {*keys, *(f"{key}/{other}" for key in keys for other in range(world))}
+        known = {*keys, *(f"{key}/{other}" for key in keys for other in range(place.world))}
         if unknown := sorted(set(given) - known):
             raise Error(f"the graph has no input '{unknown[0]}'; its inputs are {', '.join(keys)}")
-        found = {key: given.get(f"{key}/{rank}", given.get(key)) for key in keys}
+        found = {key: given.get(f"{key}/{place.batch}", given.get(key)) for key in keys}
         self._given = {key: tensor for key, tensor in found.items() if tensor is not None}
         self._sizes = defaultdict(lambda: _DEFAULT_SIZE, self._sizes_of_given() | dict(sizes))
 
@@ -92,21 +111,25 @@ class Inputs:
         sharded = "rows" in node.tags
         if sharded:
             shape[0] = node.tags["rows"]
+        if parts := node.tags.get("parts"):
+            shape[node.tags["split"]] *= parts
         tensor = self._given[key].clone() if key in self._given else self._draw(node, shape, dtype)
         if (tensor.dtype, list(tensor.shape)) != (dtype, shape):
             given = f"{tensor.dtype} {list(tensor.shape)}"
             raise Error(f"the given {key} is {given}, but the graph takes {dtype} {shape}")
         if type.device != "cpu" or not self._has_gpu:
             tensor = tensor.to(self._device)
+        if parts:
+            tensor = tensor.chunk(parts, node.tags["split"])[self._place.rank % parts].contiguous()
         if sharded:
-            shard = take_shard(tensor, self._rank % self._shards, self._shards)
-            return pad(shard, padded_rows(shape[0], self._shards))
+            rank, ranks = self._place.among(node.tags.get("group"))
+            return pad(take_shard(tensor, rank, ranks), padded_rows(len(tensor), ranks))
         if not isinstance(type.strides, list):
             return tensor
         return with_strides(tensor, [evaluate(stride, self._sizes) for stride in type.strides])
 
     def _draw(self, node: Node, shape: list[int], dtype: torch.dtype) -> torch.Tensor:
-        rank = "" if node.op == "param" else self._rank
+        rank = "" if node.op == "param" else self._place.batch
         generator = torch.Generator().manual_seed(
             zlib.crc32(f"{self._seed} {key_of(node)} {rank}".encode())
         )

@@ -62,7 +62,7 @@ def stretches(
                 run = {}
             if node.target is _private.ENTER_AUTOCAST:
                 autocasts[node] = all_autocasts.enter_context(contextlib.ExitStack())
-                autocasts[node].enter_context(torch.autocast(*node.args))  # type: ignore[arg-type]
+                autocasts[node].enter_context(torch.autocast(*node.args))
             elif node.target is _private.EXIT_AUTOCAST and node.args[0] in autocasts:
                 autocasts[node.args[0]].close()
             elif node.target is torch.ops.higher_order.tag_activation_checkpoint:

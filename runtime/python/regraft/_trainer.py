@@ -56,6 +56,12 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         self.accelerator.prepare_model = lambda model, *_, **__: model
         self.accelerator.no_sync = _api.no_sync
 
+    def create_optimizer(self, *others: Any, **named: Any) -> Any:
+        optimizer = super().create_optimizer(*others, **named)
+        if _api.offloads_state(self.model):
+            _api.attach(self.model, getattr(optimizer, "optimizer", optimizer))
+        return optimizer
+
     def autocast_smart_context_manager(self, cache_enabled: bool | None = True) -> Any:
         return self.accelerator.autocast()  # which preparing the model would have wrapped it in
 

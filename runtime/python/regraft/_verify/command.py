@@ -107,7 +107,7 @@ def _examine(
 ) -> Iterator[Finding]:
     """Each rule's finding in turn, from the given graphs, built ones and the samples."""
     subject, setup = plans[0]
-    about_ranks = any(rule.collective for rule in subject.rules)
+    about_ranks = any(rule.collective for rule in subject.rules) or subject.engine.asks_effort()
 
     @functools.cache
     def samples() -> Findings:

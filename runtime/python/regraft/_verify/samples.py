@@ -24,19 +24,23 @@ def sample_trials(plans: Plans) -> Iterator[tuple[Plans, Files]]:
         for subject, setup in plans[:1] if "ranks" in setting else plans:
             if _suits(setting, subject):
                 setup = dataclasses.replace(setup, world=setting.get("ranks", setup.world))
-                yield _trial(setting, subject, setup, files)
+                own = [read_input(str(_FOLDER / name)) for name in setting.get("graphs", ())]
+                yield _trial(setting, subject, setup, own or files)
 
 
 def _suits(setting: dict[str, Any], subject: Subject) -> bool:
     free = subject.engine.options().keys() - subject.given.keys()
     places = bool(subject.engine.rules_at("layout"))
-    return setting.get("options", {}).keys() <= free and places != ("placed_by" in setting)
+    return setting.get("options", {}).keys() <= free and places != (
+        "placed_by" in setting or "beside" in setting
+    )
 
 
 def _trial(
     setting: dict[str, Any], subject: Subject, setup: Setup, files: Files
 ) -> tuple[Plans, Files]:
     ranks = {"world": setup.world}
+    subject = subject.beside(setting["beside"]) if "beside" in setting else subject
     plans = [(subject.with_options(ranks | setting.get("options", {})), setup)]
     if "placed_by" not in setting:
         return plans, files

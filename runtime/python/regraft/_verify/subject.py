@@ -61,6 +61,10 @@ class Subject:
     def with_options(self, options: Mapping[str, object]) -> "Subject":
         return Subject(self._sets, self.given | dict(options), self._declare) if options else self
 
+    def beside(self, name: str) -> "Subject":
+        """Its own rules keep their numbers."""
+        return Subject([*self._sets, name], self.given, self._declare)
+
     def counterexample(self, module: Module, setup: Setup) -> str:
         """The graph's text, after a comment with the flags that it goes wrong under."""
         words = []

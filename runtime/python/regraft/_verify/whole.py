@@ -8,7 +8,7 @@ from regraft._engine import Module
 from regraft._errors import Error, NoKernel, first_line
 from regraft._ranks import Results
 from regraft._rules import check_placements
-from regraft._run_graph import Setup, outer_graphs, run_graph
+from regraft._run_graph import Setup, mesh_of, outer_graphs, run_graph
 from regraft._verify.compare import Difference, compare, magnitude, tolerance_of
 from regraft._verify.excerpt import excerpts
 from regraft._verify.subject import Finding, Firing, Rewritten, Subject
@@ -21,9 +21,11 @@ class Trial:
 
     def __init__(self, subject: Subject, name: str, text: str | bytes, setup: Setup) -> None:
         self._subject, self._name, self._text = subject, name, text
-        self._setup = dataclasses.replace(setup, comparable=True)
         self.original = subject.engine.read(name, text)
         self._rewritten = subject.rewrite(name, text)
+        module = self._rewritten.module
+        mesh = mesh_of([node for graph in module.graphs() for node in module.nodes(graph)])
+        self._setup = dataclasses.replace(setup, comparable=True, sharing=(mesh or [1])[-1])
         self.firings = self._rewritten.firings
         self._expected = self._run(self.original) if self.firings else {}
 

@@ -1,0 +1,25 @@
+"""The sets that save memory, on long sequences, beside FSDP2 with and without checkpointing."""
+
+from training import RETURNING, on_two_ranks
+
+LENGTH = 1024
+SYSTEMS = (
+    "FSDP2",
+    "FSDP2 checkpointed",
+    "regraft min recompute",
+    "regraft min offload_activations",
+    "regraft min recompute offload_activations offload_optimizer offload_parameters",
+)
+
+
+def report(folder):
+    print("\n| System | Memory of a rank, MiB | Step, s |\n|---|---|---|")
+    first = None
+    for system in SYSTEMS:
+        own = on_two_ranks(folder, system, length=LENGTH, **RETURNING)
+        first = first or own
+        if abs(own["loss"] - first["loss"]) > 1e-3:
+            raise SystemExit(f"{system} ended at the loss {own['loss']}, not {first['loss']}")
+        memory = f"{own['bytes'] / 2**20:,.0f} ({own['bytes'] / first['bytes']:.2f})"
+        time = f"{own['seconds']:.1f} ({own['seconds'] / first['seconds']:.2f})"
+        print(f"| {system} | {memory} | {time} |", flush=True)

@@ -1,0 +1,153 @@
+"""Tensor and sequence parallelism on live models."""
+
+import copy
+import re
+
+import pytest
+import torch
+import torch.distributed as dist
+import transformers
+from torch import nn
+
+import regraft
+from models import VOCABULARY, llama
+from ranks import SHARD_ALL, assert_same_weights, on_ranks, train_like_one_process, whole
+
+
+def even_tokens(model, generator):
+    """The length differs between batches."""
+    length = 2 * int(torch.randint(2, 5, (), generator=generator))
+    ids = torch.randint(VOCABULARY, (2, length), generator=generator)
+    mask = torch.ones_like(ids)
+    mask[0, -1] = 0
+    return model(input_ids=ids, attention_mask=mask, labels=ids.masked_fill(mask == 0, -100)).loss
+
+
+def even_llama():
+    return llama(inner=24)
+
+
+def checkpointed_qwen():
+    """Its projections have biases."""
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
+    config = transformers.Qwen2Config(vocab_size=VOCABULARY, use_cache=False, **sizes, **heads)
+    model = transformers.Qwen2ForCausalLM(config)
+    for name, parameter in model.named_parameters():
+        if name.endswith("bias"):
+            nn.init.normal_(parameter)
+    model.gradient_checkpointing_enable()
+    model.disable_input_require_grads()
+    return model
+
+
+def among_the_batchs_ranks(model):
+    """The collectives of forward and of backward, in each graph."""
+    pattern = re.compile(r'= comm\.(all_\w+)\(.*group="model"')
+    halves = (graph.split("backward:") for graph in regraft.report(model).graphs)
+    return [tuple(map(pattern.findall, pair)) for pair in halves]
+
+
+def split_weights(build, extra):
+    model = train_like_one_process(build, even_tokens, ["tensor_parallel", *extra], {}, sharing=2)
+    for forward, backward in among_the_batchs_ranks(model):
+        assert forward == ["all_reduce"] * 4
+        assert set(backward) == {"all_reduce"}
+    attention = model.model.layers[0].self_attn
+    assert attention.k_proj.weight.to_local().shape == (4, 16)
+    assert attention.o_proj.weight.to_local().shape == (16, 8)
+
+
+@pytest.mark.parametrize(("build", "extra"), [(even_llama, []), (checkpointed_qwen, ["fuse"])])
+def test_tensor_parallel_has_two_all_reduces_a_layer(build, extra):
+    on_ranks(2, split_weights, build, extra)
+
+
+def split_tokens(build, extra):
+    rules = ["sequence_parallel", *extra]
+    model = train_like_one_process(build, even_tokens, rules, {}, sharing=2)
+    for forward, backward in among_the_batchs_ranks(model):
+        assert forward.count("all_to_all") == 8
+        assert forward.count("all_gather") == 1  # the logits, which the model returns
+        assert set(backward) == {"all_to_all"}
+    with pytest.raises(regraft.Error, match=r"7 .*cannot be split among 2 ranks"):
+        model(input_ids=(ids := torch.ones(2, 7, dtype=torch.int64)), labels=ids)
+    even_tokens(model, torch.Generator()).backward()
+
+
+@pytest.mark.parametrize(("build", "extra"), [(even_llama, []), (checkpointed_qwen, ["fuse"])])
+def test_sequence_parallel_exchanges_only_around_attention(build, extra):
+    on_ranks(2, split_tokens, build, extra)
+
+
+def on_two_by_two(name, folder):
+    mesh = dist.init_device_mesh("cpu", (2, 2))
+    rules = [name, "zero3", "schedule"]
+    model = train_like_one_process(
+        lambda: llama(inner=22, layers=1), even_tokens, rules, mesh=mesh, sharing=2
+    )
+    if name == "tensor_parallel":
+        assert (
+            len(model.model.layers[0].mlp.up_proj.weight.to_local()) == (6, 5)[dist.get_rank() // 2]
+        )
+    regraft.export(model, folder)
+    assert_same_weights(model, transformers.LlamaForCausalLM.from_pretrained(folder), 0)
+    with torch.device("meta"):
+        empty = llama(inner=22, layers=1)
+    regraft.load(regraft.compile(empty, rules, mesh, SHARD_ALL), folder)
+    assert_same_weights(empty, transformers.LlamaForCausalLM.from_pretrained(folder), 0)
+
+
+@pytest.mark.parametrize("name", ["tensor_parallel", "sequence_parallel"])
+def test_each_combines_with_sharding_on_a_mesh(name, tmp_path):
+    on_ranks(4, on_two_by_two, name, tmp_path)
+
+
+def half_understood(name):
+    def build():
+        model = llama(width=12, inner=29, layers=1, heads=(3, 1))
+        mlp = model.model.layers[0].mlp
+        mlp.act_fn.forward = lambda x: x.cumsum(1).cumsum(2).sin()
+        return model
+
+    train_like_one_process(build, even_tokens, [name], {}, steps=2, sharing=2)
+
+
+@pytest.mark.parametrize("name", ["tensor_parallel", "sequence_parallel"])
+def test_sizes_that_do_not_divide_and_unknown_operators_stay_right(name):
+    on_ranks(2, half_understood, name)
+
+
+class Mlp(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.wide, self.narrow, self.eager = nn.Linear(4, 6), nn.Linear(6, 4), nn.Linear(4, 4)
+
+    def forward(self, x):
+        x = self.narrow(nn.functional.dropout(self.wide(x).tanh()))
+        return torch.compiler.disable(self.eager)(x)
+
+
+def own_modules_on_a_mesh():
+    torch.manual_seed(0)
+    reference, batch = Mlp(), dist.get_rank() // 2
+    options = {"column_modules": "wide", "row_modules": "narrow eager"}
+    mesh = dist.init_device_mesh("cpu", (2, 2))
+    model = regraft.compile(copy.deepcopy(reference), ["tensor_parallel"], mesh, options)
+    assert [p.placements[0].is_shard() for p in model.parameters()] == [1, 1, 1, 0, 1, 0]
+    for each in range(2):
+        torch.manual_seed(2 * each)
+        for _ in range(2):
+            (reference(torch.full((3, 4), 1.0 + each)).square().sum() / 2).backward()
+    torch.manual_seed(dist.get_rank())
+    with regraft.no_sync(model):
+        model(torch.full((3, 4), 1.0 + batch)).square().sum().backward()
+    model(torch.full((3, 4), 1.0 + batch)).square().sum().backward()
+    for ours, theirs in zip(model.parameters(), reference.parameters(), strict=True):
+        torch.testing.assert_close(whole(ours.grad), theirs.grad)
+    with pytest.raises(regraft.Error, match="the ranks 2, 3 split the work on one batch"):
+        model(torch.full((3, 4), float(dist.get_rank() == 3)))
+
+
+def test_dropout_accumulation_and_uncompiled_code_on_a_mesh():
+    on_ranks(4, own_modules_on_a_mesh)

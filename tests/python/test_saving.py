@@ -1,0 +1,179 @@
+"""Recomputation and the three offloads, on live models."""
+
+import copy
+import os
+import re
+import resource
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import regraft
+from models import WIDTH, Pair, llama, next_token, squared
+from ranks import SHARD_ALL, assert_same_weights, on_ranks, train_like_one_process, whole
+from regraft._runtime import is_offloaded
+from tensor_memory import peak_of_step
+from test_scheduling import SCHEDULED, wide_llama
+
+OFFLOADS = ["offload_activations", "offload_optimizer", "offload_parameters"]
+LEAST = {"memory_budget": "min", "min_offload_bytes": 0}
+
+
+def files_under(folder):
+    """They have no names, and show only as mappings."""
+    assert not folder.exists() or os.listdir(folder) == []
+    return Path("/proc/self/maps").read_text().count(str(folder))
+
+
+def alone(name, mark, folder):
+    model = train_like_one_process(llama, next_token, [name], LEAST | {"offload_dir": folder})
+    assert all(mark in graph for graph in regraft.report(model).graphs)
+
+
+@pytest.mark.parametrize(
+    ("name", "mark"),
+    [
+        ("recompute", "recomputed"),
+        ("offload_activations", "comm.offload"),
+        ("offload_parameters", "comm.fetch"),
+    ],
+)
+def test_each_set_trains_like_one_process(name, mark, tmp_path):
+    on_ranks(2, alone, name, mark, tmp_path)
+
+
+def accumulate(rules, options, folder):
+    """The number of batches differs from step to step, and their lengths from rank to rank."""
+    torch.manual_seed(0)
+    reference = llama(layers=1)
+    options = LEAST | options | {"offload_dir": folder}
+    model = regraft.compile(copy.deepcopy(reference), rules, options=options)
+    for trained, ranks in ((reference, [0, 1]), (model, [dist.get_rank()])):
+        optimizer = torch.optim.AdamW(trained.parameters(), 0.01, eps=1e-3)
+        scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+        steps = []
+        optimizer.register_step_post_hook(lambda *_, steps=steps: steps.append(1))
+        if trained is model:
+            regraft.attach(model, optimizer)
+        for step, count in enumerate((2, 1, 3)):
+            for rank in ranks:
+                generator = torch.Generator().manual_seed(10 * step + rank)
+                with regraft.no_sync(model):
+                    for _ in range(count - 1):
+                        (next_token(trained, generator) / len(ranks)).backward()
+                (next_token(trained, generator) / len(ranks)).backward()
+            optimizer.step()
+            scheduler.step()
+            optimizer.zero_grad()
+        assert len(steps) == 3
+    assert_same_weights(model, reference)
+    assert all(is_offloaded(state["exp_avg"].to_local()) for state in optimizer.state.values())
+    own = {is_offloaded(parameter.to_local()) for parameter in model.parameters()}
+    assert own == {"offload_parameters" in rules}
+    assert files_under(folder) > 0
+    del model, trained, optimizer, scheduler
+    assert files_under(folder) == 0
+
+
+@pytest.mark.parametrize(
+    ("rules", "options"),
+    [(["offload_optimizer"], {}), ([*SCHEDULED, "recompute", *OFFLOADS], SHARD_ALL)],
+)
+def test_offloads_under_uneven_accumulation(rules, options, tmp_path):
+    on_ranks(2, accumulate, rules, options, tmp_path / "new")
+
+
+def test_recomputed_dropout_draws_the_same_mask():
+    def build():
+        block = nn.Sequential(nn.Linear(WIDTH, 9), nn.Dropout(), nn.Tanh(), nn.Linear(9, WIDTH))
+        return Pair(lambda m, x: m.b(m.blocks(m.a(x)).sin()), blocks=nn.Sequential(block))
+
+    reference, outcomes = build(), []
+    model = regraft.compile(copy.deepcopy(reference), ["recompute"], options=LEAST)
+    for each in (reference, model):
+        torch.manual_seed(0)
+        squared(each, torch.Generator()).backward()
+        outcomes.append(([p.grad for p in each.parameters()], torch.rand(1)))
+    torch.testing.assert_close(*outcomes)
+    assert "random.replay" in regraft.report(model).graphs[0]
+
+
+def within_budgets(folder):
+    rules = [*SCHEDULED, "recompute", *OFFLOADS]
+    ids = torch.randint(9, (2, 256 + 32 * dist.get_rank()))
+
+    def run(budget):
+        options = {"memory_budget": budget, "offload_dir": folder}
+        model = regraft.compile(wide_llama("plain"), rules, options=options)
+        optimizer = regraft.attach(model, torch.optim.AdamW(model.parameters()))
+
+        def work():
+            model(input_ids=ids, labels=ids).loss.backward()
+
+        work()
+        optimizer.step()
+        optimizer.zero_grad()
+        fired = set(regraft.report(model).fired)
+        return peak_of_step(model, optimizer, work), fired
+
+    with pytest.raises(regraft.Error, match="does not fit") as raised:
+        run("1KiB")
+    least = int(re.search(r"the least that it fits is (\d+)", str(raised.value))[1])
+    ladder = ["drop_cheap", "drop_within_block", "offload_activation", "offload_state"]
+    levels = []
+    for budget in (least, int(1.6 * least), 2**40):
+        measured, fired = run(budget)
+        print(budget, measured, fired & set(ladder))
+        assert measured <= budget
+        assert measured > 0.85 * budget or budget == 2**40
+        levels.append(sum(rule in fired for rule in [*ladder, "offload_parameter"]))
+    assert levels == sorted(set(levels), reverse=True)
+    assert (levels[0], levels[-1]) == (5, 0)
+
+
+def test_they_save_only_what_the_budget_requires(tmp_path):
+    on_ranks(2, within_budgets, tmp_path)
+
+
+def on_a_full_disk(folder):
+    def limit_files(size):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (size, resource.RLIM_INFINITY))
+
+    rules = ["zero3", "offload_activations", "offload_optimizer"]
+    model = regraft.compile(Pair(), rules, options=LEAST | SHARD_ALL | {"offload_dir": folder})
+    optimizer = regraft.attach(model, torch.optim.SGD(model.parameters(), 1.0, momentum=0.9))
+    squared(model, torch.Generator()).backward()
+    expected = [whole(p - p.grad) for p in model.parameters()]
+    limit_files(4 if dist.get_rank() == 0 else resource.RLIM_INFINITY)
+    full = f"cannot offload .* to {folder}: File too large"
+    with pytest.raises(regraft.Error, match=full):
+        squared(model, torch.Generator())
+    limit_files(4)
+    with pytest.raises(regraft.Error, match=full):
+        optimizer.step()
+    limit_files(resource.RLIM_INFINITY)
+    torch.testing.assert_close([whole(p) for p in model.parameters()], expected)
+    squared(model, torch.Generator()).backward()
+    optimizer.step()
+
+
+def test_a_full_disk_is_an_error_that_loses_nothing(tmp_path):
+    on_ranks(2, on_a_full_disk, tmp_path)
+
+
+def test_attaching_is_checked():
+    class Counting(torch.optim.SGD):
+        def step(self):
+            pass
+
+    model = regraft.compile(Pair(), ["offload_optimizer"], options=LEAST)
+    for optimizer in (Counting, torch.optim.LBFGS):
+        with pytest.raises(regraft.Error, match=f"cannot step a {optimizer.__name__} in chunks"):
+            regraft.attach(model, optimizer(model.parameters()))
+    with pytest.warns(UserWarning, match="until you call regraft.attach"):
+        squared(model, torch.Generator())
+    with pytest.raises(regraft.Error, match="only the native executor"):
+        regraft.compile(Pair(), ["offload_parameters"], options=LEAST, executor="inductor")
