@@ -47,7 +47,7 @@ TEST_CASE("a rule can call an operator by its name") {
         "cos cos cos cos");
   CHECK_CONTAINS(rewritten(calling(R"("aten.cos", [x], [reshaped(y, [1])])"), graph).refusal,
                  "has the type f32[1]");
-  CHECK_CONTAINS(rewritten(calling(R"("aten.cos", [x], [x])"), graph).refusal, "%x");
+  CHECK_CONTAINS(rewritten(calling(R"("aten.cos", [x], [x])"), graph).refusal, "is not a type");
   for (const auto& [arguments, message] : std::map<std::string, std::string>{
            {R"("aten.nope", [x], [type(y)])", "no operator 'aten.nope'"},
            {R"("return", [x], [type(y)])", "no operator 'return'"},
