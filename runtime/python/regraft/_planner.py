@@ -58,6 +58,7 @@ class Planner:
         self.stopwatch: Stopwatch | None = None
         self._calls: list[_Call] = []
         self._watching = self._unsure = False
+        self._agreement = Agreement(peers.roll, rulebook.budget, 0.0)
         self.adopt(rulebook)
         self._shares_batch = bool(self.layout().tagged("mesh"))
 
@@ -72,7 +73,8 @@ class Planner:
             self._least_effort = least_effort(
                 lambda effort: self._resident_bytes(self._lean(effort), set()) <= self._limit
             )
-        self._agreement = Agreement(self.peers.roll, rulebook.budget, self._least_effort)
+        effort = max(self._least_effort, self._agreement.effort())
+        self._agreement = Agreement(self.peers.roll, rulebook.budget, effort)
         self._batches = Batches()
         self._course = self._last = self._agreed()
         self._arrange()
