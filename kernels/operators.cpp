@@ -1,6 +1,7 @@
 #include "kernels/operators.hpp"
 
 #include <ATen/ops/empty_like.h>
+#include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
 #include <torch/library.h>
 
 #include <algorithm>
@@ -218,6 +219,11 @@ torch::Library make_library() {
   add("pack", "(Tensor[] tensors, int parts, ScalarType dtype, float scale=1.) -> Tensor",
       pack_bucket);
   add("unpack", "(Tensor buffer, Tensor[] like, float scale=1.) -> Tensor[]", unpack_bucket);
+  // A gradient of these is an error, where PyTorch would only warn and give a wrong one.
+  for (const char* name :
+       {"rms_norm_backward", "swiglu_backward", "cross_entropy_backward", "pack", "unpack"})
+    library.impl(name, torch::dispatch(c10::DispatchKey::Autograd,
+                                       torch::autograd::autogradNotImplementedFallback()));
   return library;
 }
 

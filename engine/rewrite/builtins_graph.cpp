@@ -60,6 +60,13 @@ Term gradient(const Call& call) {
   return node ? Term(call.graph().slot(node, 1)) : Term();
 }
 
+Term operand_values(const Call& call) {
+  List all;
+  for (const UseId use : call.graph().operands(call.node(0)))
+    all.emplace_back(call.graph().value(use));
+  return all;
+}
+
 Term used_value(const Call& call) {
   if (!call[0].is<UseId>()) throw Misuse("a use", call[0], call.graph());
   return call.graph().value(call[0].as<UseId>());
@@ -260,6 +267,7 @@ constexpr std::array kBuiltins = std::to_array<Builtin>({
      {kNode},
      kList,
      [](const Call& c) { return Term(c.graph().arguments(c.node(0))); }},
+    {"operands", {kNode}, kList, operand_values},
     {"results",
      {kNode},
      kList,

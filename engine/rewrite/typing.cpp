@@ -49,7 +49,14 @@ std::optional<List> Typing::infer(const Operator& op, const List& arguments,
     if (std::ranges::any_of(types, &Term::is<Unknown>)) {
       refuse(op.name, " has no provable type for (", shown(graph_, arguments), ")");
     }
-    return with_strides(op, arguments, std::move(types));
+    types = with_strides(op, arguments, std::move(types));
+    // Before differentiation operators are composite, and the host knows their strides best.
+    const auto vague = [](const Term& type) {
+      return type.is<TensorType>() && type.as<TensorType>().strides.is<Unknown>();
+    };
+    if (!oracle_ || graph_.header().stage != Stage::forward || std::ranges::none_of(types, vague))
+      return types;
+    return oracle_(graph_, op, arguments).value_or(types);
   }
   if (auto types = oracle_ ? oracle_(graph_, op, arguments) : std::nullopt) return types;
   return annotation != nullptr ? as_list(*annotation) : declared_types(op);

@@ -127,7 +127,8 @@ def test_rules_see_stretches_of_plain_calls(forward, firings):
 def test_a_forward_rule_of_the_users_is_differentiated(tmp_path):
     (tmp_path / "my.rules").write_text(
         "stage forward\n"
-        'rule turn once: aten.linear(x, w @ param("a.weight"), b) => aten.sin(aten.linear(x, w, b))'
+        'rule turn once: aten.linear(x, w @ param("a.weight"), b) => '
+        "aten.sin(aten.add.Tensor(aten.matmul(x, aten.t(w)), b))"
     )
     reference = Pair(lambda m, x: m.b(m.a(x).sin().tanh()))
     model = Pair()

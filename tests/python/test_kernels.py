@@ -153,3 +153,13 @@ def test_indices_have_64_bits():
     gate = torch.ones(2**19 + 1, 2**12, device="cuda", dtype=torch.bfloat16)
     gate[-1] = 2
     assert torch.equal(ops.swiglu(gate, gate)[-2:], ops.swiglu(gate[-2:], gate[-2:]))
+
+
+def test_derivatives_that_are_not_there_are_errors():
+    x = torch.ones(2, 4, requires_grad=True)
+    with pytest.raises(NotImplementedError, match="no forward-mode derivative"):
+        torch.func.jvp(lambda a: ops.swiglu(a, a), (x,), (x,))
+    (gradient,) = torch.autograd.grad(ops.swiglu(x, x).sum(), x, create_graph=True)
+    for result in (gradient, ops.pack([x], 1, x.dtype)):
+        with pytest.raises(RuntimeError, match="is not implemented"):
+            result.sum().backward()

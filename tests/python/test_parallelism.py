@@ -105,16 +105,17 @@ def test_each_combines_with_sharding_on_a_mesh(name, tmp_path):
 
 def half_understood(name):
     def build():
-        model = llama(width=12, inner=29, layers=1, heads=(3, 1))
+        model = llama(width=18, inner=22, layers=1, heads=(3, 1))
+        model.set_attn_implementation("eager")
         mlp = model.model.layers[0].mlp
-        mlp.act_fn.forward = lambda x: x.cumsum(1).cumsum(2).sin()
+        mlp.act_fn.forward = lambda x: x.cumsum(1).sin() @ (x.mT @ x).tanh()
         return model
 
     train_like_one_process(build, even_tokens, [name], {}, steps=2, sharing=2)
 
 
 @pytest.mark.parametrize("name", ["tensor_parallel", "sequence_parallel"])
-def test_sizes_that_do_not_divide_and_unknown_operators_stay_right(name):
+def test_three_heads_eager_attention_and_unknown_operators_stay_right(name):
     on_ranks(2, half_understood, name)
 
 

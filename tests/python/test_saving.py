@@ -177,3 +177,11 @@ def test_attaching_is_checked():
         squared(model, torch.Generator())
     with pytest.raises(regraft.Error, match="only the native executor"):
         regraft.compile(Pair(), ["offload_parameters"], options=LEAST, executor="inductor")
+
+
+def test_recomputation_leaves_running_statistics_alone():
+    def build():
+        block = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.BatchNorm1d(WIDTH), nn.Tanh())
+        return Pair(lambda m, x: m.b(m.blocks(m.a(x))), blocks=nn.Sequential(block))
+
+    train_like_one_process(build, squared, ["recompute"], LEAST)

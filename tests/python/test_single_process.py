@@ -214,3 +214,10 @@ def test_each_stage_is_dumped_before_and_after(command, tmp_path):
         assert (
             command("rewrite", before, "-rzero3", "-Dmin_shard_bytes=0").stdout == after.read_text()
         )
+
+
+def test_a_functional_transform_inside_forward():
+    def forward(m, x):
+        return m.b(torch.func.grad(lambda y: m.a(y).sin().sum())(x))
+
+    train_like_one_process(lambda: Pair(forward), squared)

@@ -1,6 +1,8 @@
 """The package's public functions."""
 
 import inspect
+import os
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -63,7 +65,7 @@ def compile[M: nn.Module](
         sets = ["device_guards", *set_names(rules)]
         device = None if mesh is None else mesh.device_type
         for extra in ([], ["ddp"]):  # parameters that no rule places must still stay in step
-            rulebook = Rulebook(sets + extra, _with_mesh_sizes(options or {}, peers), measured)
+            rulebook = Rulebook(sets + extra, _completed(options or {}, peers), measured)
             layouts = Layouts((unplaced := read_layout(rulebook.given, model, device)).text())
             layout = layouts.of(Course(rulebook))
             if peers.count == 1 or None not in layout.placements.values():
@@ -73,6 +75,12 @@ def compile[M: nn.Module](
                 rulebook.given.rewrite(unplaced, None, None)
         if executor != "native" and any(map(layout.tagged, _NATIVE_TAGS)):
             raise Error("only the native executor can offload, or split the work on a batch")
+        if layout.tagged("group") and not layout.splits:
+            warnings.warn(
+                "tensor_parallel splits no weight, so each rank does all the work: see that "
+                "column_modules and row_modules name modules whose sizes divide",
+                stacklevel=2,
+            )
     peers.roll.announce(describe_model(model, layout))
     memory = device_memory(peers)
     if rulebook.budget == "auto":
@@ -223,8 +231,10 @@ def _check_arguments(
             raise Error(f"the parameter {name} is already distributed")
 
 
-def _with_mesh_sizes(options: Mapping[str, object], peers: Peers) -> dict[str, object]:
+def _completed(options: Mapping[str, object], peers: Peers) -> dict[str, object]:
     given = dict(options)
+    if isinstance(folder := given.get("offload_dir"), str | os.PathLike):
+        given["offload_dir"] = os.path.expanduser(folder)
     for name, size in {"world": peers.count, "replicas": peers.replicas}.items():
         if str(given.setdefault(name, size)) != str(size):
             raise Error(f"the option {name} must be left out or be the mesh's size, {size}")

@@ -5,9 +5,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.library import register_autograd, register_fake
+from torch.library import register_fake
 
 import regraft._runtime  # noqa: F401 (it defines the operators)
+from regraft import _private
 
 _ops = torch.ops.regraft
 
@@ -86,9 +87,7 @@ def _cross_entropy_gradients(ctx: Any, dlosses: Tensor, dstatistics: Tensor) -> 
     return _ops.cross_entropy_backward.default(dlosses, *ctx.saved_tensors, ctx.ignored), None, None
 
 
-register_autograd("regraft::rms_norm", _rms_norm_gradients, setup_context=_save_inputs)
-register_autograd("regraft::swiglu", _swiglu_gradients, setup_context=_save_inputs)
-register_autograd("regraft::rotary", _rotary_gradients, setup_context=_save_angles)
-register_autograd(
-    "regraft::cross_entropy", _cross_entropy_gradients, setup_context=_save_statistics
-)
+_private.register_gradients(_ops.rms_norm.default, _rms_norm_gradients, _save_inputs)
+_private.register_gradients(_ops.swiglu.default, _swiglu_gradients, _save_inputs)
+_private.register_gradients(_ops.rotary.default, _rotary_gradients, _save_angles)
+_private.register_gradients(_ops.cross_entropy.default, _cross_entropy_gradients, _save_statistics)

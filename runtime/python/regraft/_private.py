@@ -20,7 +20,9 @@ from torch._dynamo.eval_frame import skip_code
 from torch._dynamo.exc import BackendCompilerFailed, SkipFrame, exceptions_allowed_to_be_fallback
 from torch._functorch.partitioners import default_partition
 from torch._guards import detect_fake_mode
+from torch._library.autograd import Info, make_autograd_impl
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
+from torch.autograd import forward_ad
 from torch.distributed.tensor import DTensor
 from torch.fx import Graph, GraphModule, Interpreter, Node
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
@@ -141,7 +143,26 @@ def version(tensor: torch.Tensor) -> int:
 
 
 def shares_storage(a: torch.Tensor, b: torch.Tensor) -> bool:
+    a, b = map(torch.func.debug_unwrap, (a, b))
     return bool(a.untyped_storage()._cdata == b.untyped_storage()._cdata)
+
+
+_gradients = torch.library.Library("regraft", "IMPL")
+
+
+def register_gradients(op: Any, backward: Callable[..., Any], setup: Callable[..., Any]) -> None:
+    """As `register_autograd`, under which a forward-mode derivative would silently be zero."""
+    kernel = make_autograd_impl(op, Info(backward, setup))
+
+    def checked(keys: object, *arguments: Any, **named: Any) -> Any:
+        if forward_ad._current_level >= 0 and any(
+            isinstance(a, torch.Tensor) and forward_ad.unpack_dual(a).tangent is not None
+            for a in arguments
+        ):
+            raise NotImplementedError(f"{op} has no forward-mode derivative")
+        return kernel(keys, *arguments, **named)
+
+    _gradients.impl(op, checked, "Autograd", with_keyset=True)
 
 
 # Optimizers.

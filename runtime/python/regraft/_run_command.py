@@ -23,6 +23,8 @@ _MOST_ELEMENTS_SHOWN = 8
 def run_command(arguments: argparse.Namespace) -> bool:
     module = load_rules([]).read(*read_input(arguments.file))
     name = _choose_graph(module, arguments.graph)
+    if arguments.streams and arguments.output:
+        raise Error("--streams runs nothing, so there is nothing for -o to hold")
     if arguments.streams:
         print(stream_text(module, name), end="")
         return True
