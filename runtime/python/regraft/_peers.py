@@ -59,7 +59,8 @@ class Peers:
         *data, model = mesh.get_all_groups()
         if not data:
             alone: Any = self._alone and self._alone()
-            data = [alone or dist.new_group([dist.get_rank()], use_local_synchronization=True)]
+            alone = alone or dist.new_group([dist.get_rank()], use_local_synchronization=True)
+            data = [alone]
             self._alone = weakref.ref(data[0])
         ranks = mesh.mesh.reshape(self.replicas, -1).T.contiguous()
         turned = DeviceMesh.from_group([model, *data], self.device, ranks, mesh_dim_names=_TURNED)
