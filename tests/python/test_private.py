@@ -3,6 +3,7 @@
 import gc
 import logging
 import re
+import warnings
 from pathlib import Path
 
 import pytest
@@ -224,3 +225,15 @@ def test_autocast_is_marked_in_a_graph_and_can_be_suspended():
 def test_generated_functions_name_their_modules():
     functions = nn.functional.linear, torch.linalg.norm, torch.special.erf, torch.fft.fft
     assert tuple(function.__module__ for function in functions) == _private.NATIVE_MODULES
+
+
+def test_an_optimizers_step_can_be_replaced():
+    optimizer, calls = torch.optim.AdamW(nn.Linear(1, 1).parameters()), []
+    optimizer.register_step_pre_hook(lambda *_: calls.append("hook"))
+    bare = _private.step_without_hooks(optimizer)
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+    _private.replace_step(optimizer, lambda self: calls.append(bare(self)))
+    with warnings.catch_warnings(action="error"):
+        optimizer.step()
+        scheduler.step()
+    assert calls == ["hook", None]

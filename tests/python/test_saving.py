@@ -185,3 +185,23 @@ def test_recomputation_leaves_running_statistics_alone():
         return Pair(lambda m, x: m.b(m.blocks(m.a(x))), blocks=nn.Sequential(block))
 
     train_like_one_process(build, squared, ["recompute"], LEAST)
+
+
+def test_parameters_that_share_a_buffer_are_all_updated():
+    def build():
+        torch.manual_seed(0)
+        model, flat = Pair(), torch.randn(2, WIDTH, WIDTH)
+        model.a.weight, model.b.weight = map(nn.Parameter, flat)
+        model.b.bias = nn.Parameter(model.a.bias.data)
+        return model
+
+    reference, model = build(), regraft.compile(build(), ["offload_parameters"], options=LEAST)
+    for each in (reference, model):
+        optimizer = torch.optim.SGD(each.parameters(), 0.1)
+        if each is model:
+            regraft.attach(model, optimizer)
+        for _ in range(2):
+            squared(each, torch.Generator()).backward()
+            optimizer.step()
+    assert_same_weights(model, reference)
+    assert list(map(is_offloaded, model.parameters())) == [True, False, True, False]

@@ -154,13 +154,9 @@ def attach[O: Optimizer](model: nn.Module, optimizer: O) -> O:
     """Makes `optimizer.step` work through what is offloaded in chunks. Returns the optimizer."""
     planner = _planner_of(model, "attach")
 
-    def offloaded() -> tuple[set[int], set[int]]:
-        layout, parameters = planner.layout(), planner.parameters()
-        ids = (
-            {id(parameters[n]) for n in names if n in parameters}
-            for names in (layout.offloaded, layout.state_offloaded)
-        )
-        return next(ids), next(ids)
+    def offloaded() -> set[int]:
+        chosen = planner.layout().state_offloaded
+        return {id(parameter) for name, parameter in planner.parameters().items() if name in chosen}
 
     step_in_chunks(optimizer, planner.residence, offloaded)
     return optimizer

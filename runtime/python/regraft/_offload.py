@@ -6,6 +6,7 @@ and all other code go on working with it.
 
 import itertools
 import warnings
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -16,7 +17,7 @@ from torch.optim import Optimizer
 from regraft import _private
 from regraft._errors import Error
 from regraft._layouts import Layout
-from regraft._placement import local_part
+from regraft._placement import local_part, padded_bytes
 from regraft._runtime import Relocation
 
 type Parameters = Callable[[], dict[str, nn.Parameter]]
@@ -28,17 +29,28 @@ _CHUNKS, _MOST_CHUNK_BYTES, _MOST_IN_A_CHUNK = 32, 2**27, 32
 class Residence:
     def __init__(self, folder: str) -> None:
         self.folder, self.attached = folder, False
+        self.offloaded: set[int] = set()
+        """The ids of those parameters."""
         self._layout: Layout | None = None
 
     def arrange(self, layout: Layout, parameters: Parameters) -> None:
         """The effort never falls, so no parameter has to come back."""
         if layout is self._layout or not layout.offloaded:
             return
-        leaving = [p for name, p in parameters().items() if name in layout.offloaded]
-        if not any(parameter.is_meta for parameter in leaving):
-            for chunk in _chunks(leaving):
-                Relocation(list(map(local_part, chunk)), self.folder).finish()
-            self._layout = layout
+        named = parameters()
+        if any(parameter.is_meta for parameter in named.values()):
+            return
+        # Two parameters in one place would part, so they stay.
+        places = Counter(local_part(parameter).data_ptr() for parameter in named.values())
+        leaving = [
+            p
+            for name, p in named.items()
+            if name in layout.offloaded and places[local_part(p).data_ptr()] == 1
+        ]
+        for chunk in _chunks(leaving):
+            Relocation(_movable(chunk), self.folder).finish()
+            self.offloaded.update(map(id, chunk))
+        self._layout = layout
 
     def expect_optimizer(self, layout: Layout) -> None:
         if layout.state_offloaded and not self.attached:
@@ -48,6 +60,16 @@ class Residence:
                 "until you call regraft.attach(model, optimizer)",
                 stacklevel=1,
             )
+
+
+def _movable(tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
+    """This rank's parts. One in a larger buffer gets its own, as a storage moves whole."""
+    parts = []
+    for tensor in tensors:
+        parts.append(part := local_part(tensor))
+        if part.untyped_storage().nbytes() > padded_bytes(tensor):
+            part.data = part.detach().clone()
+    return parts
 
 
 def _chunks(parameters: Sequence[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
@@ -66,14 +88,14 @@ def _chunks(parameters: Sequence[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
 
 
 def step_in_chunks(
-    optimizer: Optimizer, residence: Residence, choose: Callable[[], tuple[set[int], set[int]]]
+    optimizer: Optimizer, residence: Residence, choose: Callable[[], set[int]]
 ) -> None:
-    """`choose` gives the ids of the offloaded parameters, and of those whose state is."""
+    """`choose` gives the ids of the parameters whose state is offloaded."""
     update = _separable_step(optimizer)
 
     def step(self: Optimizer, closure: Callable[[], Any] | None = None) -> Any:
         loss = None if closure is None else torch.enable_grad()(closure)()
-        _ChunkedStep(self, update, residence.folder, *choose()).run()
+        _ChunkedStep(self, update, residence.folder, residence.offloaded, choose()).run()
         return loss
 
     _private.replace_step(optimizer, step)
@@ -131,7 +153,7 @@ class _ChunkedStep:
     def _tensors(self, chunk: Iterable[torch.Tensor]) -> list[torch.Tensor]:
         states = (self._optimizer.state.get(p, {}).values() for p in chunk if id(p) in self._states)
         held = [t for t in itertools.chain(*states) if isinstance(t, torch.Tensor) and t.dim() > 0]
-        return [local_part(t) for t in (*held, *(p for p in chunk if id(p) in self._own))]
+        return _movable([*held, *(p for p in chunk if id(p) in self._own)])
 
     def _step(self, chunk: Sequence[torch.Tensor]) -> None:
         groups, wanted = self._optimizer.param_groups, set(map(id, chunk))
