@@ -77,7 +77,7 @@ at::Tensor at_once(const Transfer& transfer) {
 }  // namespace
 
 Kernel parts_kernel(std::string_view op, const Term& result) {
-  const auto kernel = [](auto compute) -> Kernel {
+  const auto kernel = [](const auto& compute) -> Kernel {
     return [compute](Context& c, Stack& s) {
       c.collectives.spares().drop();
       s = {compute(c, s[0].toTensor(), s)};
