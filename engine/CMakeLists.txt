@@ -5,6 +5,7 @@ target_include_directories(regraft_boost SYSTEM INTERFACE ${REGRAFT_BOOST_INCLUD
 
 regraft_library(ir ir regraft_boost)
 regraft_library(syntax syntax regraft_ir)
+target_include_directories(regraft_syntax PUBLIC include)
 regraft_library(analysis analysis regraft_ir)
 regraft_library(rewrite rewrite regraft_analysis regraft_syntax)
 

@@ -13,7 +13,7 @@
 #define REGRAFT_VECTORISED [[gnu::flatten]]
 #endif
 
-namespace regraft::kernels {
+namespace regraft::impl::kernels {
 namespace {
 
 struct Lanes {
@@ -82,4 +82,4 @@ void run_on_cpu(const Launch& launch, Index begin, Index end) {
   std::visit([&](const auto& job) { run_tasks(job, launch, begin, end); }, launch.job);
 }
 
-}  // namespace regraft::kernels
+}  // namespace regraft::impl::kernels

@@ -11,7 +11,7 @@
 #define REGRAFT_INLINE [[gnu::always_inline]] inline
 #endif
 
-namespace regraft::kernels {
+namespace regraft::impl::kernels {
 
 /// Only GPUs take `f16`.
 enum class Element : std::uint8_t { f32, bf16, f16 };
@@ -57,4 +57,4 @@ REGRAFT_INLINE void with_type(Element element, const Body& body) {
 #endif
 }
 
-}  // namespace regraft::kernels
+}  // namespace regraft::impl::kernels

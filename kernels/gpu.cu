@@ -4,7 +4,7 @@
 
 #include "kernels/tasks.hpp"
 
-namespace regraft::kernels {
+namespace regraft::impl::kernels {
 namespace {
 
 template <int kThreads>
@@ -86,4 +86,4 @@ const char* run_on_gpu(const Launch& launch, void* stream) {
   return status == cudaSuccess ? nullptr : cudaGetErrorString(status);
 }
 
-}  // namespace regraft::kernels
+}  // namespace regraft::impl::kernels

@@ -7,7 +7,7 @@
 
 #include "kernels/elements.hpp"
 
-namespace regraft::kernels {
+namespace regraft::impl::kernels {
 
 using Index = std::int64_t;
 
@@ -117,4 +117,4 @@ void run_on_cpu(const Launch& launch, Index begin, Index end);
 /// Enqueues all tasks on a `cudaStream_t` of the current device. Gives CUDA's complaint, or null.
 const char* run_on_gpu(const Launch& launch, void* stream);
 
-}  // namespace regraft::kernels
+}  // namespace regraft::impl::kernels

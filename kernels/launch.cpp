@@ -5,7 +5,7 @@
 
 #include <algorithm>
 
-namespace regraft::kernels {
+namespace regraft::impl::kernels {
 namespace {
 
 #ifdef REGRAFT_CUDA
@@ -42,4 +42,4 @@ void launch(c10::Device device, const Launch& launch, Index weight) {
   }
 }
 
-}  // namespace regraft::kernels
+}  // namespace regraft::impl::kernels

@@ -10,7 +10,7 @@
 #include "kernels/launch.hpp"
 #include "kernels/transfer.hpp"
 
-namespace regraft::kernels {
+namespace regraft::impl::kernels {
 namespace {
 
 using at::Tensor;
@@ -231,4 +231,4 @@ torch::Library make_library() {
 
 void register_operators() { static const torch::Library library = make_library(); }
 
-}  // namespace regraft::kernels
+}  // namespace regraft::impl::kernels

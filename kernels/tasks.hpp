@@ -13,7 +13,7 @@
 
 #include "kernels/jobs.hpp"
 
-namespace regraft::kernels {
+namespace regraft::impl::kernels {
 
 template <class T>
 REGRAFT_INLINE T* row(Rows rows, Index index) {
@@ -186,4 +186,4 @@ REGRAFT_INLINE void run_task(auto team, const Sum& job, Index task, Index /*widt
   });
 }
 
-}  // namespace regraft::kernels
+}  // namespace regraft::impl::kernels

@@ -5,7 +5,7 @@
 
 #include "kernels/launch.hpp"
 
-namespace regraft::kernels {
+namespace regraft::impl::kernels {
 namespace {
 
 Index tiles(Index count) { return (count + kTile - 1) / kTile; }
@@ -92,4 +92,4 @@ void sum(const at::Tensor& out, at::TensorList parts, std::int64_t divisor) {
   if (divisor != 1) flat.div_(divisor);
 }
 
-}  // namespace regraft::kernels
+}  // namespace regraft::impl::kernels

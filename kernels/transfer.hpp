@@ -7,7 +7,7 @@
 #include <cstdint>
 #include <vector>
 
-namespace regraft::kernels {
+namespace regraft::impl::kernels {
 
 /// How many elements of each tensor each of so many parts takes, where it is split by rows and the
 /// last parts are padded.
@@ -25,4 +25,4 @@ void unpack(at::TensorList tensors, at::IntArrayRef sizes, const at::Tensor& buf
 /// Adds up the parts, which are flat and of one dtype, and divides. `out` may be the first of them.
 void sum(const at::Tensor& out, at::TensorList parts, std::int64_t divisor);
 
-}  // namespace regraft::kernels
+}  // namespace regraft::impl::kernels

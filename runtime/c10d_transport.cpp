@@ -14,7 +14,7 @@
 #include "kernels/transfer.hpp"
 #include "runtime/transport.hpp"
 
-namespace regraft::runtime {
+namespace regraft::impl::runtime {
 namespace {
 
 // PyTorch renamed these, and deprecated the old names.
@@ -145,4 +145,4 @@ std::shared_ptr<Transport> c10d_transport(std::string group) {
   return std::make_shared<C10dTransport>(std::move(group));
 }
 
-}  // namespace regraft::runtime
+}  // namespace regraft::impl::runtime

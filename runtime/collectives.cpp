@@ -7,7 +7,7 @@
 
 #include "kernels/transfer.hpp"
 
-namespace regraft::runtime {
+namespace regraft::impl::runtime {
 namespace {
 
 using kernels::packed_width;
@@ -149,4 +149,4 @@ at::Tensor Collectives::packed(at::TensorList tensors, std::int64_t parts) {
   return buffer;
 }
 
-}  // namespace regraft::runtime
+}  // namespace regraft::impl::runtime

@@ -11,7 +11,7 @@
 #include "runtime/spare_buffers.hpp"
 #include "runtime/transport.hpp"
 
-namespace regraft::runtime {
+namespace regraft::impl::runtime {
 
 using Tensors = std::vector<at::Tensor>;
 /// Of the results. Without one, they have the arguments'.
@@ -50,4 +50,4 @@ class Collectives {
   SpareBuffers spares_;
 };
 
-}  // namespace regraft::runtime
+}  // namespace regraft::impl::runtime

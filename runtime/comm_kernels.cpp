@@ -5,7 +5,7 @@
 #include "runtime/kernel.hpp"
 #include "runtime/offload.hpp"
 
-namespace regraft::runtime {
+namespace regraft::impl::runtime {
 namespace {
 
 using c10::IValue;
@@ -144,4 +144,4 @@ Kernel comm_kernel(std::string_view op) {
   return entry == kEntries.end() ? Kernel() : entry->run;
 }
 
-}  // namespace regraft::runtime
+}  // namespace regraft::impl::runtime

@@ -13,7 +13,7 @@
 
 #include "runtime/streams.hpp"
 
-namespace regraft::runtime {
+namespace regraft::impl::runtime {
 namespace {
 
 /// The allocator keeps a pool for each stream, so a device's lanes stay on the same ones. Their
@@ -73,4 +73,4 @@ std::unique_ptr<Streams> cuda_streams(c10::Device device) {
   return std::make_unique<CudaStreams>(device);
 }
 
-}  // namespace regraft::runtime
+}  // namespace regraft::impl::runtime

@@ -3,7 +3,7 @@
 
 #include "runtime/kernel.hpp"
 
-namespace regraft::runtime {
+namespace regraft::impl::runtime {
 namespace {
 
 /// Makes the device current and gives the index of the one that was.
@@ -32,4 +32,4 @@ Kernel device_kernel(std::string_view op) {
   return op == "device.restore" ? restore : Kernel();
 }
 
-}  // namespace regraft::runtime
+}  // namespace regraft::impl::runtime

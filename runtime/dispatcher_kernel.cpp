@@ -10,7 +10,7 @@
 #include "runtime/kernel.hpp"
 #include "syntax/diagnostic.hpp"
 
-namespace regraft::runtime {
+namespace regraft::impl::runtime {
 namespace {
 
 /// "aten.add.Tensor" is the overload "Tensor" of "aten::add".
@@ -66,4 +66,4 @@ Kernel dispatcher_kernel(const Operator& op) {
   };
 }
 
-}  // namespace regraft::runtime
+}  // namespace regraft::impl::runtime

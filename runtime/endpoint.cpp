@@ -1,6 +1,6 @@
 #include "runtime/endpoint.hpp"
 
-namespace regraft::runtime {
+namespace regraft::impl::runtime {
 
 Transport& Endpoint::group(const std::string& name) const {
   static const std::shared_ptr<Transport> alone = local_transport();
@@ -19,4 +19,4 @@ Transport& Endpoint::group(const std::string& name, std::int64_t size) const {
   return found;
 }
 
-}  // namespace regraft::runtime
+}  // namespace regraft::impl::runtime

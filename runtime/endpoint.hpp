@@ -11,7 +11,7 @@
 
 #include "runtime/transport.hpp"
 
-namespace regraft::runtime {
+namespace regraft::impl::runtime {
 
 struct Endpoint {
   /// By the names that collectives give as their `group`.
@@ -27,4 +27,4 @@ struct Endpoint {
   Transport& group(const std::string& name, std::int64_t size) const;
 };
 
-}  // namespace regraft::runtime
+}  // namespace regraft::impl::runtime

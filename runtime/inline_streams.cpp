@@ -3,7 +3,7 @@
 
 #include "runtime/streams.hpp"
 
-namespace regraft::runtime {
+namespace regraft::impl::runtime {
 namespace {
 
 class InlineStreams final : public Streams {
@@ -30,4 +30,4 @@ class InlineStreams final : public Streams {
 
 std::unique_ptr<Streams> inline_streams() { return std::make_unique<InlineStreams>(); }
 
-}  // namespace regraft::runtime
+}  // namespace regraft::impl::runtime

@@ -12,7 +12,7 @@
 #include "runtime/collectives.hpp"
 #include "runtime/endpoint.hpp"
 
-namespace regraft::runtime {
+namespace regraft::impl::runtime {
 
 using Stack = std::vector<c10::IValue>;
 
@@ -45,4 +45,4 @@ Kernel parts_kernel(std::string_view op, const Term& result);
 /// Looks the operator up in PyTorch's dispatcher. Throws if its schema does not fit `op`.
 Kernel dispatcher_kernel(const Operator& op);
 
-}  // namespace regraft::runtime
+}  // namespace regraft::impl::runtime

@@ -6,7 +6,7 @@
 #include <cstdint>
 #include <string_view>
 
-namespace regraft::runtime {
+namespace regraft::impl::runtime {
 
 /// All operators run on `compute`, and all memory is taken and given back there.
 enum class Lane : std::uint8_t { compute, gather, reduce, copy };
@@ -21,4 +21,4 @@ struct ByLane : std::array<T, kLaneNames.size()> {
 
 inline std::string_view name_of(Lane lane) { return kLaneNames.at(static_cast<std::size_t>(lane)); }
 
-}  // namespace regraft::runtime
+}  // namespace regraft::impl::runtime

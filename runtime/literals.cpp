@@ -13,7 +13,7 @@
 #include "ir/text.hpp"
 #include "syntax/diagnostic.hpp"
 
-namespace regraft::runtime {
+namespace regraft::impl::runtime {
 namespace {
 
 template <class T>
@@ -151,4 +151,4 @@ std::optional<std::string> mismatch(const c10::IValue& value, const Term& type) 
   return actual;
 }
 
-}  // namespace regraft::runtime
+}  // namespace regraft::impl::runtime

@@ -8,7 +8,7 @@
 
 #include "ir/term.hpp"
 
-namespace regraft::runtime {
+namespace regraft::impl::runtime {
 
 /// Throws an `Error` for a literal that means nothing to LibTorch.
 c10::IValue to_ivalue(const Term& literal);
@@ -25,4 +25,4 @@ at::Tensor copy_with_strides(const at::Tensor& tensor, at::IntArrayRef strides);
 /// What the value is, if it is not of the type. Symbolic sizes match any size.
 std::optional<std::string> mismatch(const c10::IValue& value, const Term& type);
 
-}  // namespace regraft::runtime
+}  // namespace regraft::impl::runtime

@@ -2,7 +2,7 @@
 
 #include "runtime/transport.hpp"
 
-namespace regraft::runtime {
+namespace regraft::impl::runtime {
 namespace {
 
 class LocalTransport final : public Transport {
@@ -33,4 +33,4 @@ class LocalTransport final : public Transport {
 
 std::shared_ptr<Transport> local_transport() { return std::make_shared<LocalTransport>(); }
 
-}  // namespace regraft::runtime
+}  // namespace regraft::impl::runtime

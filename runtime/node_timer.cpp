@@ -4,7 +4,7 @@
 
 #include <ctime>
 
-namespace regraft::runtime {
+namespace regraft::impl::runtime {
 
 void NodeTimer::start(bool waits) {
   synchronize();
@@ -30,4 +30,4 @@ double NodeTimer::now() const {
   return static_cast<double>(time.tv_sec) + (1e-9 * static_cast<double>(time.tv_nsec));
 }
 
-}  // namespace regraft::runtime
+}  // namespace regraft::impl::runtime

@@ -6,7 +6,7 @@
 #include <cstddef>
 #include <vector>
 
-namespace regraft::runtime {
+namespace regraft::impl::runtime {
 
 class NodeTimer {
  public:
@@ -29,4 +29,4 @@ class NodeTimer {
   std::vector<double> seconds_;
 };
 
-}  // namespace regraft::runtime
+}  // namespace regraft::impl::runtime

@@ -18,7 +18,7 @@
 #include "ir/text.hpp"
 #include "syntax/diagnostic.hpp"
 
-namespace regraft::runtime {
+namespace regraft::impl::runtime {
 namespace {
 
 /// What an offloaded storage owns.
@@ -183,4 +183,4 @@ void Relocation::finish() {
   }
 }
 
-}  // namespace regraft::runtime
+}  // namespace regraft::impl::runtime

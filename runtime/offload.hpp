@@ -14,7 +14,7 @@
 #include "runtime/collectives.hpp"
 #include "runtime/streams.hpp"
 
-namespace regraft::runtime {
+namespace regraft::impl::runtime {
 
 bool is_offloaded(const at::Tensor& tensor);
 
@@ -42,4 +42,4 @@ class Relocation {
   std::vector<Move> moves_;
 };
 
-}  // namespace regraft::runtime
+}  // namespace regraft::impl::runtime

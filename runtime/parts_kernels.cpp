@@ -10,7 +10,7 @@
 #include "runtime/kernel.hpp"
 #include "syntax/diagnostic.hpp"
 
-namespace regraft::runtime {
+namespace regraft::impl::runtime {
 namespace {
 
 /// A view with the parts first, and the blocks apart from the rest of their dimension.
@@ -117,4 +117,4 @@ Kernel parts_kernel(std::string_view op, const Term& result) {
   });
 }
 
-}  // namespace regraft::runtime
+}  // namespace regraft::impl::runtime

@@ -14,7 +14,7 @@
 #include "syntax/diagnostic.hpp"
 #include "syntax/graph_printer.hpp"
 
-namespace regraft::runtime {
+namespace regraft::impl::runtime {
 namespace {
 
 bool uses_gpu(const Graph& graph) {
@@ -238,4 +238,4 @@ Program::Values Program::backward(Values inputs, Endpoint& endpoint, NodeTimer* 
   return run(*backward_, std::move(inputs), endpoint, timer);
 }
 
-}  // namespace regraft::runtime
+}  // namespace regraft::impl::runtime

@@ -14,7 +14,7 @@
 #include "runtime/node_timer.hpp"
 #include "runtime/stream_program.hpp"
 
-namespace regraft::runtime {
+namespace regraft::impl::runtime {
 
 struct Routine;
 
@@ -51,4 +51,4 @@ class Program {
   std::vector<std::string> saved_;
 };
 
-}  // namespace regraft::runtime
+}  // namespace regraft::impl::runtime

@@ -5,7 +5,7 @@
 
 #include "runtime/kernel.hpp"
 
-namespace regraft::runtime {
+namespace regraft::impl::runtime {
 namespace {
 
 /// Gives the state that the device's generator had.
@@ -39,4 +39,4 @@ Kernel random_kernel(std::string_view op) {
   return op == "random.resume" ? resume : Kernel();
 }
 
-}  // namespace regraft::runtime
+}  // namespace regraft::impl::runtime

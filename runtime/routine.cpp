@@ -13,7 +13,7 @@
 #include "runtime/literals.hpp"
 #include "syntax/diagnostic.hpp"
 
-namespace regraft::runtime {
+namespace regraft::impl::runtime {
 namespace {
 
 c10::IValue load(const Operand& operand, const Stack& registers) {
@@ -233,4 +233,4 @@ Stack Routine::run(Context& context, Streams& streams, Stack arguments, NodeTime
   return run.outputs();
 }
 
-}  // namespace regraft::runtime
+}  // namespace regraft::impl::runtime

@@ -13,7 +13,7 @@
 #include "runtime/stream_program.hpp"
 #include "runtime/streams.hpp"
 
-namespace regraft::runtime {
+namespace regraft::impl::runtime {
 
 using Register = std::size_t;
 
@@ -69,4 +69,4 @@ struct Routine {
   Stack run(Context& context, Streams& streams, Stack arguments, NodeTimer* timer = nullptr) const;
 };
 
-}  // namespace regraft::runtime
+}  // namespace regraft::impl::runtime

@@ -11,7 +11,7 @@
 #include <algorithm>
 #include <vector>
 
-namespace regraft::runtime {
+namespace regraft::impl::runtime {
 
 class SpareBuffers {
  public:
@@ -42,4 +42,4 @@ class SpareBuffers {
   std::vector<c10::Storage> spares_;
 };
 
-}  // namespace regraft::runtime
+}  // namespace regraft::impl::runtime

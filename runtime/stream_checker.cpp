@@ -11,7 +11,7 @@
 
 #include "ir/text.hpp"
 
-namespace regraft::runtime {
+namespace regraft::impl::runtime {
 namespace {
 
 using Kind = StreamStep::Kind;
@@ -192,4 +192,4 @@ std::optional<std::string> find_hazard(const Graph& graph, const StreamProgram& 
   return hazard.what();
 }
 
-}  // namespace regraft::runtime
+}  // namespace regraft::impl::runtime

@@ -6,9 +6,9 @@
 
 #include "runtime/stream_program.hpp"
 
-namespace regraft::runtime {
+namespace regraft::impl::runtime {
 
 /// The first race, read before its wait, or reuse of memory before its last use has completed.
 std::optional<std::string> find_hazard(const Graph& graph, const StreamProgram& program);
 
-}  // namespace regraft::runtime
+}  // namespace regraft::impl::runtime

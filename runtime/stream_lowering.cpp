@@ -4,7 +4,7 @@
 
 #include "runtime/stream_program.hpp"
 
-namespace regraft::runtime {
+namespace regraft::impl::runtime {
 namespace {
 
 using Kind = StreamStep::Kind;
@@ -163,4 +163,4 @@ StreamProgram lower_to_streams(const Graph& graph, bool backward) {
   return Lowering(graph, backward).lower();
 }
 
-}  // namespace regraft::runtime
+}  // namespace regraft::impl::runtime

@@ -5,7 +5,7 @@
 #include "ir/text.hpp"
 #include "syntax/graph_printer.hpp"
 
-namespace regraft::runtime {
+namespace regraft::impl::runtime {
 namespace {
 
 bool only_copied(const Graph& graph, ValueId value) {
@@ -85,4 +85,4 @@ std::string to_string(const Graph& graph, const StreamProgram& program) {
   return text;
 }
 
-}  // namespace regraft::runtime
+}  // namespace regraft::impl::runtime

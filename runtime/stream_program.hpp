@@ -15,7 +15,7 @@
 #include "ir/graph.hpp"
 #include "runtime/lanes.hpp"
 
-namespace regraft::runtime {
+namespace regraft::impl::runtime {
 
 struct StreamStep {
   enum class Kind : std::uint8_t {
@@ -73,4 +73,4 @@ StreamProgram lower_to_streams(const Graph& graph, bool backward);
 std::string to_string(const Graph& graph, const StreamStep& step);
 std::string to_string(const Graph& graph, const StreamProgram& program);
 
-}  // namespace regraft::runtime
+}  // namespace regraft::impl::runtime

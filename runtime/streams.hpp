@@ -10,7 +10,7 @@
 
 #include "runtime/lanes.hpp"
 
-namespace regraft::runtime {
+namespace regraft::impl::runtime {
 
 /// It must not throw.
 using Task = std::function<void()>;
@@ -50,4 +50,4 @@ std::unique_ptr<Streams> cuda_streams(c10::Device device);
 /// missing event shows.
 std::unique_ptr<Streams> thread_streams(std::uint64_t seed);
 
-}  // namespace regraft::runtime
+}  // namespace regraft::impl::runtime

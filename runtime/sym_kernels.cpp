@@ -7,7 +7,7 @@
 #include "ir/size.hpp"
 #include "runtime/kernel.hpp"
 
-namespace regraft::runtime {
+namespace regraft::impl::runtime {
 namespace {
 
 using c10::IValue;
@@ -111,4 +111,4 @@ Kernel sym_kernel(std::string_view op) {
   return [apply = entry->apply](Context& /*context*/, Stack& stack) { stack = {apply(stack)}; };
 }
 
-}  // namespace regraft::runtime
+}  // namespace regraft::impl::runtime

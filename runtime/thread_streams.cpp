@@ -14,7 +14,7 @@
 
 #include "runtime/streams.hpp"
 
-namespace regraft::runtime {
+namespace regraft::impl::runtime {
 namespace {
 
 using std::chrono::microseconds;
@@ -117,4 +117,4 @@ std::unique_ptr<Streams> thread_streams(std::uint64_t seed) {
   return std::make_unique<ThreadStreams>(seed);
 }
 
-}  // namespace regraft::runtime
+}  // namespace regraft::impl::runtime

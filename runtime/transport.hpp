@@ -9,7 +9,7 @@ namespace at {
 class Tensor;
 }
 
-namespace regraft::runtime {
+namespace regraft::impl::runtime {
 
 /// Finishes a started operation. Afterwards its output is valid, and its buffers may be freed.
 using Completion = std::function<void()>;
@@ -36,4 +36,4 @@ std::shared_ptr<Transport> local_transport();
 /// For the process group that PyTorch has registered under this name.
 std::shared_ptr<Transport> c10d_transport(std::string group);
 
-}  // namespace regraft::runtime
+}  // namespace regraft::impl::runtime

@@ -2,7 +2,7 @@
 
 #include <utility>
 
-namespace regraft {
+namespace regraft::impl {
 namespace {
 
 /// Scatters the indices, which keeps the tree balanced without any randomness.
@@ -73,4 +73,4 @@ NodeId Ledger::summed(NodeId branch) {
   return branch;
 }
 
-}  // namespace regraft
+}  // namespace regraft::impl

@@ -10,7 +10,7 @@
 
 #include "ir/graph.hpp"
 
-namespace regraft {
+namespace regraft::impl {
 
 /// How a level changes over a stretch, and the most that it rises above its start there.
 struct Level {
@@ -75,4 +75,4 @@ class Ledger {
   NodeId root_;
 };
 
-}  // namespace regraft
+}  // namespace regraft::impl

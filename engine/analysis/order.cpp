@@ -8,7 +8,7 @@
 
 #include "ir/boost_graph.hpp"
 
-namespace regraft {
+namespace regraft::impl {
 namespace {
 
 bool listed(std::span<const std::string> classes, std::string_view name) {
@@ -97,4 +97,4 @@ bool depends_on(const Graph& graph, NodeId node, NodeId source) {
   return node != source && colours.contains(node);
 }
 
-}  // namespace regraft
+}  // namespace regraft::impl

@@ -7,7 +7,7 @@
 #include "analysis/storage.hpp"
 #include "ir/graph.hpp"
 
-namespace regraft {
+namespace regraft::impl {
 
 /// The class of effects that opaque operators belong to, besides every other class.
 inline constexpr std::string_view kOpaqueEffect = "opaque";
@@ -36,4 +36,4 @@ inline auto between(const Graph& graph, NodeId a, NodeId b) {
                                Nodes(graph, b).begin());
 }
 
-}  // namespace regraft
+}  // namespace regraft::impl

@@ -4,7 +4,7 @@
 #include <ranges>
 #include <vector>
 
-namespace regraft {
+namespace regraft::impl {
 namespace {
 
 bool is_one(const Term& size) { return size == Term(1); }
@@ -126,4 +126,4 @@ std::optional<List> elementwise_strides(std::span<const Layout> operands, const 
   return contiguous_strides(shape);
 }
 
-}  // namespace regraft
+}  // namespace regraft::impl

@@ -6,7 +6,7 @@
 
 #include "ir/term.hpp"
 
-namespace regraft {
+namespace regraft::impl {
 
 /// A tensor's sizes and strides, each an integer or a symbolic size.
 struct Layout {
@@ -32,4 +32,4 @@ std::optional<List> reshaped_strides(const Layout& layout, const List& shape);
 /// The strides of a new tensor that is laid out in the dimension order of its operands.
 std::optional<List> elementwise_strides(std::span<const Layout> operands, const List& shape);
 
-}  // namespace regraft
+}  // namespace regraft::impl

@@ -4,7 +4,7 @@
 #include <boost/container/small_vector.hpp>
 #include <ranges>
 
-namespace regraft {
+namespace regraft::impl {
 
 void Storage::walk(ValueId value, const auto& visit) const {
   boost::container::small_vector<ValueId, 8> pending{value};
@@ -141,4 +141,4 @@ bool Storage::notable(UseId use) const {
          op.role != Role::call;
 }
 
-}  // namespace regraft
+}  // namespace regraft::impl

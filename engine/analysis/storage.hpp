@@ -11,7 +11,7 @@
 
 #include "ir/graph.hpp"
 
-namespace regraft {
+namespace regraft::impl {
 
 class Storage {
  public:
@@ -67,4 +67,4 @@ class Storage {
   boost::unordered_node_map<ValueId, Summary> summaries_;
 };
 
-}  // namespace regraft
+}  // namespace regraft::impl

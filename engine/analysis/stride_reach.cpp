@@ -4,7 +4,7 @@
 
 #include "ir/boost_graph.hpp"
 
-namespace regraft {
+namespace regraft::impl {
 
 NodeId StrideReach::consumer(std::span<const UseId> uses) {
   if (graph_.strided_nodes() == 0) return {};
@@ -51,4 +51,4 @@ void StrideReach::connected(ValueId value) {
   }
 }
 
-}  // namespace regraft
+}  // namespace regraft::impl

@@ -7,7 +7,7 @@
 
 #include "ir/graph.hpp"
 
-namespace regraft {
+namespace regraft::impl {
 
 /// Remembers what each search found, so that all searches together take about linear time. A
 /// remembered consumer may have lost its connection since, which errs on the safe side.
@@ -27,4 +27,4 @@ class StrideReach {
   boost::unordered_flat_map<NodeId, NodeId> consumers_;
 };
 
-}  // namespace regraft
+}  // namespace regraft::impl

@@ -4,7 +4,7 @@
 
 #include "ir/kinds.hpp"
 
-namespace regraft {
+namespace regraft::impl {
 namespace {
 
 List canonical_arguments(const Graph& graph, NodeId node) {
@@ -33,4 +33,4 @@ NodeId Twins::find(NodeId node) {
   return {};
 }
 
-}  // namespace regraft
+}  // namespace regraft::impl

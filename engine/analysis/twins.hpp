@@ -6,7 +6,7 @@
 
 #include "ir/graph.hpp"
 
-namespace regraft {
+namespace regraft::impl {
 
 /// Remembers each node that it is asked about, so asking about all nodes in order finds all
 /// repeats.
@@ -24,4 +24,4 @@ class Twins {
   boost::unordered_flat_map<std::size_t, NodeId> seen_;
 };
 
-}  // namespace regraft
+}  // namespace regraft::impl

@@ -5,7 +5,7 @@
 
 #include "ir/size.hpp"
 
-namespace regraft {
+namespace regraft::impl {
 
 const Ledger& Usage::ledger() {
   if (!std::exchange(open_, true)) {
@@ -164,4 +164,4 @@ Entry Usage::entry_of(NodeId node) {
   return entry;
 }
 
-}  // namespace regraft
+}  // namespace regraft::impl

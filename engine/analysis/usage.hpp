@@ -15,7 +15,7 @@
 #include "analysis/ledger.hpp"
 #include "analysis/storage.hpp"
 
-namespace regraft {
+namespace regraft::impl {
 
 /// For all storage of a graph together, so that no sum can overflow.
 inline constexpr std::int64_t kMostBytes = std::int64_t{1} << 56;
@@ -101,4 +101,4 @@ class Usage {
   std::vector<NodeId> stale_, unposted_;
 };
 
-}  // namespace regraft
+}  // namespace regraft::impl

@@ -4,7 +4,7 @@
 #include "ir/text.hpp"
 #include "syntax/graph_reader.hpp"
 
-namespace regraft::cli {
+namespace regraft::impl::cli {
 namespace {
 
 void print_order(const RuleSet& rules) {
@@ -38,4 +38,4 @@ bool check_command(const CheckArguments& arguments) {
   return rules->warnings.empty();
 }
 
-}  // namespace regraft::cli
+}  // namespace regraft::impl::cli

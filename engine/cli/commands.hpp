@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-namespace regraft::cli {
+namespace regraft::impl::cli {
 
 struct RuleArguments {
   std::vector<std::string> sets;
@@ -73,4 +73,4 @@ void plan_command(const PlanArguments& arguments);
 bool test_command(const TestArguments& arguments);
 bool format_command(const FormatArguments& arguments);
 
-}  // namespace regraft::cli
+}  // namespace regraft::impl::cli

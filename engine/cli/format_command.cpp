@@ -7,7 +7,7 @@
 #include "syntax/diff.hpp"
 #include "syntax/formatter.hpp"
 
-namespace regraft::cli {
+namespace regraft::impl::cli {
 namespace {
 
 bool format_file(const std::string& path, bool check) {
@@ -55,4 +55,4 @@ bool format_command(const FormatArguments& arguments) {
   return passed;
 }
 
-}  // namespace regraft::cli
+}  // namespace regraft::impl::cli

@@ -7,7 +7,7 @@
 #include "workbench/page.hpp"
 #include "workbench/plan_formats.hpp"
 
-namespace regraft::cli {
+namespace regraft::impl::cli {
 
 void explain_command(const ExplainArguments& arguments) {
   Progress progress;
@@ -48,4 +48,4 @@ void plan_command(const PlanArguments& arguments) {
   for (Output& output : outputs) output.publish();
 }
 
-}  // namespace regraft::cli
+}  // namespace regraft::impl::cli

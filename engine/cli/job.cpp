@@ -9,7 +9,7 @@
 #include "syntax/graph_reader.hpp"
 #include "workbench/profile.hpp"
 
-namespace regraft::cli {
+namespace regraft::impl::cli {
 namespace {
 
 RuleFilter named_rules(const RuleSet& rules, const std::vector<std::string>& names) try {
@@ -86,4 +86,4 @@ Job::Job(const JobArguments& arguments, Progress& progress) {
   progress.show("rewriting");
 }
 
-}  // namespace regraft::cli
+}  // namespace regraft::impl::cli

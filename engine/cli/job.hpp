@@ -9,7 +9,7 @@
 #include "cli/terminal.hpp"
 #include "rewrite/rewrite.hpp"
 
-namespace regraft::cli {
+namespace regraft::impl::cli {
 
 /// "-" is standard input.
 Where read_input(Sources& sources, const std::string& path);
@@ -27,4 +27,4 @@ struct Job {
   double parse_seconds = 0;
 };
 
-}  // namespace regraft::cli
+}  // namespace regraft::impl::cli

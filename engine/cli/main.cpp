@@ -8,7 +8,7 @@
 #include "cli/system.hpp"
 #include "syntax/diagnostic.hpp"
 
-namespace regraft::cli {
+namespace regraft::impl::cli {
 namespace {
 
 constexpr int kBadInput = 1;
@@ -222,15 +222,15 @@ int run(std::span<char*> words) {
 }
 
 }  // namespace
-}  // namespace regraft::cli
+}  // namespace regraft::impl::cli
 
 int main(int count, char** words) {
   try {
-    return regraft::cli::run({words, static_cast<std::size_t>(count)});
+    return regraft::impl::cli::run({words, static_cast<std::size_t>(count)});
   } catch (const regraft::Error& error) {
     std::cerr << error.what() << '\n';
   } catch (const std::exception& error) {
     std::cerr << "regraft: error: " << error.what() << '\n';
   }
-  return regraft::cli::kBadInput;
+  return regraft::impl::cli::kBadInput;
 }

@@ -8,7 +8,7 @@
 #include "syntax/diff.hpp"
 #include "syntax/graph_printer.hpp"
 
-namespace regraft::cli {
+namespace regraft::impl::cli {
 namespace {
 
 /// Numbers the firings, and with `--steps` prints the diff of each as it happens.
@@ -88,4 +88,4 @@ void rewrite_command(const RewriteArguments& arguments) {
   for (Output& output : outputs) output.publish();
 }
 
-}  // namespace regraft::cli
+}  // namespace regraft::impl::cli

@@ -16,7 +16,7 @@
 #include "ir/text.hpp"
 #include "syntax/diagnostic.hpp"
 
-namespace regraft::cli {
+namespace regraft::impl::cli {
 namespace {
 
 namespace fs = std::filesystem;
@@ -184,4 +184,4 @@ void Output::write_all(int descriptor, std::string_view text) const {
   }
 }
 
-}  // namespace regraft::cli
+}  // namespace regraft::impl::cli

@@ -9,7 +9,7 @@
 #include <utility>
 #include <vector>
 
-namespace regraft::cli {
+namespace regraft::impl::cli {
 
 /// $REGRAFT_RULES, else share/regraft/rules beside the folder of the executable.
 std::filesystem::path standard_folder();
@@ -60,4 +60,4 @@ class Output {
   std::string pending_;
 };
 
-}  // namespace regraft::cli
+}  // namespace regraft::impl::cli

@@ -8,7 +8,7 @@
 
 #include "ir/text.hpp"
 
-namespace regraft::cli {
+namespace regraft::impl::cli {
 namespace {
 
 constexpr std::string_view kEraseLine = "\r\x1b[K";
@@ -64,4 +64,4 @@ void Progress::clear() {
   if (std::exchange(visible_, false)) std::cerr << kEraseLine;
 }
 
-}  // namespace regraft::cli
+}  // namespace regraft::impl::cli

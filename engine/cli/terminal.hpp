@@ -6,7 +6,7 @@
 #include <string>
 #include <string_view>
 
-namespace regraft::cli {
+namespace regraft::impl::cli {
 
 enum class Colour : std::uint8_t { bold = 1, red = 31, green = 32, yellow = 33, cyan = 36 };
 
@@ -32,4 +32,4 @@ class Progress {
   bool visible_ = false;
 };
 
-}  // namespace regraft::cli
+}  // namespace regraft::impl::cli

@@ -7,7 +7,7 @@
 #include "workbench/junit.hpp"
 #include "workbench/suite.hpp"
 
-namespace regraft::cli {
+namespace regraft::impl::cli {
 namespace {
 
 class TestRun {
@@ -93,4 +93,4 @@ class TestRun {
 
 bool test_command(const TestArguments& arguments) { return TestRun(arguments).run(); }
 
-}  // namespace regraft::cli
+}  // namespace regraft::impl::cli

@@ -15,7 +15,7 @@
 
 #include "ir/graph.hpp"
 
-namespace regraft::bgl {
+namespace regraft::impl::bgl {
 
 /// Walks uses. `Walk` gives the use that follows a use, or an absent one at the end.
 template <UseId (*Walk)(const Graph&, UseId)>
@@ -116,20 +116,20 @@ std::size_t length(const std::pair<Iterator, Iterator>& range) {
   return static_cast<std::size_t>(std::distance(range.first, range.second));
 }
 
-}  // namespace regraft::bgl
+}  // namespace regraft::impl::bgl
 
 template <>
-struct boost::graph_traits<regraft::Graph> : regraft::bgl::Traits {};
+struct boost::graph_traits<regraft::impl::Graph> : regraft::impl::bgl::Traits {};
 template <>
-struct boost::graph_traits<const regraft::Graph> : regraft::bgl::Traits {};
+struct boost::graph_traits<const regraft::impl::Graph> : regraft::impl::bgl::Traits {};
 
 template <>
-struct boost::property_map<regraft::Graph, boost::vertex_index_t> {
-  using type = regraft::bgl::VertexIndex;
+struct boost::property_map<regraft::impl::Graph, boost::vertex_index_t> {
+  using type = regraft::impl::bgl::VertexIndex;
   using const_type = type;
 };
 
-namespace regraft {
+namespace regraft::impl {
 
 inline auto vertices(const Graph& graph) {
   return std::pair(graph.nodes().begin(), graph.nodes().end());
@@ -169,4 +169,4 @@ inline bgl::VertexIndex get(boost::vertex_index_t /*property*/, const Graph& /*g
   return {};
 }
 
-}  // namespace regraft
+}  // namespace regraft::impl

@@ -5,7 +5,7 @@
 #include <iterator>
 #include <ranges>
 
-namespace regraft {
+namespace regraft::impl {
 
 template <class Owner, class Id, Id (Owner::*Step)(Id) const>
 class Chain : public std::ranges::view_interface<Chain<Owner, Id, Step>> {
@@ -41,4 +41,4 @@ class Chain : public std::ranges::view_interface<Chain<Owner, Id, Step>> {
   iterator begin_;
 };
 
-}  // namespace regraft
+}  // namespace regraft::impl

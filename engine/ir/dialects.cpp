@@ -6,7 +6,7 @@
 
 #include "ir/text.hpp"
 
-namespace regraft {
+namespace regraft::impl {
 namespace {
 
 constexpr std::array kBuiltInKinds = std::to_array<std::string_view>(
@@ -112,4 +112,4 @@ std::vector<std::string> Dialects::kind_names() const {
   return names;
 }
 
-}  // namespace regraft
+}  // namespace regraft::impl

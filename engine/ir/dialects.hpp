@@ -11,7 +11,7 @@
 
 #include "ir/operator.hpp"
 
-namespace regraft {
+namespace regraft::impl {
 
 /// The declaration of a type, such as `ptr<T>`, or of one literal, such as `channels_last`.
 struct WordDeclaration {
@@ -55,6 +55,7 @@ class Dialects {
   /// Whether signatures may use this name as a kind.
   bool has_kind(std::string_view name) const;
 
+  bool extends(const Dialects& other) const { return parent_.get() == &other; }
   std::size_t operator_count() const { return inherited_ + operators_.size(); }
   std::vector<std::string> operator_names() const;
   std::vector<std::string> word_names() const;
@@ -68,4 +69,4 @@ class Dialects {
   std::map<std::string, WordDeclaration, std::less<>> words_;
 };
 
-}  // namespace regraft
+}  // namespace regraft::impl

@@ -5,7 +5,7 @@
 
 #include "ir/text.hpp"
 
-namespace regraft {
+namespace regraft::impl {
 namespace {
 
 /// The distance between the order labels of nodes that are appended one after another.
@@ -203,4 +203,4 @@ std::string describe(const Graph& graph, NodeId node) {
   return concat("%", graph.name(graph.result(node)));
 }
 
-}  // namespace regraft
+}  // namespace regraft::impl

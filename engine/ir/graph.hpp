@@ -21,7 +21,7 @@
 #include "ir/stage.hpp"
 #include "ir/tags.hpp"
 
-namespace regraft {
+namespace regraft::impl {
 
 class Graph {
   template <class T>
@@ -210,4 +210,4 @@ List result_list(const Graph& graph, NodeId node);
 /// How messages name a node: by its first result if that has a name, else by its operator.
 std::string describe(const Graph& graph, NodeId node);
 
-}  // namespace regraft
+}  // namespace regraft::impl

@@ -6,7 +6,7 @@
 #include <cstdint>
 #include <limits>
 
-namespace regraft {
+namespace regraft::impl {
 
 template <class Tag>
 struct Id {
@@ -24,4 +24,4 @@ using ValueId = Id<struct ValueTag>;
 /// One operand slot of one node.
 using UseId = Id<struct UseTag>;
 
-}  // namespace regraft
+}  // namespace regraft::impl

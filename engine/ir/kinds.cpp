@@ -4,7 +4,7 @@
 
 #include "ir/text.hpp"
 
-namespace regraft {
+namespace regraft::impl {
 namespace {
 
 /// Whether a number of the type `int`, `float` or `bool` fits the kind.
@@ -136,4 +136,4 @@ Term canonical_argument(const Graph& graph, NodeId node, std::size_t parameter, 
   return argument;
 }
 
-}  // namespace regraft
+}  // namespace regraft::impl

@@ -7,7 +7,7 @@
 #include "ir/dialects.hpp"
 #include "ir/graph.hpp"
 
-namespace regraft {
+namespace regraft::impl {
 
 /// Whether a value of `type` fits one item of `kind`.
 bool type_fits(const Kind& kind, const Term& type);
@@ -22,4 +22,4 @@ std::optional<std::string> type_fault(const Term& type, const Dialects& dialects
 /// argument is returned as it is.
 Term canonical_argument(const Graph& graph, NodeId node, std::size_t parameter, Term argument);
 
-}  // namespace regraft
+}  // namespace regraft::impl

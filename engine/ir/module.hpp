@@ -9,7 +9,7 @@
 #include "ir/dialects.hpp"
 #include "ir/graph.hpp"
 
-namespace regraft {
+namespace regraft::impl {
 
 struct Module {
   /// Owns the operators that the graphs point to.
@@ -20,6 +20,13 @@ struct Module {
   /// A graph that another names as `@name` comes before it.
   std::vector<Graph> graphs;
 
+  /// Its nodes and values have the same ids.
+  Module copy() const {
+    Module other{dialects, words, operators};
+    for (const Graph& graph : graphs) other.graphs.emplace_back(graph);
+    return other;
+  }
+
   const Graph* find_graph(std::string_view name) const {
     const auto found = std::ranges::find_if(
         graphs, [name](const Graph& graph) { return graph.header().name == name; });
@@ -27,4 +34,4 @@ struct Module {
   }
 };
 
-}  // namespace regraft
+}  // namespace regraft::impl

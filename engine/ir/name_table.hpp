@@ -9,7 +9,7 @@
 
 #include "ir/id.hpp"
 
-namespace regraft {
+namespace regraft::impl {
 
 class NameTable {
  public:
@@ -65,4 +65,4 @@ class NameTable {
                                                                   Equal{lookup()}};
 };
 
-}  // namespace regraft
+}  // namespace regraft::impl

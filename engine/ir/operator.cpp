@@ -6,7 +6,7 @@
 
 #include "ir/text.hpp"
 
-namespace regraft {
+namespace regraft::impl {
 namespace {
 
 bool contains(const std::vector<std::string>& names, std::string_view name) {
@@ -134,4 +134,4 @@ std::string to_string(const Operator& op) {
   return concat(op.name, "(", parameters, ") -> ", results, traits_text(op.traits));
 }
 
-}  // namespace regraft
+}  // namespace regraft::impl

@@ -11,7 +11,7 @@
 
 #include "ir/term.hpp"
 
-namespace regraft {
+namespace regraft::impl {
 
 /// What one argument or result may be, such as `Tensor(a!)`, `int[]?` or `ptr<i32>`.
 struct Kind {
@@ -123,4 +123,4 @@ std::string to_string(const Kind& kind);
 /// The declaration as it follows `op` in a file.
 std::string to_string(const Operator& op);
 
-}  // namespace regraft
+}  // namespace regraft::impl

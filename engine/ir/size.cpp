@@ -6,7 +6,7 @@
 
 #include "ir/text.hpp"
 
-namespace regraft {
+namespace regraft::impl {
 namespace {
 
 constexpr std::size_t kMostTerms = 256;
@@ -182,4 +182,4 @@ Size max(const Size& a, const Size& b) {
   return Size::opaque("max", a, b, a.provably_nonnegative() || b.provably_nonnegative());
 }
 
-}  // namespace regraft
+}  // namespace regraft::impl

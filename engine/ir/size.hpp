@@ -15,7 +15,7 @@
 #include <string_view>
 #include <vector>
 
-namespace regraft {
+namespace regraft::impl {
 
 /// Overflow, division by zero, or an expression past the size limit.
 struct ArithmeticError : std::runtime_error {
@@ -67,4 +67,4 @@ class Size {
   std::map<Product, std::int64_t> coefficients_;  // never holds a zero
 };
 
-}  // namespace regraft
+}  // namespace regraft::impl

@@ -7,7 +7,7 @@
 #include <optional>
 #include <string_view>
 
-namespace regraft {
+namespace regraft::impl {
 
 enum class Stage : std::uint8_t { layout, capture, forward, step };
 
@@ -24,4 +24,4 @@ inline std::optional<Stage> find_stage(std::string_view name) {
   return static_cast<Stage>(found - kStageNames.begin());
 }
 
-}  // namespace regraft
+}  // namespace regraft::impl

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-namespace regraft {
+namespace regraft::impl {
 
 bool Tags::can_hold(const Term& value) {
   if (const auto* items = value.get<List>()) return std::ranges::all_of(*items, can_hold);
@@ -30,4 +30,4 @@ Tags Tags::with(const std::string& name, const Term& value) const {
   return items.empty() ? Tags() : Tags(std::move(items));
 }
 
-}  // namespace regraft
+}  // namespace regraft::impl

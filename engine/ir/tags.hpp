@@ -8,7 +8,7 @@
 
 #include "ir/term.hpp"
 
-namespace regraft {
+namespace regraft::impl {
 
 /// An immutable map, stored as one term so that a graph can intern it. Each entry is a word whose
 /// only parameter is the tag's value, and the entries are sorted by name.
@@ -37,4 +37,4 @@ class Tags {
   Term entries_;
 };
 
-}  // namespace regraft
+}  // namespace regraft::impl

@@ -10,7 +10,7 @@
 
 #include "ir/text.hpp"
 
-namespace regraft {
+namespace regraft::impl {
 namespace {
 
 bool same_float(double a, double b) {
@@ -176,4 +176,4 @@ std::string to_string(const Term& term, const ValueNamer& name) {
   return out;
 }
 
-}  // namespace regraft
+}  // namespace regraft::impl

@@ -15,7 +15,7 @@
 #include "ir/id.hpp"
 #include "ir/size.hpp"
 
-namespace regraft {
+namespace regraft::impl {
 
 class Term;
 using List = std::vector<Term>;
@@ -148,4 +148,4 @@ using ValueNamer = std::function<std::string_view(ValueId)>;
 void print(std::string& out, const Term& term, const ValueNamer& name = {});
 std::string to_string(const Term& term, const ValueNamer& name = {});
 
-}  // namespace regraft
+}  // namespace regraft::impl

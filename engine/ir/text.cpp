@@ -5,7 +5,7 @@
 #include <utility>
 #include <vector>
 
-namespace regraft {
+namespace regraft::impl {
 namespace {
 
 constexpr std::size_t kLongestName = 200;
@@ -89,4 +89,4 @@ std::string suggest(std::string_view name, std::span<const std::string> candidat
   return best.second.empty() ? "" : concat("did you mean '", best.second, "'?");
 }
 
-}  // namespace regraft
+}  // namespace regraft::impl

@@ -10,7 +10,7 @@
 #include <string_view>
 #include <vector>
 
-namespace regraft {
+namespace regraft::impl {
 
 inline void append(std::string& out, std::string_view text) { out += text; }
 void append(std::string& out, std::integral auto number) { out += std::to_string(number); }
@@ -52,4 +52,4 @@ std::string size_text(std::int64_t bytes);
 /// "did you mean 'x'?" for the candidate nearest to `name`, or nothing if none is near.
 std::string suggest(std::string_view name, std::span<const std::string> candidates);
 
-}  // namespace regraft
+}  // namespace regraft::impl

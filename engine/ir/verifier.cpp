@@ -7,7 +7,7 @@
 #include "ir/kinds.hpp"
 #include "ir/text.hpp"
 
-namespace regraft {
+namespace regraft::impl {
 namespace {
 
 using Verdict = std::optional<Violation>;
@@ -190,4 +190,4 @@ Verdict verify(const Graph& graph, const Dialects& dialects) {
   return verify_releases(graph);
 }
 
-}  // namespace regraft
+}  // namespace regraft::impl

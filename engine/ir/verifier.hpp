@@ -7,7 +7,7 @@
 #include "ir/dialects.hpp"
 #include "ir/graph.hpp"
 
-namespace regraft {
+namespace regraft::impl {
 
 struct Violation {
   /// Absent where the fault lies with the graph as a whole.
@@ -33,4 +33,4 @@ std::optional<Violation> verify_gradients(const Graph& graph);
 /// The first fault of the graph, if it has one.
 std::optional<Violation> verify(const Graph& graph, const Dialects& dialects);
 
-}  // namespace regraft
+}  // namespace regraft::impl

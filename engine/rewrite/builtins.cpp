@@ -4,7 +4,7 @@
 
 #include "ir/text.hpp"
 
-namespace regraft {
+namespace regraft::impl {
 namespace {
 
 auto families() {
@@ -88,4 +88,4 @@ Term truth(const Graph& graph, const Term& term) {
   return term;
 }
 
-}  // namespace regraft
+}  // namespace regraft::impl

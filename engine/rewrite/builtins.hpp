@@ -13,7 +13,7 @@
 #include "ir/module.hpp"
 #include "rewrite/sort.hpp"
 
-namespace regraft {
+namespace regraft::impl {
 
 class Forecast;
 class Storage;
@@ -61,6 +61,7 @@ class Call {
 
   const Scene& scene() const { return scene_; }
   const Graph& graph() const { return scene_.graph; }
+  std::span<const Term> arguments() const { return arguments_; }
   const Term& operator[](std::size_t index) const { return arguments_[index]; }
   const List& list(std::size_t index) const;
   const std::string& text(std::size_t index) const;
@@ -125,4 +126,4 @@ Term either(const Term& a, const Term& b);
 /// Returns the term, or throws `Misuse` if it is not a truth value.
 Term truth(const Graph& graph, const Term& term);
 
-}  // namespace regraft
+}  // namespace regraft::impl

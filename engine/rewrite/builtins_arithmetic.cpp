@@ -5,7 +5,7 @@
 
 #include "rewrite/builtins.hpp"
 
-namespace regraft {
+namespace regraft::impl {
 namespace {
 
 using namespace sort;
@@ -188,4 +188,4 @@ Term equal(const Graph& graph, const Term& a, const Term& b) {
 
 std::span<const Builtin> arithmetic_builtins() { return kBuiltins; }
 
-}  // namespace regraft
+}  // namespace regraft::impl

@@ -8,7 +8,7 @@
 #include "analysis/twins.hpp"
 #include "rewrite/builtins.hpp"
 
-namespace regraft {
+namespace regraft::impl {
 namespace {
 
 using namespace sort;
@@ -287,4 +287,4 @@ constexpr std::array kBuiltins = std::to_array<Builtin>({
 
 std::span<const Builtin> graph_builtins() { return kBuiltins; }
 
-}  // namespace regraft
+}  // namespace regraft::impl

@@ -7,7 +7,7 @@
 #include "ir/text.hpp"
 #include "rewrite/builtins.hpp"
 
-namespace regraft {
+namespace regraft::impl {
 namespace {
 
 using namespace sort;
@@ -144,4 +144,4 @@ constexpr std::array kBuiltins = std::to_array<Builtin>({
 
 std::span<const Builtin> list_builtins() { return kBuiltins; }
 
-}  // namespace regraft
+}  // namespace regraft::impl

@@ -4,7 +4,7 @@
 #include "analysis/shapes.hpp"
 #include "rewrite/builtins.hpp"
 
-namespace regraft {
+namespace regraft::impl {
 namespace {
 
 using namespace sort;
@@ -171,4 +171,4 @@ constexpr std::array kBuiltins = std::to_array<Builtin>({
 
 std::span<const Builtin> type_builtins() { return kBuiltins; }
 
-}  // namespace regraft
+}  // namespace regraft::impl

@@ -5,7 +5,7 @@
 #include "rewrite/builtins.hpp"
 #include "rewrite/forecast.hpp"
 
-namespace regraft {
+namespace regraft::impl {
 namespace {
 
 using namespace sort;
@@ -128,4 +128,4 @@ constexpr std::array kBuiltins = std::to_array<Builtin>({
 
 std::span<const Builtin> usage_builtins() { return kBuiltins; }
 
-}  // namespace regraft
+}  // namespace regraft::impl

@@ -9,7 +9,7 @@
 
 #include "rewrite/scope.hpp"
 
-namespace regraft {
+namespace regraft::impl {
 
 class Checker {
  public:
@@ -102,4 +102,4 @@ class Checker {
 /// Throws unless the call has so many arguments.
 void require_arity(const ast::Expr& call, std::size_t arity);
 
-}  // namespace regraft
+}  // namespace regraft::impl

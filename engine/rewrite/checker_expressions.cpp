@@ -7,7 +7,7 @@
 #include "rewrite/builtins.hpp"
 #include "rewrite/checker.hpp"
 
-namespace regraft {
+namespace regraft::impl {
 namespace {
 
 using Form = ast::Expr::Form;
@@ -357,4 +357,4 @@ void Checker::check_argument(const Code& code, const Parameter& parameter) const
                                  to_string(parameter.kind), ", not ", to_string(code.value)));
 }
 
-}  // namespace regraft
+}  // namespace regraft::impl

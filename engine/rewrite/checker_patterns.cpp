@@ -5,7 +5,7 @@
 #include "ir/text.hpp"
 #include "rewrite/checker.hpp"
 
-namespace regraft {
+namespace regraft::impl {
 namespace {
 
 using Form = ast::Expr::Form;
@@ -242,4 +242,4 @@ void Checker::match_code(Code code, Slot slot, std::vector<Step>& steps) const {
                    .dimension = info.dimension});
 }
 
-}  // namespace regraft
+}  // namespace regraft::impl

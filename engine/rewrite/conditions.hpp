@@ -6,7 +6,7 @@
 #include <optional>
 #include <string>
 
-namespace regraft {
+namespace regraft::impl {
 
 /// Measurements of a machine. docs/planning.md describes the file.
 struct Profile {
@@ -41,4 +41,4 @@ struct Conditions {
   std::optional<double> effort;
 };
 
-}  // namespace regraft
+}  // namespace regraft::impl

@@ -6,7 +6,7 @@
 
 #include "ir/text.hpp"
 
-namespace regraft {
+namespace regraft::impl {
 
 std::optional<std::int64_t> Costing::bytes(const Term& type) {
   const auto* tensor = type.get<TensorType>();
@@ -125,4 +125,4 @@ std::optional<double> Costing::apply(const Graph& graph, const Code& code, List 
   throw Fault(code.where, Misuse("a number from 0 to 1e18", answer, graph).what());
 }
 
-}  // namespace regraft
+}  // namespace regraft::impl

@@ -9,7 +9,7 @@
 #include "rewrite/conditions.hpp"
 #include "rewrite/evaluator.hpp"
 
-namespace regraft {
+namespace regraft::impl {
 
 /// The formulas of the dialects.
 struct Formulas {
@@ -49,4 +49,4 @@ class Costing final : public Prices {
   boost::unordered_flat_map<const void*, std::optional<std::int64_t>> bytes_;
 };
 
-}  // namespace regraft
+}  // namespace regraft::impl

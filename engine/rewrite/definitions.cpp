@@ -8,7 +8,7 @@
 #include "rewrite/evaluator.hpp"
 #include "syntax/tokens.hpp"
 
-namespace regraft {
+namespace regraft::impl {
 namespace {
 
 using ast::Verb;
@@ -249,4 +249,4 @@ Term check_option(const ast::Option& syntax, const std::optional<std::string>& g
   return frame[slot];
 }
 
-}  // namespace regraft
+}  // namespace regraft::impl

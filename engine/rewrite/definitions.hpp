@@ -6,7 +6,7 @@
 
 #include "rewrite/scope.hpp"
 
-namespace regraft {
+namespace regraft::impl {
 
 Rule check_rule(const ast::Rule& syntax, Stage stage, const Environment& environment);
 
@@ -22,4 +22,4 @@ void check_type_rule(const ast::TypeRule& syntax, const Operator& op,
 Term check_option(const ast::Option& syntax, const std::optional<std::string>& given,
                   const Environment& environment);
 
-}  // namespace regraft
+}  // namespace regraft::impl

@@ -8,7 +8,7 @@
 #include "ir/verifier.hpp"
 #include "rewrite/refusal.hpp"
 
-namespace regraft {
+namespace regraft::impl {
 
 void Editor::begin(std::span<const std::string> changes) {
   const auto clear = [](auto&... lists) { (lists.clear(), ...); };  // keeps their capacity
@@ -305,4 +305,4 @@ void Editor::name_new_values() {
   }
 }
 
-}  // namespace regraft
+}  // namespace regraft::impl

@@ -13,7 +13,7 @@
 #include "rewrite/typed_calls.hpp"
 #include "rewrite/workspace.hpp"
 
-namespace regraft {
+namespace regraft::impl {
 
 /// Every edit, and `commit`, may throw a `Refusal`, which the caller must follow with `roll_back`.
 class Editor {
@@ -36,6 +36,9 @@ class Editor {
   /// The same with result types that are trusted. Only their strides are inferred.
   NodeId build_typed(const Operator& op, std::span<const Term> arguments, const List& types,
                      NodeId position, const Tags& tags);
+  /// The same with no check at all.
+  NodeId insert(const Operator& op, std::span<const Term> arguments, std::span<const Term> types,
+                NodeId position, const Tags& tags);
   NodeId clone(NodeId original, NodeId position);
   /// Asks that a new value be called after `word` and after the name of `source`.
   void suggest_name(ValueId value, std::string_view word, ValueId source = {});
@@ -66,8 +69,6 @@ class Editor {
   void require_call(NodeId node, std::string_view edit) const;
   void inherit_tags(NodeId heir, NodeId replaced);
   void substitute(ValueId old, std::span<const UseId> uses, ValueId replacement, bool whole);
-  NodeId insert(const Operator& op, std::span<const Term> arguments, std::span<const Term> types,
-                NodeId position, const Tags& tags);
   void set_operand(UseId use, ValueId value);
   void set_type(ValueId value, const Term& type);
   void relocate(NodeId node, NodeId position);
@@ -92,4 +93,4 @@ class Editor {
   std::vector<NodeId> suspects_;
 };
 
-}  // namespace regraft
+}  // namespace regraft::impl

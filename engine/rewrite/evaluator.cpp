@@ -6,8 +6,9 @@
 #include <utility>
 
 #include "ir/kinds.hpp"
+#include "ir/text.hpp"
 
-namespace regraft {
+namespace regraft::impl {
 namespace {
 
 /// One match may do this much work, plus so much for each node of the graph.
@@ -74,7 +75,9 @@ Term Evaluator::apply(const Code& code, Frame frame) {
     case builtin: return call_builtin(code, frame);
     case function: {
       Terms inner = operands(code.function->frame_size);
-      return evaluate(code.function->body, {inner.data(), inner.size()});
+      const Frame arguments(inner.data(), inner.size());
+      return code.function->native ? call_native(code, arguments)
+                                   : evaluate(code.function->body, arguments);
     }
     case word: {
       List parameters = evaluate_all(code, frame);
@@ -153,6 +156,19 @@ Term Evaluator::call_builtin(const Code& code, Frame frame) {
   if (const auto* items = result.get<List>()) spend(items->size(), code.where);
   if (const auto* text = result.get<std::string>()) spend(text->size(), code.where);
   return result;
+}
+
+/// Nothing tells what the host looks at, so it is taken to read every size that it is given.
+Term Evaluator::call_native(const Code& code, Frame arguments) {
+  if (std::ranges::any_of(arguments, &Term::is<Unknown>)) return Unknown();
+  const Call call(scene_, arguments);
+  for (const Term& argument : arguments) call.reads_sizes(argument);
+  try {
+    return code.function->native(call);
+  } catch (const Error& error) {
+    throw Fault(code.where, concat("'", code.where, "' failed: ",
+                                   join(error.diagnostics(), "; ", &Diagnostic::message)));
+  }
 }
 
 void Evaluator::spend(std::size_t work, Where where) {
@@ -267,4 +283,4 @@ bool Evaluator::equals(const Step& step, Frame frame) {
   return frame[step.slot] == expected;
 }
 
-}  // namespace regraft
+}  // namespace regraft::impl

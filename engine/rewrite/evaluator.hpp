@@ -10,7 +10,7 @@
 #include "rewrite/function_ref.hpp"
 #include "rewrite/program.hpp"
 
-namespace regraft {
+namespace regraft::impl {
 
 using Frame = std::span<Term>;
 
@@ -54,6 +54,7 @@ class Evaluator {
   Term collect(const Code& code, Frame frame);
   List evaluate_all(const Code& code, Frame frame);
   Term call_builtin(const Code& code, Frame frame);
+  Term call_native(const Code& code, Frame arguments);
   void spend(std::size_t work, Where where);
 
   // Each of these tries its step, and then the steps that follow it.
@@ -69,4 +70,4 @@ class Evaluator {
   std::size_t budget_ = 0;
 };
 
-}  // namespace regraft
+}  // namespace regraft::impl

@@ -6,7 +6,7 @@
 
 #include "rewrite/refusal.hpp"
 
-namespace regraft {
+namespace regraft::impl {
 
 Firing::Firing(Workspace& workspace, RefusalHandler on_refusal, Mode mode)
     : graph_(workspace.graph),
@@ -18,6 +18,7 @@ Firing::Firing(Workspace& workspace, RefusalHandler on_refusal, Mode mode)
       mode_(mode) {}
 
 bool Firing::start(const Rule& rule, NodeId node) {
+  if (poll_) poll_();
   if (rule.root_result && *rule.root_result >= graph_.result_count(node)) return false;
   if (frame_.size() < rule.frame_size) frame_.resize(rule.frame_size);
   rule_ = &rule;
@@ -225,4 +226,4 @@ NodeId Firing::position(const Action& action) {
   return action.after ? graph_.next(anchor) : anchor;
 }
 
-}  // namespace regraft
+}  // namespace regraft::impl

@@ -7,7 +7,7 @@
 #include "rewrite/editor.hpp"
 #include "rewrite/evaluator.hpp"
 
-namespace regraft {
+namespace regraft::impl {
 
 /// A rule's own `error`, or an `ensure` that does not hold.
 struct Raised : Fault {
@@ -35,6 +35,8 @@ class Firing {
   std::optional<double> key(const Rule& rule, NodeId node);
   /// What `turn()` gives from now on.
   void set_turn(double turn) { observations_.turn = turn; }
+  /// `poll` runs before each attempt, and may throw.
+  void set_poll(std::function<void()> poll) { poll_ = std::move(poll); }
   /// What the last successful attempt did.
   const Journal& journal() const { return editor_.journal(); }
   std::size_t refusals() const { return refusals_; }
@@ -61,6 +63,7 @@ class Firing {
   Editor editor_;
   Evaluator evaluator_;
   RefusalHandler on_refusal_;
+  std::function<void()> poll_;
   Mode mode_;
   std::size_t refusals_ = 0;
 
@@ -72,4 +75,4 @@ class Firing {
   Tags tags_;
 };
 
-}  // namespace regraft
+}  // namespace regraft::impl

@@ -5,7 +5,7 @@
 #include <cmath>
 #include <ranges>
 
-namespace regraft {
+namespace regraft::impl {
 namespace {
 
 /// The fields that the types of the graph's structure settle.
@@ -180,4 +180,4 @@ std::optional<std::int64_t> Forecast::resident() {
   return total.constant();
 }
 
-}  // namespace regraft
+}  // namespace regraft::impl

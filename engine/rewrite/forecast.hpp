@@ -11,7 +11,7 @@
 #include "analysis/usage.hpp"
 #include "rewrite/costing.hpp"
 
-namespace regraft {
+namespace regraft::impl {
 
 /// What one call of a graph means for the rest of its step.
 struct Footprint {
@@ -92,4 +92,4 @@ class Forecast {
   boost::unordered_flat_map<const Usage*, std::int64_t> weights_;
 };
 
-}  // namespace regraft
+}  // namespace regraft::impl

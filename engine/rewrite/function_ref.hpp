@@ -1,7 +1,7 @@
 // A reference to a callable that outlives it. Unlike std::function, it never allocates.
 #pragma once
 
-namespace regraft {
+namespace regraft::impl {
 
 template <class Result>
 class FunctionRef {
@@ -18,4 +18,4 @@ class FunctionRef {
   Result (*call_)(const void*);
 };
 
-}  // namespace regraft
+}  // namespace regraft::impl

@@ -9,7 +9,7 @@
 
 #include "ir/graph.hpp"
 
-namespace regraft {
+namespace regraft::impl {
 
 struct Journal {
   template <class Subject, class State>
@@ -52,4 +52,4 @@ struct Journal {
   }
 };
 
-}  // namespace regraft
+}  // namespace regraft::impl

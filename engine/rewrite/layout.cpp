@@ -1,6 +1,6 @@
 #include "rewrite/layout.hpp"
 
-namespace regraft {
+namespace regraft::impl {
 namespace {
 
 bool is_parameter(const Graph& graph, NodeId node) { return graph.op(node).role == Role::param; }
@@ -44,4 +44,4 @@ void Layout::publish(const Graph& layout, NodeId node) const {
     graph->set_tags(original, layout.tags(node));
 }
 
-}  // namespace regraft
+}  // namespace regraft::impl

@@ -8,7 +8,7 @@
 
 #include "ir/module.hpp"
 
-namespace regraft {
+namespace regraft::impl {
 
 class Layout {
  public:
@@ -31,4 +31,4 @@ class Layout {
   std::map<std::string, std::vector<Parameter>> by_name_;
 };
 
-}  // namespace regraft
+}  // namespace regraft::impl

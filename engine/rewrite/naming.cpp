@@ -4,7 +4,7 @@
 
 #include "ir/text.hpp"
 
-namespace regraft {
+namespace regraft::impl {
 namespace {
 
 /// The part between the dialect and the overload.
@@ -37,4 +37,4 @@ std::string_view Naming::stem(ValueId value) const {
   return made == stem_lengths_.end() ? name : name.substr(0, made->second);
 }
 
-}  // namespace regraft
+}  // namespace regraft::impl

@@ -8,7 +8,7 @@
 
 #include "ir/graph.hpp"
 
-namespace regraft {
+namespace regraft::impl {
 
 class Naming {
  public:
@@ -27,4 +27,4 @@ class Naming {
   boost::unordered_flat_map<std::string, std::size_t> repeats_;
 };
 
-}  // namespace regraft
+}  // namespace regraft::impl

@@ -8,7 +8,7 @@
 
 #include "ir/text.hpp"
 
-namespace regraft {
+namespace regraft::impl {
 namespace {
 
 /// The rules of one set that share a stage and a phase.
@@ -137,4 +137,4 @@ std::vector<Pass> order_passes(std::span<const SetPlan> sets, std::span<const Wh
   return passes;
 }
 
-}  // namespace regraft
+}  // namespace regraft::impl

@@ -9,7 +9,7 @@
 #include "rewrite/pass.hpp"
 #include "syntax/ast.hpp"
 
-namespace regraft {
+namespace regraft::impl {
 
 /// The phase of rules that name none.
 inline constexpr std::string_view kDefaultPhase = "default";
@@ -48,4 +48,4 @@ std::vector<Fault> check_relations(std::span<const Relation> relations);
 Placement check_placement(const ast::StageChange& syntax, std::span<const Where> phases);
 std::vector<Pass> order_passes(std::span<const SetPlan> sets, std::span<const Where> phases);
 
-}  // namespace regraft
+}  // namespace regraft::impl

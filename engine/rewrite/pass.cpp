@@ -9,7 +9,7 @@
 
 #include "ir/text.hpp"
 
-namespace regraft {
+namespace regraft::impl {
 namespace {
 
 /// A pass may fire this often, plus so many times for each node that the graph starts with. Far
@@ -157,4 +157,4 @@ void Pass::run(const Graph& graph, Firing& firing, const RuleFilter& disabled,
   }
 }
 
-}  // namespace regraft
+}  // namespace regraft::impl

@@ -9,7 +9,7 @@
 #include "rewrite/firing.hpp"
 #include "rewrite/rule_index.hpp"
 
-namespace regraft {
+namespace regraft::impl {
 
 using RuleFilter = std::function<bool(const Rule&)>;
 
@@ -41,4 +41,4 @@ class Pass {
   bool local_;
 };
 
-}  // namespace regraft
+}  // namespace regraft::impl

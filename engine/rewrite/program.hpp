@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <string>
 #include <vector>
@@ -12,9 +13,10 @@
 #include "rewrite/sort.hpp"
 #include "syntax/ast.hpp"
 
-namespace regraft {
+namespace regraft::impl {
 
 struct Builtin;
+class Call;
 struct Function;
 struct Step;
 using Slot = std::uint32_t;
@@ -105,6 +107,8 @@ struct Function {
   std::size_t call_depth = 1;
   /// It looks at more of the graph than its arguments' types.
   bool inspects = false;
+  /// A host's code, in the place of the body.
+  std::function<Term(const Call&)> native = {};
 };
 
 /// Expressions over an operator's arguments. In the slot after them, `strides` also has the
@@ -154,4 +158,4 @@ struct Rule {
   std::vector<Action> actions = {};
 };
 
-}  // namespace regraft
+}  // namespace regraft::impl

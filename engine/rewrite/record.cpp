@@ -2,7 +2,7 @@
 
 #include "ir/text.hpp"
 
-namespace regraft {
+namespace regraft::impl {
 
 Record make_record(const Rule& rule, Place root, const Journal& journal) {
   const Graph& graph = *root.graph;
@@ -25,4 +25,4 @@ Record make_record(const Rule& rule, Place root, const Journal& journal) {
   return record;
 }
 
-}  // namespace regraft
+}  // namespace regraft::impl

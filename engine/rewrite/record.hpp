@@ -8,7 +8,7 @@
 #include "rewrite/journal.hpp"
 #include "rewrite/program.hpp"
 
-namespace regraft {
+namespace regraft::impl {
 
 /// A node of one of a module's graphs.
 struct Place {
@@ -36,4 +36,4 @@ struct Record {
 /// The record of the firing that has just been committed.
 Record make_record(const Rule& rule, Place root, const Journal& journal);
 
-}  // namespace regraft
+}  // namespace regraft::impl

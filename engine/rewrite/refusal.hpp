@@ -5,7 +5,7 @@
 
 #include "ir/text.hpp"
 
-namespace regraft {
+namespace regraft::impl {
 
 /// Not an error: the firing is undone, and rewriting goes on. `what()` gives the reason.
 struct Refusal : std::runtime_error {
@@ -17,4 +17,4 @@ template <class... Parts>
   throw Refusal(concat(parts...));
 }
 
-}  // namespace regraft
+}  // namespace regraft::impl

@@ -8,7 +8,7 @@
 #include "ir/verifier.hpp"
 #include "rewrite/layout.hpp"
 
-namespace regraft {
+namespace regraft::impl {
 namespace {
 
 bool is_layout(const Pass& pass) { return pass.stage() == Stage::layout; }
@@ -75,6 +75,7 @@ class Rewriter {
                              if (rule.required) throw Fault(rule.where, message);
                              first_refusals_.try_emplace(&rule, message);
                            });
+      firings.back().set_poll(settings_.poll);
     }
     for (const Pass& pass : rules_.passes) {
       for (std::size_t i = 0; i < firings.size() && selected(pass); ++i) {
@@ -128,8 +129,8 @@ double find_effort(const Module& module, const RuleSet& rules, const RewriteSett
   return least_effort([&](double effort) {
     RewriteSettings quiet{settings.layout, settings.oracle, settings.conditions, settings.disabled};
     quiet.conditions.effort = effort;
-    Module copy{module.dialects, module.words, module.operators};
-    for (const Graph& graph : module.graphs) copy.graphs.emplace_back(graph);
+    quiet.poll = settings.poll;
+    Module copy = module.copy();
     try {
       Rewriter(copy, rules, quiet).run();
       return true;
@@ -171,4 +172,4 @@ Report rewrite(Module& module, const RuleSet& rules, const RewriteSettings& sett
   throw Error({.message = concat("in a size of the graph, ", error.what())});
 }
 
-}  // namespace regraft
+}  // namespace regraft::impl

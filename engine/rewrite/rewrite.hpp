@@ -11,7 +11,7 @@
 #include "rewrite/record.hpp"
 #include "rewrite/rule_set.hpp"
 
-namespace regraft {
+namespace regraft::impl {
 
 struct RewriteSettings {
   /// Parameters that the layout rules have already tagged. Without it, those rules run on the
@@ -30,6 +30,8 @@ struct RewriteSettings {
   std::function<void(const Rule&)> on_retry = {};
   /// Called before the first firing.
   std::function<void(double)> on_effort = {};
+  /// Called before each attempt at a match. It may throw, to cancel.
+  std::function<void()> poll = {};
 };
 
 struct Report {
@@ -61,4 +63,4 @@ bool applies(const Pass& pass, const Graph& graph);
 /// module partly rewritten.
 Report rewrite(Module& module, const RuleSet& rules, const RewriteSettings& settings = {});
 
-}  // namespace regraft
+}  // namespace regraft::impl

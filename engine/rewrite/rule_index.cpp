@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-namespace regraft {
+namespace regraft::impl {
 namespace {
 
 /// Past this many variants, a rule is filed under a shorter chain.
@@ -111,4 +111,4 @@ void RuleIndex::visit(const Graph& graph, NodeId node, StateId state,
   }
 }
 
-}  // namespace regraft
+}  // namespace regraft::impl

@@ -9,7 +9,7 @@
 #include "ir/graph.hpp"
 #include "rewrite/program.hpp"
 
-namespace regraft {
+namespace regraft::impl {
 
 /// A trie over chains of operators. Each rule is filed under the longest chain in its pattern, from
 /// the root down through one argument at a time, and under each variant that an alternative or a
@@ -51,4 +51,4 @@ class RuleIndex {
   std::size_t depth_ = 0;
 };
 
-}  // namespace regraft
+}  // namespace regraft::impl

@@ -12,7 +12,7 @@
 #include "rewrite/shadowing.hpp"
 #include "syntax/tokens.hpp"
 
-namespace regraft {
+namespace regraft::impl {
 namespace {
 
 namespace fs = std::filesystem;
@@ -57,7 +57,9 @@ class Loader {
   explicit Loader(const LoadRequest& request) : request_(request) {}
 
   std::shared_ptr<const RuleSet> load() && {
-    load_standard_dialects();
+    if (request_.standard_dialects) load_standard_dialects();
+    for (const auto& [name, function] : request_.natives)
+      natives_.functions[name] = &result_->functions.emplace_back(function);
     std::vector<SetPlan> plans;
     std::set<const Unit*> given;
     for (const std::string& set : request_.sets) {
@@ -103,7 +105,7 @@ class Loader {
   }
 
   fs::path find_set(const std::string& set, Where where = {}) const {
-    if (is_path(set)) return set;
+    if (is_path(set) || request_.texts.contains(set)) return set;
     fs::path path = request_.standard_folder / (set + ".rules");
     if (std::error_code missing; fs::exists(path, missing)) return path;
     std::vector<std::string> names;
@@ -127,7 +129,8 @@ class Loader {
     if (const auto loaded = units_.find(key); loaded != units_.end()) return loaded->second;
     if (open_.size() >= kDeepestUse)
       fail({from, concat("'use' nests more than ", kDeepestUse, " deep")});
-    if (std::error_code missing; !from.empty() && !fs::is_regular_file(path, missing)) {
+    const std::string* given = given_text(path);
+    if (std::error_code missing; !given && !from.empty() && !fs::is_regular_file(path, missing)) {
       fail({from, concat("there is no file ", path.string())});
     }
 
@@ -138,13 +141,14 @@ class Loader {
 
     open_.push_back(key);
     relations_.push_back({"provides", {}, path.stem()});
-    Unit unit{
-        .standard = loading_dialects_ || key.parent_path() == identity(request_.standard_folder),
-        .own = {},
-        .exports = {},
-        .scope = prelude_,
-        .plan = {.name = path.stem()}};
-    const Where text = result_->sources.read(path);
+    Unit unit{.standard = loading_dialects_ ||
+                          (!given && key.parent_path() == identity(request_.standard_folder)),
+              .own = {},
+              .exports = {},
+              .scope = prelude_,
+              .plan = {.name = path.stem()}};
+    if (!unit.standard) unit.scope.import(natives_);
+    const Where text = given ? result_->sources.add(path, *given) : result_->sources.read(path);
     ast::File file = parse(text, path.extension() == ".ops");
     if (file.empty()) warn({text.substr(0, 0), "this file holds no rule and no declaration"});
     std::map<const ast::Use*, const Unit*> used;
@@ -158,6 +162,13 @@ class Loader {
     add_rules(file, used, unit);
     open_.pop_back();
     return units_.emplace(key, std::move(unit)).first->second;
+  }
+
+  const std::string* given_text(const fs::path& path) const {
+    for (const auto& [name, text] : request_.texts) {
+      if (fs::path(name).lexically_normal() == path.lexically_normal()) return &text;
+    }
+    return nullptr;
   }
 
   ast::File parse(Where text, bool dialect) const try {
@@ -355,7 +366,7 @@ class Loader {
   std::map<fs::path, Unit> units_;
   std::vector<fs::path> open_;
   bool loading_dialects_ = false;
-  Scope prelude_;
+  Scope prelude_, natives_;
   std::vector<Where> phases_;
   std::vector<Relation> relations_;
   std::set<const char*> warned_;
@@ -380,4 +391,4 @@ std::shared_ptr<const RuleSet> load_rules(const LoadRequest& request) {
   return Loader(request).load();
 }
 
-}  // namespace regraft
+}  // namespace regraft::impl

@@ -14,10 +14,10 @@
 #include "rewrite/program.hpp"
 #include "syntax/source.hpp"
 
-namespace regraft {
+namespace regraft::impl {
 
 struct LoadRequest {
-  /// Holds the standard sets, and under dialects/ the dialects that are always loaded.
+  /// Holds the standard sets, and under dialects/ the standard dialects.
   std::filesystem::path standard_folder;
   /// Names of standard sets, or paths.
   std::vector<std::string> sets = {};
@@ -25,6 +25,11 @@ struct LoadRequest {
   /// Asked about an operator that a rule names and no file declares. Gives the text of its
   /// declaration, or nothing.
   std::function<std::string(std::string_view)> declare_operator = {};
+  /// Files that are not on disk, by the names that `sets` and `use` know them by.
+  std::map<std::string, std::string> texts = {};
+  /// Functions of the host's, which every file of the host's sees.
+  std::map<std::string, Function> natives = {};
+  bool standard_dialects = true;
 };
 
 /// A bare name is a standard set, and anything else a path.
@@ -54,4 +59,4 @@ std::vector<const Rule*> find_rules(const RuleSet& rules, Where name);
 /// Throws an `Error` with all the mistakes that it finds.
 std::shared_ptr<const RuleSet> load_rules(const LoadRequest& request);
 
-}  // namespace regraft
+}  // namespace regraft::impl

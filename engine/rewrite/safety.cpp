@@ -8,7 +8,7 @@
 #include "ir/verifier.hpp"
 #include "rewrite/refusal.hpp"
 
-namespace regraft {
+namespace regraft::impl {
 namespace {
 
 bool is_gradient(const Graph& graph, UseId use) {
@@ -395,4 +395,4 @@ void Safety::check_retyped_uses() const {
   }
 }
 
-}  // namespace regraft
+}  // namespace regraft::impl

@@ -9,7 +9,7 @@
 #include "rewrite/journal.hpp"
 #include "rewrite/workspace.hpp"
 
-namespace regraft {
+namespace regraft::impl {
 
 class Safety {
  public:
@@ -63,4 +63,4 @@ class Safety {
   const Observations& observations_;
 };
 
-}  // namespace regraft
+}  // namespace regraft::impl

@@ -9,7 +9,7 @@
 #include "ir/dialects.hpp"
 #include "rewrite/program.hpp"
 
-namespace regraft {
+namespace regraft::impl {
 
 struct NamedPattern;
 
@@ -51,4 +51,4 @@ struct Environment {
   bool& asks_effort;
 };
 
-}  // namespace regraft
+}  // namespace regraft::impl

@@ -4,7 +4,7 @@
 
 #include "ir/text.hpp"
 
-namespace regraft {
+namespace regraft::impl {
 namespace {
 
 /// Tries to imply each step of a general rule from the steps of a specific one.
@@ -82,4 +82,4 @@ std::vector<Fault> find_hidden_rules(std::span<const Rule* const> rules) {
   return warnings;
 }
 
-}  // namespace regraft
+}  // namespace regraft::impl

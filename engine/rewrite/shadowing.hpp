@@ -6,9 +6,9 @@
 
 #include "rewrite/program.hpp"
 
-namespace regraft {
+namespace regraft::impl {
 
 /// A warning for each rule whose every match is also a match of an earlier one without conditions.
 std::vector<Fault> find_hidden_rules(std::span<const Rule* const> rules);
 
-}  // namespace regraft
+}  // namespace regraft::impl

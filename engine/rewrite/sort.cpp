@@ -6,7 +6,7 @@
 
 #include "ir/text.hpp"
 
-namespace regraft {
+namespace regraft::impl {
 
 using namespace sort;
 
@@ -41,4 +41,4 @@ std::string describe(Sort possibilities) {
   return join(names, " or ");
 }
 
-}  // namespace regraft
+}  // namespace regraft::impl

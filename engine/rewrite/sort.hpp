@@ -6,7 +6,7 @@
 
 #include "ir/operator.hpp"
 
-namespace regraft {
+namespace regraft::impl {
 
 /// A set of possibilities. An expression is ill typed only if it has none in common with its place.
 using Sort = std::uint8_t;
@@ -29,4 +29,4 @@ Sort sort_of(const Kind& kind);
 /// As in "a number or a list".
 std::string describe(Sort possibilities);
 
-}  // namespace regraft
+}  // namespace regraft::impl

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <bit>
 
-namespace regraft {
+namespace regraft::impl {
 
 bool TypedCalls::select(const Operator& op, std::span<const Term> arguments) {
   call_.assign(1, op.id);
@@ -35,4 +35,4 @@ void TypedCalls::remember(NodeId node) {
   for (const ValueId result : graph_.results(node)) types.push_back(graph_.type(result));
 }
 
-}  // namespace regraft
+}  // namespace regraft::impl

@@ -9,7 +9,7 @@
 
 #include "ir/graph.hpp"
 
-namespace regraft {
+namespace regraft::impl {
 
 class TypedCalls {
  public:
@@ -33,4 +33,4 @@ class TypedCalls {
   boost::unordered_flat_map<std::vector<std::int64_t>, List> types_;
 };
 
-}  // namespace regraft
+}  // namespace regraft::impl

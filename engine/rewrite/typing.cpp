@@ -7,7 +7,7 @@
 #include "analysis/shapes.hpp"
 #include "rewrite/refusal.hpp"
 
-namespace regraft {
+namespace regraft::impl {
 namespace {
 
 List as_list(const Term& types) { return types.is<List>() ? types.as<List>() : List{types}; }
@@ -219,4 +219,4 @@ std::optional<Term> Typing::settled_strides(ValueId value) const {
   return found == inferred_.end() ? std::nullopt : std::optional(found->second);
 }
 
-}  // namespace regraft
+}  // namespace regraft::impl

@@ -10,7 +10,7 @@
 
 #include "rewrite/evaluator.hpp"
 
-namespace regraft {
+namespace regraft::impl {
 
 /// A host's way to find the result types of a call. It gives nothing for an operator that it does
 /// not know, and throws a `Refusal` for arguments that the operator rejects.
@@ -62,4 +62,4 @@ class Typing {
   boost::unordered_flat_map<ValueId, Term> inferred_;
 };
 
-}  // namespace regraft
+}  // namespace regraft::impl

@@ -4,7 +4,7 @@
 #include <set>
 #include <string>
 
-namespace regraft {
+namespace regraft::impl {
 namespace {
 
 std::set<std::string> nested_graphs(const Module& module) {
@@ -37,4 +37,4 @@ Workspace& Workspaces::of(const Graph& graph) {
                             [](const Workspace& workspace) { return &workspace.graph; });
 }
 
-}  // namespace regraft
+}  // namespace regraft::impl

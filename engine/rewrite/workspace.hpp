@@ -10,7 +10,7 @@
 #include "rewrite/forecast.hpp"
 #include "rewrite/typing.hpp"
 
-namespace regraft {
+namespace regraft::impl {
 
 struct Workspace {
   Workspace(Graph& edited, const Module& file, const Formulas& formulas, const TypeOracle& oracle,
@@ -55,4 +55,4 @@ struct Workspaces {
   std::deque<Workspace> all;
 };
 
-}  // namespace regraft
+}  // namespace regraft::impl

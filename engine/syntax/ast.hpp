@@ -10,7 +10,7 @@
 #include "ir/term.hpp"
 #include "syntax/declaration.hpp"
 
-namespace regraft::ast {
+namespace regraft::impl::ast {
 
 /// An expression or a pattern. They share one syntax, and the checker tells them apart.
 struct Expr {
@@ -170,4 +170,4 @@ using File = std::vector<Statement>;
 File parse_rules(Where text, std::vector<const char*>* starts = nullptr);
 File parse_dialect(Where text);
 
-}  // namespace regraft::ast
+}  // namespace regraft::impl::ast

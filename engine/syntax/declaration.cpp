@@ -6,7 +6,7 @@
 #include "ir/kinds.hpp"
 #include "ir/text.hpp"
 
-namespace regraft {
+namespace regraft::impl {
 namespace {
 
 constexpr std::size_t kMostParameters = 1000;
@@ -106,4 +106,4 @@ Fault unknown_operator(const Dialects& dialects, Where name) {
   return {name, concat("unknown operator '", name, "'"), hint};
 }
 
-}  // namespace regraft
+}  // namespace regraft::impl

@@ -6,7 +6,7 @@
 #include "ir/dialects.hpp"
 #include "syntax/diagnostic.hpp"
 
-namespace regraft {
+namespace regraft::impl {
 
 struct OperatorSyntax {
   Where where;
@@ -32,4 +32,4 @@ void check_traits(const Operator& op, Where where);
 
 Fault unknown_operator(const Dialects& dialects, Where name);
 
-}  // namespace regraft
+}  // namespace regraft::impl

@@ -10,7 +10,7 @@
 #include "syntax/declaration.hpp"
 #include "syntax/term_grammar.hpp"
 
-namespace regraft::grammar {
+namespace regraft::impl::grammar {
 
 inline constexpr x3::rule<struct KindRule, Kind> kind{"kind"};
 inline constexpr x3::rule<struct ParameterRule, Parameter> parameter{"parameter"};
@@ -112,4 +112,4 @@ inline const auto word_declarations_def =
 BOOST_SPIRIT_DEFINE(kind, parameter, traits, signature, type_declaration, literal_declarations,
                     word_declarations)
 
-}  // namespace regraft::grammar
+}  // namespace regraft::impl::grammar

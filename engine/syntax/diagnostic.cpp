@@ -9,6 +9,8 @@
 namespace regraft {
 namespace {
 
+using impl::concat;
+
 constexpr std::size_t kContext = 100;  // characters shown on each side of the caret
 
 /// The line and a caret under it. A long line is cut to the part around the caret.
@@ -48,6 +50,7 @@ std::string render(const Diagnostic& diagnostic) {
 }
 
 Error::Error(std::vector<Diagnostic> diagnostics)
-    : std::runtime_error(join(diagnostics, "\n", render)), diagnostics_(std::move(diagnostics)) {}
+    : std::runtime_error(impl::join(diagnostics, "\n", render)),
+      diagnostics_(std::move(diagnostics)) {}
 
 }  // namespace regraft

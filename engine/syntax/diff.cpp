@@ -10,7 +10,7 @@
 
 #include "ir/text.hpp"
 
-namespace regraft {
+namespace regraft::impl {
 namespace {
 
 using Lines = std::span<const std::string_view>;
@@ -126,4 +126,4 @@ std::string unified_diff(std::string_view before, std::string_view after,
   return out;
 }
 
-}  // namespace regraft
+}  // namespace regraft::impl

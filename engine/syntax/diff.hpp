@@ -7,7 +7,7 @@
 #include <string_view>
 #include <vector>
 
-namespace regraft {
+namespace regraft::impl {
 
 /// A line number in each of two texts.
 struct LinePair {
@@ -22,4 +22,4 @@ std::vector<LinePair> common_lines(std::span<const std::string_view> before,
 std::string unified_diff(std::string_view before, std::string_view after,
                          std::string_view before_name, std::string_view after_name);
 
-}  // namespace regraft
+}  // namespace regraft::impl

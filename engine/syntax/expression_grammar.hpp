@@ -11,7 +11,7 @@
 #include "syntax/ast.hpp"
 #include "syntax/term_grammar.hpp"
 
-namespace regraft::grammar {
+namespace regraft::impl::grammar {
 
 using ast::Expr;
 using Form = Expr::Form;
@@ -181,4 +181,4 @@ BOOST_SPIRIT_DEFINE(expression, disjunction, conjunction, negation, comparison, 
                     alternatives, signed_operand, operand, primary, brackets, element,
                     call_argument)
 
-}  // namespace regraft::grammar
+}  // namespace regraft::impl::grammar

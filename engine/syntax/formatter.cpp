@@ -11,7 +11,7 @@
 #include "syntax/ast.hpp"
 #include "syntax/lexer.hpp"
 
-namespace regraft {
+namespace regraft::impl {
 namespace {
 
 using Class = Lexeme::Class;
@@ -175,4 +175,4 @@ std::string format_rules(Where text) {
   return formatted;
 }
 
-}  // namespace regraft
+}  // namespace regraft::impl

@@ -5,10 +5,10 @@
 
 #include "syntax/diagnostic.hpp"
 
-namespace regraft {
+namespace regraft::impl {
 
 /// Changes only white space. Line breaks within a statement are the author's, and stay. Throws a
 /// `Fault` for a syntax error.
 std::string format_rules(Where text);
 
-}  // namespace regraft
+}  // namespace regraft::impl

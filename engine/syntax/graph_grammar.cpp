@@ -12,7 +12,7 @@
 #include "syntax/declaration_grammar.hpp"
 #include "syntax/graph_lines.hpp"
 
-namespace regraft {
+namespace regraft::impl {
 namespace grammar {
 namespace {
 
@@ -103,4 +103,18 @@ Term parse_type(Where text) {
   return grammar::parse_all(state, grammar::type, "a type");
 }
 
-}  // namespace regraft
+Term parse_term(Where text) {
+  grammar::State state{text};
+  return grammar::parse_all(state, grammar::term, "a literal or a type");
+}
+
+bool is_name(std::string_view text) {
+  return grammar::x3::parse(text.begin(), text.end(), grammar::identifier >> grammar::x3::eoi);
+}
+
+bool is_value_name(std::string_view text) {
+  using namespace grammar;
+  return x3::parse(text.begin(), text.end(), +(word_byte | '.') >> x3::eoi);
+}
+
+}  // namespace regraft::impl

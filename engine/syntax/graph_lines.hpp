@@ -9,7 +9,7 @@
 #include "ir/operator.hpp"
 #include "syntax/declaration.hpp"
 
-namespace regraft {
+namespace regraft::impl {
 
 /// An argument, a type or a tag.
 struct Item {
@@ -45,5 +45,11 @@ using BodyLine = std::variant<std::monostate, NodeLine, ClosingLine>;
 OuterLine parse_outer_line(Where line);
 BodyLine parse_body_line(Where line, std::function<ValueId(Where)> resolve);
 Term parse_type(Where text);
+/// A term that holds no value.
+Term parse_term(Where text);
 
-}  // namespace regraft
+/// Whether a file can spell this as the name of a graph or a tag, or as that of a value.
+bool is_name(std::string_view text);
+bool is_value_name(std::string_view text);
+
+}  // namespace regraft::impl

@@ -7,7 +7,7 @@
 #include "ir/text.hpp"
 #include "syntax/graph_reader.hpp"
 
-namespace regraft {
+namespace regraft::impl {
 namespace {
 
 constexpr std::size_t kLongLine = 160;  // bytes
@@ -168,4 +168,4 @@ std::string print(const Tags& tags) {
   return out;
 }
 
-}  // namespace regraft
+}  // namespace regraft::impl

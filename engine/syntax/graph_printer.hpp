@@ -5,7 +5,7 @@
 
 #include "ir/module.hpp"
 
-namespace regraft {
+namespace regraft::impl {
 
 /// The text stands alone: it declares all that it uses beyond the standard dialects.
 std::string print(const Module& module);
@@ -16,4 +16,4 @@ std::string print(const Graph& graph, NodeId node);
 /// The tags as they end a node's line, with the space before them.
 std::string print(const Tags& tags);
 
-}  // namespace regraft
+}  // namespace regraft::impl

@@ -7,7 +7,7 @@
 #include "ir/verifier.hpp"
 #include "syntax/graph_lines.hpp"
 
-namespace regraft {
+namespace regraft::impl {
 namespace {
 
 constexpr std::size_t kShortLine = 24;  // bytes
@@ -235,4 +235,4 @@ std::string find_declaration(const Sources& sources, std::string_view text,
   throw Error(sources.diagnose(fault));
 }
 
-}  // namespace regraft
+}  // namespace regraft::impl

@@ -8,7 +8,7 @@
 #include "ir/module.hpp"
 #include "syntax/source.hpp"
 
-namespace regraft {
+namespace regraft::impl {
 
 /// The version of the format that is written, and the only one that is read.
 inline constexpr std::string_view kGraphFormat = "1";
@@ -21,4 +21,4 @@ Module read_module(const Sources& sources, std::string_view text,
 /// nothing if it does not. Throws an `Error`.
 std::string find_declaration(const Sources& sources, std::string_view text, std::string_view op);
 
-}  // namespace regraft
+}  // namespace regraft::impl

@@ -2,7 +2,7 @@
 
 #include "syntax/lexical_grammar.hpp"
 
-namespace regraft {
+namespace regraft::impl {
 
 std::vector<Lexeme> lex(Where text) {
   using namespace grammar;
@@ -33,4 +33,4 @@ std::vector<Lexeme> lex(Where text) {
   return all;
 }
 
-}  // namespace regraft
+}  // namespace regraft::impl

@@ -6,7 +6,7 @@
 
 #include "syntax/diagnostic.hpp"
 
-namespace regraft {
+namespace regraft::impl {
 
 struct Lexeme {
   /// A word is a name or a keyword that is not reserved. An atom is any other operand.
@@ -18,4 +18,4 @@ struct Lexeme {
 /// The text must have been parsed without a fault.
 std::vector<Lexeme> lex(Where text);
 
-}  // namespace regraft
+}  // namespace regraft::impl

@@ -15,7 +15,7 @@
 #include "syntax/diagnostic.hpp"
 #include "syntax/tokens.hpp"
 
-namespace regraft::grammar {
+namespace regraft::impl::grammar {
 
 namespace x3 = boost::spirit::x3;
 
@@ -195,4 +195,4 @@ Rule::attribute_type parse_all(State& state, const Rule& rule, std::string_view 
   return result;
 }
 
-}  // namespace regraft::grammar
+}  // namespace regraft::impl::grammar

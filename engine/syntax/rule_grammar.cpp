@@ -3,7 +3,7 @@
 #include "syntax/declaration_grammar.hpp"
 #include "syntax/expression_grammar.hpp"
 
-namespace regraft {
+namespace regraft::impl {
 namespace grammar {
 namespace {
 
@@ -180,4 +180,4 @@ ast::File ast::parse_dialect(Where text) {
   return grammar::parse_all(state, grammar::dialect_file, "declarations");
 }
 
-}  // namespace regraft
+}  // namespace regraft::impl

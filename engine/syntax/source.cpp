@@ -12,7 +12,7 @@
 
 #include "ir/text.hpp"
 
-namespace regraft {
+namespace regraft::impl {
 namespace {
 
 namespace utf = boost::locale::utf;
@@ -37,13 +37,6 @@ std::string from_utf16(std::string_view bytes, bool big_endian) {
     utf::utf_traits<char>::encode(invalid(point) ? kReplacement : point, std::back_inserter(text));
   }
   return text;
-}
-
-bool is_utf8(std::string_view bytes) {
-  for (const auto* byte = bytes.begin(); byte != bytes.end();) {
-    if (invalid(utf::utf_traits<char>::decode(byte, bytes.end()))) return false;
-  }
-  return true;
 }
 
 std::string to_utf8(std::string bytes) {
@@ -76,6 +69,13 @@ Error unreadable(std::string name, std::string_view cause) {
 }
 
 }  // namespace
+
+bool is_utf8(std::string_view bytes) {
+  for (const auto* byte = bytes.begin(); byte != bytes.end();) {
+    if (invalid(utf::utf_traits<char>::decode(byte, bytes.end()))) return false;
+  }
+  return true;
+}
 
 std::string_view Sources::add(std::string name, std::string bytes, std::size_t first_line) {
   std::string text = to_utf8(std::move(bytes));
@@ -146,4 +146,4 @@ const Sources::File* Sources::file_of(Where where) const {
   return file == files_.end() ? nullptr : &*file;
 }
 
-}  // namespace regraft
+}  // namespace regraft::impl

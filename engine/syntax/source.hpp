@@ -9,7 +9,9 @@
 
 #include "syntax/diagnostic.hpp"
 
-namespace regraft {
+namespace regraft::impl {
+
+bool is_utf8(std::string_view bytes);
 
 class Sources {
  public:
@@ -39,4 +41,4 @@ class Sources {
   std::deque<File> files_;
 };
 
-}  // namespace regraft
+}  // namespace regraft::impl

@@ -9,7 +9,7 @@
 #include "ir/text.hpp"
 #include "syntax/lexical_grammar.hpp"
 
-namespace regraft::grammar {
+namespace regraft::impl::grammar {
 
 inline constexpr x3::rule<struct SizeRule, Term> size{"size"};
 inline constexpr x3::rule<struct SizeProductRule, Term> size_product{"size_product"};
@@ -113,4 +113,4 @@ inline const auto term_def =
 BOOST_SPIRIT_DEFINE(size, size_product, size_factor, size_call, sizes, word, tensor_type, type,
                     literal, term_list, term)
 
-}  // namespace regraft::grammar
+}  // namespace regraft::impl::grammar

@@ -8,7 +8,7 @@
 
 #include "ir/text.hpp"
 
-namespace regraft {
+namespace regraft::impl {
 namespace {
 
 struct Unit {
@@ -118,4 +118,4 @@ Fault too_deep(Where where) {
   return {where, concat("this is nested more than ", kDeepestNesting, " deep")};
 }
 
-}  // namespace regraft
+}  // namespace regraft::impl

@@ -7,7 +7,7 @@
 #include "ir/term.hpp"
 #include "syntax/diagnostic.hpp"
 
-namespace regraft {
+namespace regraft::impl {
 
 /// How deep lists, types, patterns and expressions may nest.
 inline constexpr int kDeepestNesting = 200;
@@ -23,4 +23,4 @@ Fault expected(std::string_view what, Where text, const char* position);
 
 Fault too_deep(Where where);
 
-}  // namespace regraft
+}  // namespace regraft::impl

@@ -6,7 +6,7 @@
 #include "rewrite/rule_set.hpp"
 #include "syntax/graph_reader.hpp"
 
-namespace regraft {
+namespace regraft::impl {
 namespace {
 
 namespace fs = std::filesystem;
@@ -86,4 +86,4 @@ std::map<fs::path, std::string> CaseFile::updates() {
   return files;
 }
 
-}  // namespace regraft
+}  // namespace regraft::impl

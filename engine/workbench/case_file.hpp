@@ -9,7 +9,7 @@
 #include "syntax/source.hpp"
 #include "workbench/cases.hpp"
 
-namespace regraft {
+namespace regraft::impl {
 
 class CaseFile {
  public:
@@ -41,4 +41,4 @@ class CaseFile {
   std::map<const Case*, std::string> expectations_;
 };
 
-}  // namespace regraft
+}  // namespace regraft::impl

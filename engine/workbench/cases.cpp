@@ -7,7 +7,7 @@
 #include "ir/text.hpp"
 #include "syntax/graph_reader.hpp"
 
-namespace regraft {
+namespace regraft::impl {
 namespace {
 
 constexpr std::array<std::string_view, 5> kSectionNames{"", "input", "expected", "unchanged",
@@ -158,4 +158,4 @@ class Reader {
 
 std::vector<Case> read_cases(Where text) { return Reader().read(text); }
 
-}  // namespace regraft
+}  // namespace regraft::impl

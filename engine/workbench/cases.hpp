@@ -8,7 +8,7 @@
 
 #include "syntax/diagnostic.hpp"
 
-namespace regraft {
+namespace regraft::impl {
 
 /// What follows a `---` line. Everything points into the file's text.
 struct Section {
@@ -35,4 +35,4 @@ struct Case {
 /// Throws a `Fault`.
 std::vector<Case> read_cases(Where text);
 
-}  // namespace regraft
+}  // namespace regraft::impl

@@ -9,7 +9,7 @@
 #include "ir/text.hpp"
 #include "syntax/graph_printer.hpp"
 
-namespace regraft {
+namespace regraft::impl {
 namespace {
 
 constexpr std::size_t kLongestLabel = 120;  // bytes
@@ -78,4 +78,4 @@ std::string to_dot(const Module& module, const History& history) {
   return std::move(out).str();
 }
 
-}  // namespace regraft
+}  // namespace regraft::impl

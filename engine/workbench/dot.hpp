@@ -6,9 +6,9 @@
 #include "ir/module.hpp"
 #include "workbench/history.hpp"
 
-namespace regraft {
+namespace regraft::impl {
 
 /// One digraph for each graph, with a box for each module and a colour for each rule.
 std::string to_dot(const Module& module, const History& history);
 
-}  // namespace regraft
+}  // namespace regraft::impl

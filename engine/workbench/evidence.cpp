@@ -6,7 +6,7 @@
 
 #include "ir/text.hpp"
 
-namespace regraft {
+namespace regraft::impl {
 namespace {
 
 constexpr std::size_t kMostLines = 16;
@@ -113,4 +113,4 @@ std::string shown(const Graph& graph, const Term& term) {
                 items->size() > kMostItems ? concat(", … ", items->size(), " in all]") : "]");
 }
 
-}  // namespace regraft
+}  // namespace regraft::impl

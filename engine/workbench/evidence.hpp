@@ -6,7 +6,7 @@
 
 #include "rewrite/evaluator.hpp"
 
-namespace regraft {
+namespace regraft::impl {
 
 /// The first operand of a chain of `and` that does not hold, or else the condition itself.
 const Code& culprit(const Code& condition, Evaluator& evaluator, Frame frame);
@@ -18,4 +18,4 @@ std::vector<std::string> evidence(const Code& code, const Graph& graph, Evaluato
 /// A term as a reader of the graph would know it. A long one is cut short.
 std::string shown(const Graph& graph, const Term& term);
 
-}  // namespace regraft
+}  // namespace regraft::impl

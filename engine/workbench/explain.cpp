@@ -12,7 +12,7 @@
 #include "workbench/history.hpp"
 #include "workbench/probe.hpp"
 
-namespace regraft {
+namespace regraft::impl {
 namespace {
 
 constexpr std::size_t kMostShown = 5;
@@ -324,4 +324,4 @@ std::string explain(Module& module, const RuleSet& rules, const Question& questi
   throw Error(rules.sources.diagnose(fault));
 }
 
-}  // namespace regraft
+}  // namespace regraft::impl

@@ -5,7 +5,7 @@
 
 #include "rewrite/rewrite.hpp"
 
-namespace regraft {
+namespace regraft::impl {
 
 struct Question {
   /// Either may be empty. The value's name has no `%`.
@@ -16,4 +16,4 @@ struct Question {
 std::string explain(Module& module, const RuleSet& rules, const Question& question,
                     RewriteSettings settings = {});
 
-}  // namespace regraft
+}  // namespace regraft::impl

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <array>
 
-namespace regraft {
+namespace regraft::impl {
 
 void History::add(const Record& record) {
   for (const auto& [edit, place] : record.changes) {
@@ -54,4 +54,4 @@ std::string tag_text(Place place, std::string_view name) {
   return value.is<std::string>() ? value.as<std::string>() : "";
 }
 
-}  // namespace regraft
+}  // namespace regraft::impl

@@ -8,7 +8,7 @@
 
 #include "rewrite/record.hpp"
 
-namespace regraft {
+namespace regraft::impl {
 
 class History {
  public:
@@ -46,4 +46,4 @@ std::string_view to_string(Record::Edit edit);
 /// The text of a node's tag, such as `source` or `module`, or nothing.
 std::string tag_text(Place place, std::string_view name);
 
-}  // namespace regraft
+}  // namespace regraft::impl

@@ -5,7 +5,7 @@
 #include "ir/text.hpp"
 #include "syntax/source.hpp"
 
-namespace regraft {
+namespace regraft::impl {
 namespace {
 
 /// XML can hold neither control characters nor bytes that are not UTF-8, which a file's name may
@@ -48,4 +48,4 @@ std::string junit_xml(std::span<const TestFile> files) {
   return out + "</testsuites>\n";
 }
 
-}  // namespace regraft
+}  // namespace regraft::impl

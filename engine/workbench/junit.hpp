@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-namespace regraft {
+namespace regraft::impl {
 
 struct TestResult {
   std::string name;
@@ -21,4 +21,4 @@ struct TestFile {
 
 std::string junit_xml(std::span<const TestFile> files);
 
-}  // namespace regraft
+}  // namespace regraft::impl

@@ -10,7 +10,7 @@
 #include "workbench/history.hpp"
 #include "workbench/plan_formats.hpp"
 
-namespace regraft {
+namespace regraft::impl {
 namespace {
 
 using Json = nlohmann::json;
@@ -161,4 +161,4 @@ std::string rewrite_to_page(Module& module, const RuleSet& rules, std::string_vi
                 "</script>\n<script>\n", kScript, kChartScript, "</script>\n");
 }
 
-}  // namespace regraft
+}  // namespace regraft::impl

@@ -6,10 +6,10 @@
 
 #include "rewrite/rewrite.hpp"
 
-namespace regraft {
+namespace regraft::impl {
 
 /// Rewrites the module, and gives the page. Throws an `Error`.
 std::string rewrite_to_page(Module& module, const RuleSet& rules, std::string_view title,
                             RewriteSettings settings = {});
 
-}  // namespace regraft
+}  // namespace regraft::impl

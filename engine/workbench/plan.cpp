@@ -6,7 +6,7 @@
 #include "ir/text.hpp"
 #include "syntax/graph_printer.hpp"
 
-namespace regraft {
+namespace regraft::impl {
 namespace {
 
 class Simulation {
@@ -103,4 +103,4 @@ Plan make_plan(Module& module, const RuleSet& rules, const Conditions& condition
   throw Error({.message = concat("in a size of the graph, ", error.what())});
 }
 
-}  // namespace regraft
+}  // namespace regraft::impl

@@ -11,7 +11,7 @@
 #include "rewrite/record.hpp"
 #include "rewrite/rule_set.hpp"
 
-namespace regraft {
+namespace regraft::impl {
 
 struct Interval {
   double start = 0, seconds = 0;
@@ -42,4 +42,4 @@ struct Plan {
 /// Throws an `Error` if a size is not known.
 Plan make_plan(Module& module, const RuleSet& rules, const Conditions& conditions);
 
-}  // namespace regraft
+}  // namespace regraft::impl

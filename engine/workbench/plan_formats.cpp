@@ -8,7 +8,7 @@
 #include "ir/text.hpp"
 #include "syntax/graph_printer.hpp"
 
-namespace regraft {
+namespace regraft::impl {
 namespace {
 
 using Json = nlohmann::ordered_json;
@@ -115,4 +115,4 @@ std::string to_trace(const Plan& plan) {
   return dumped({{"displayTimeUnit", "ms"}, {"traceEvents", std::move(events)}}, -1);
 }
 
-}  // namespace regraft
+}  // namespace regraft::impl

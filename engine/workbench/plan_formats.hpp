@@ -5,11 +5,11 @@
 
 #include "workbench/plan.hpp"
 
-namespace regraft {
+namespace regraft::impl {
 
 std::string to_table(const Plan& plan);
 std::string to_json(const Plan& plan);
 /// In the JSON trace format that Perfetto opens.
 std::string to_trace(const Plan& plan);
 
-}  // namespace regraft
+}  // namespace regraft::impl

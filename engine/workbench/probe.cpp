@@ -6,7 +6,7 @@
 #include "ir/text.hpp"
 #include "workbench/evidence.hpp"
 
-namespace regraft {
+namespace regraft::impl {
 
 Probe::Probe(const Rule& rule, Workspace& workspace)
     : rule_(rule),
@@ -150,4 +150,4 @@ std::string Probe::subject(Slot slot) const {
   return concat("argument '", parameter->name, "' of ", describe(graph_, node), " is ", content);
 }
 
-}  // namespace regraft
+}  // namespace regraft::impl

@@ -9,7 +9,7 @@
 
 #include "rewrite/firing.hpp"
 
-namespace regraft {
+namespace regraft::impl {
 
 /// What stopped a rule at one node.
 struct Miss {
@@ -61,4 +61,4 @@ class Probe {
   bool matched_ = false;
 };
 
-}  // namespace regraft
+}  // namespace regraft::impl

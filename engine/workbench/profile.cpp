@@ -5,7 +5,7 @@
 
 #include "ir/text.hpp"
 
-namespace regraft {
+namespace regraft::impl {
 namespace {
 
 using Json = nlohmann::json;
@@ -82,4 +82,4 @@ Profile read_profile(const Sources& sources, Where text) try {
   throw Error(sources.diagnose(fault));
 }
 
-}  // namespace regraft
+}  // namespace regraft::impl

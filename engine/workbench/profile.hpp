@@ -4,9 +4,9 @@
 #include "rewrite/conditions.hpp"
 #include "syntax/source.hpp"
 
-namespace regraft {
+namespace regraft::impl {
 
 /// `text` is one of the sources. Throws an `Error` that names its file.
 Profile read_profile(const Sources& sources, Where text);
 
-}  // namespace regraft
+}  // namespace regraft::impl

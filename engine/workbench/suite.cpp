@@ -8,7 +8,7 @@
 #include "syntax/graph_printer.hpp"
 #include "syntax/graph_reader.hpp"
 
-namespace regraft {
+namespace regraft::impl {
 
 struct Suite::Outcome {
   /// Null if they did not load.
@@ -170,4 +170,4 @@ std::map<std::string, Suite::Gaps> Suite::gaps() const {
   return all;
 }
 
-}  // namespace regraft
+}  // namespace regraft::impl

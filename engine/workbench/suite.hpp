@@ -12,7 +12,7 @@
 #include "rewrite/rule_set.hpp"
 #include "workbench/case_file.hpp"
 
-namespace regraft {
+namespace regraft::impl {
 
 struct Verdict {
   /// Rendered, and empty if the case passed.
@@ -58,4 +58,4 @@ class Suite {
   std::set<std::string> warnings_;
 };
 
-}  // namespace regraft
+}  // namespace regraft::impl

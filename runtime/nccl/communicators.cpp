@@ -6,7 +6,7 @@
 
 #include "ir/text.hpp"
 
-namespace regraft::runtime {
+namespace regraft::impl::runtime {
 namespace {
 
 constexpr std::chrono::milliseconds kWatchPeriod{20};
@@ -112,4 +112,4 @@ void Communicators::watch(const std::stop_token& stop) {
     inspect();
 }
 
-}  // namespace regraft::runtime
+}  // namespace regraft::impl::runtime

@@ -22,7 +22,7 @@
 
 #include "runtime/nccl/transport.hpp"
 
-namespace regraft::runtime {
+namespace regraft::impl::runtime {
 
 class Communicators {
  public:
@@ -61,4 +61,4 @@ class Communicators {
   std::jthread watchdog_;
 };
 
-}  // namespace regraft::runtime
+}  // namespace regraft::impl::runtime

@@ -5,7 +5,7 @@
 #include "kernels/transfer.hpp"
 #include "runtime/nccl/communicators.hpp"
 
-namespace regraft::runtime {
+namespace regraft::impl::runtime {
 namespace {
 
 /// What NCCL adds up: a complex number is two real ones.
@@ -107,4 +107,4 @@ std::map<std::string, std::shared_ptr<Transport>> nccl_transports(
   return transports;
 }
 
-}  // namespace regraft::runtime
+}  // namespace regraft::impl::runtime

@@ -10,7 +10,7 @@
 
 #include "runtime/transport.hpp"
 
-namespace regraft::runtime {
+namespace regraft::impl::runtime {
 
 struct NcclGroup {
   /// From `nccl_unique_id` on one of its ranks. The program takes it to the others.
@@ -27,4 +27,4 @@ std::map<std::string, std::shared_ptr<Transport>> nccl_transports(
     const std::map<std::string, NcclGroup>& groups, c10::Device device,
     std::chrono::milliseconds timeout);
 
-}  // namespace regraft::runtime
+}  // namespace regraft::impl::runtime

@@ -8,9 +8,9 @@
 
 // A vector claims to be copyable whatever it holds, and pybind11 would believe it.
 template <>
-struct pybind11::detail::is_copy_constructible<regraft::Module> : std::false_type {};
+struct pybind11::detail::is_copy_constructible<regraft::impl::Module> : std::false_type {};
 
-namespace regraft::python {
+namespace regraft::impl::python {
 
 /// Makes the engine's errors reach Python as regraft.Error.
 inline void translate_errors() {
@@ -23,4 +23,4 @@ inline void translate_errors() {
   });
 }
 
-}  // namespace regraft::python
+}  // namespace regraft::impl::python

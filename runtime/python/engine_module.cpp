@@ -17,7 +17,7 @@
 #include "terms.hpp"
 #include "workbench/probe.hpp"
 
-namespace regraft::python {
+namespace regraft::impl::python {
 namespace {
 
 namespace py = pybind11;
@@ -191,11 +191,11 @@ std::vector<std::string> graph_names(const Module& module) {
 }
 
 }  // namespace
-}  // namespace regraft::python
+}  // namespace regraft::impl::python
 
 PYBIND11_MODULE(_engine, module) {
-  using namespace regraft;
-  using namespace regraft::python;
+  using namespace regraft::impl;
+  using namespace regraft::impl::python;
   translate_errors();
 
   module.def("find_declaration", [](std::string name, std::string bytes, std::string_view op) {

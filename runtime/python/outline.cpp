@@ -6,7 +6,7 @@
 
 #include "terms.hpp"
 
-namespace regraft::python {
+namespace regraft::impl::python {
 namespace {
 
 namespace py = pybind11;
@@ -128,4 +128,4 @@ py::object outline(const RuleSet& rules, std::size_t index) {
               mentions.edits, mentions.collective, mentions.raises || rule.required);
 }
 
-}  // namespace regraft::python
+}  // namespace regraft::impl::python

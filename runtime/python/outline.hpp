@@ -5,8 +5,8 @@
 
 #include "rewrite/rule_set.hpp"
 
-namespace regraft::python {
+namespace regraft::impl::python {
 
 pybind11::object outline(const RuleSet& rules, std::size_t index);
 
-}  // namespace regraft::python
+}  // namespace regraft::impl::python

@@ -8,7 +8,7 @@
 #include "rewrite/rewrite.hpp"
 #include "workbench/profile.hpp"
 
-namespace regraft::python {
+namespace regraft::impl::python {
 
 namespace py = pybind11;
 
@@ -40,4 +40,4 @@ void bind_planning(py::module_& module) {
   module.def("size_text", size_text);
 }
 
-}  // namespace regraft::python
+}  // namespace regraft::impl::python

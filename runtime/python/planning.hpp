@@ -3,8 +3,8 @@
 
 #include <pybind11/pybind11.h>
 
-namespace regraft::python {
+namespace regraft::impl::python {
 
 void bind_planning(pybind11::module_& module);
 
-}  // namespace regraft::python
+}  // namespace regraft::impl::python

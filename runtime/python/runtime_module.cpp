@@ -13,7 +13,7 @@
 #include "runtime/offload.hpp"
 #include "runtime/program.hpp"
 
-namespace regraft::python {
+namespace regraft::impl::python {
 namespace {
 
 using runtime::Collectives;
@@ -187,16 +187,16 @@ Endpoint nccl_endpoint(const std::map<std::string, std::tuple<std::string, int, 
 #endif
 
 }  // namespace
-}  // namespace regraft::python
+}  // namespace regraft::impl::python
 
 PYBIND11_MODULE(_runtime, module) {
-  using namespace regraft::python;
+  using namespace regraft::impl::python;
   py::module_::import("regraft._engine");
   translate_errors();
-  regraft::kernels::register_operators();
+  regraft::impl::kernels::register_operators();
   module.def("stream_text", stream_text);
 #ifdef REGRAFT_NCCL
-  module.def("nccl_unique_id", [] { return py::bytes(regraft::runtime::nccl_unique_id()); });
+  module.def("nccl_unique_id", [] { return py::bytes(regraft::impl::runtime::nccl_unique_id()); });
   module.def("nccl_endpoint", nccl_endpoint);
 #endif
 
@@ -217,7 +217,7 @@ PYBIND11_MODULE(_runtime, module) {
       .def("call", &Session::call)
       .def("wait", &Session::wait)
       .def("finish", &Session::finish);
-  module.def("is_offloaded", regraft::runtime::is_offloaded);
+  module.def("is_offloaded", regraft::impl::runtime::is_offloaded);
   py::class_<Relocation>(module, "Relocation")
       .def(py::init(
           [](const std::vector<at::Tensor>& tensors, const std::optional<std::string>& folder) {

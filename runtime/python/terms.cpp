@@ -2,7 +2,7 @@
 
 #include <pybind11/stl.h>
 
-namespace regraft::python {
+namespace regraft::impl::python {
 namespace {
 
 namespace py = pybind11;
@@ -47,4 +47,4 @@ py::object node_to_python(const Graph& graph, NodeId node) {
               to_python(graph, result_list(graph, node)), tags, graph.in_backward(node));
 }
 
-}  // namespace regraft::python
+}  // namespace regraft::impl::python

@@ -5,10 +5,10 @@
 
 #include "ir/graph.hpp"
 
-namespace regraft::python {
+namespace regraft::impl::python {
 
 /// Unknown becomes `...`.
 pybind11::object to_python(const Graph& graph, const Term& term);
 pybind11::object node_to_python(const Graph& graph, NodeId node);
 
-}  // namespace regraft::python
+}  // namespace regraft::impl::python

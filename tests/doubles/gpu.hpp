@@ -10,7 +10,7 @@
 
 #include "ir/text.hpp"
 
-namespace regraft::testing {
+namespace regraft::impl::testing {
 
 /// It is CUDA for as long as it lives.
 class RecordingGpu final : public c10::impl::DeviceGuardImplInterface {
@@ -77,4 +77,4 @@ class RecordingGpu final : public c10::impl::DeviceGuardImplInterface {
   mutable std::string handle_;
 };
 
-}  // namespace regraft::testing
+}  // namespace regraft::impl::testing

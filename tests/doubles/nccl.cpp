@@ -10,10 +10,10 @@ struct ncclComm {
 
 namespace {
 
-using regraft::testing::nccl_double;
+using regraft::impl::testing::nccl_double;
 
 ncclResult_t note(const auto&... parts) {
-  nccl_double->log->push_back(regraft::concat(parts...));
+  nccl_double->log->push_back(regraft::impl::concat(parts...));
   return ncclSuccess;
 }
 
@@ -40,7 +40,7 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId* uniqueId) {
 
 ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int nranks, ncclUniqueId /*commId*/, int rank,
                                     ncclConfig_t* config) {
-  *comm = new ncclComm{regraft::concat("c", nccl_double->communicators++)};
+  *comm = new ncclComm{regraft::impl::concat("c", nccl_double->communicators++)};
   note("join ", (*comm)->name, " as ", rank, " of ", nranks, config->blocking ? ", blocking" : "");
   return slowly();
 }
@@ -87,10 +87,10 @@ ncclResult_t ncclAllReduce(const void* /*sendbuff*/, void* /*recvbuff*/, size_t 
 
 ncclResult_t ncclSend(const void* /*sendbuff*/, size_t count, ncclDataType_t datatype, int peer,
                       ncclComm_t comm, cudaStream_t stream) {
-  return operation(regraft::concat("to ", peer, ":"), count, datatype, comm, stream);
+  return operation(regraft::impl::concat("to ", peer, ":"), count, datatype, comm, stream);
 }
 
 ncclResult_t ncclRecv(void* /*recvbuff*/, size_t count, ncclDataType_t datatype, int peer,
                       ncclComm_t comm, cudaStream_t stream) {
-  return operation(regraft::concat("from ", peer, ":"), count, datatype, comm, stream);
+  return operation(regraft::impl::concat("from ", peer, ":"), count, datatype, comm, stream);
 }

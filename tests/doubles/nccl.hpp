@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-namespace regraft::testing {
+namespace regraft::impl::testing {
 
 struct RecordingNccl {
   /// Polls that find nothing new are left out.
@@ -24,4 +24,4 @@ struct RecordingNccl {
 /// The one that NCCL's functions go to.
 inline RecordingNccl* nccl_double = nullptr;
 
-}  // namespace regraft::testing
+}  // namespace regraft::impl::testing

@@ -5,7 +5,7 @@
 #include "syntax/graph_printer.hpp"
 #include "workbench/case_file.hpp"
 
-namespace regraft::testing {
+namespace regraft::impl::testing {
 namespace {
 
 /// Calls `check` with the rules, the input and the result of each case that has one.
@@ -105,4 +105,4 @@ TEST_CASE("stopping after N firings gives the graph that a watcher saw then") {
       });
 }
 
-}  // namespace regraft::testing
+}  // namespace regraft::impl::testing

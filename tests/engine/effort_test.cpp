@@ -2,7 +2,7 @@
 #include "support/catch.hpp"
 #include "support/fixtures.hpp"
 
-namespace regraft::testing {
+namespace regraft::impl::testing {
 namespace {
 
 const char* const kSines = R"(
@@ -81,4 +81,4 @@ TEST_CASE("an offloaded value takes no memory, and one rank alone may make it") 
   CHECK_CONTAINS(error_of([&] { rewritten(rules, graph_file(kSines)); }), "error: 192");
 }
 
-}  // namespace regraft::testing
+}  // namespace regraft::impl::testing

@@ -4,7 +4,7 @@
 #include "support/fixtures.hpp"
 #include "syntax/graph_printer.hpp"
 
-namespace regraft::testing {
+namespace regraft::impl::testing {
 namespace {
 
 const std::string kGraph = graph_file(R"(
@@ -134,4 +134,4 @@ TEST_CASE("asking about any standard rule leaves the result as it would be") {
   }
 }
 
-}  // namespace regraft::testing
+}  // namespace regraft::impl::testing

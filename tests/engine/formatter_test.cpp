@@ -6,7 +6,7 @@
 #include "support/fixtures.hpp"
 #include "syntax/lexer.hpp"
 
-namespace regraft::testing {
+namespace regraft::impl::testing {
 
 TEST_CASE("fmt sets the spacing and keeps the comments") {
   const auto [given, formatted] = GENERATE(table<std::string, std::string>({
@@ -64,4 +64,4 @@ TEST_CASE("fmt restores each standard file after its spacing is scrambled") {
   CHECK(files > 10);
 }
 
-}  // namespace regraft::testing
+}  // namespace regraft::impl::testing

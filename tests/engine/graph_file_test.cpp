@@ -4,7 +4,7 @@
 #include "syntax/diff.hpp"
 #include "syntax/graph_printer.hpp"
 
-namespace regraft::testing {
+namespace regraft::impl::testing {
 namespace {
 
 constexpr std::string_view kEverything = R"(regraft 1
@@ -128,4 +128,4 @@ TEST_CASE("a diff has hunks with three lines of context") {
         "@@ -7,5 +8,6 @@\n g\n h\n i\n-j\n+y\n+z\n k\n");
 }
 
-}  // namespace regraft::testing
+}  // namespace regraft::impl::testing

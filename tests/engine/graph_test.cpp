@@ -10,7 +10,7 @@
 #include "support/catch.hpp"
 #include "support/fixtures.hpp"
 
-namespace regraft::testing {
+namespace regraft::impl::testing {
 namespace {
 
 BOOST_CONCEPT_ASSERT((boost::BidirectionalGraphConcept<Graph>));
@@ -83,4 +83,4 @@ TEST_CASE("order and use lists survive random edits") {
   CHECK(std::ranges::distance(graph.uses(x)) == std::ssize(expected) + 1);
 }
 
-}  // namespace regraft::testing
+}  // namespace regraft::impl::testing

@@ -6,7 +6,7 @@
 #include "support/fixtures.hpp"
 #include "syntax/graph_printer.hpp"
 
-namespace regraft::testing {
+namespace regraft::impl::testing {
 namespace {
 
 std::string chain(std::initializer_list<std::string_view> ops) {
@@ -210,4 +210,4 @@ TEST_CASE("threads share one rule set") {
   CHECK_CONTAINS(results[0], "aten.cos(%v1)");
 }
 
-}  // namespace regraft::testing
+}  // namespace regraft::impl::testing

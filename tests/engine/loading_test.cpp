@@ -2,7 +2,7 @@
 #include "support/catch.hpp"
 #include "support/fixtures.hpp"
 
-namespace regraft::testing {
+namespace regraft::impl::testing {
 namespace {
 
 std::string order_of(const RuleSet& rules) {
@@ -118,4 +118,4 @@ TEST_CASE("a graph takes the rules of its stage, and the others are noted") {
   CHECK_CONTAINS(outcome.report.skipped[0].message, "were not applied: early");
 }
 
-}  // namespace regraft::testing
+}  // namespace regraft::impl::testing

@@ -2,7 +2,7 @@
 #include "support/catch.hpp"
 #include "support/fixtures.hpp"
 
-namespace regraft::testing {
+namespace regraft::impl::testing {
 namespace {
 
 /// Whether the rule's head matches the last of the lines, which follow some inputs.
@@ -166,4 +166,4 @@ TEST_CASE("a rule's own mistake at run time is located") {
   CHECK_CONTAINS(error_of([&] { rewritten(rule, graph); }), message);
 }
 
-}  // namespace regraft::testing
+}  // namespace regraft::impl::testing

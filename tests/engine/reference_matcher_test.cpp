@@ -8,7 +8,7 @@
 #include "support/catch.hpp"
 #include "support/fixtures.hpp"
 
-namespace regraft::testing {
+namespace regraft::impl::testing {
 namespace {
 
 struct Shape {
@@ -156,4 +156,4 @@ TEST_CASE("no match is left at the fixpoint") {
   CHECK(fired > 0);
 }
 
-}  // namespace regraft::testing
+}  // namespace regraft::impl::testing

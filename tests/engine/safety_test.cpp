@@ -4,7 +4,7 @@
 #include "support/fixtures.hpp"
 #include "syntax/graph_printer.hpp"
 
-namespace regraft::testing {
+namespace regraft::impl::testing {
 namespace {
 
 constexpr std::string_view kCancel = "rule r: aten.neg(aten.neg(x)) => x";
@@ -222,4 +222,4 @@ TEST_CASE("a clone reads what its original read") {
   refused(rule, around("%m = aten.zero_(%x) : T"), "%m writes the storage of %x in between");
 }
 
-}  // namespace regraft::testing
+}  // namespace regraft::impl::testing

@@ -5,7 +5,7 @@
 #include "analysis/shapes.hpp"
 #include "support/catch.hpp"
 
-namespace regraft {
+namespace regraft::impl {
 
 TEST_CASE("sizes have one normal form") {
   const Size a = Size::symbol("a");
@@ -45,4 +45,4 @@ TEST_CASE("a view exists only within contiguous runs of dimensions") {
   CHECK(reshaped_strides({{6, 4}, {4, 1}}, {5, 5}) == std::nullopt);
 }
 
-}  // namespace regraft
+}  // namespace regraft::impl

@@ -6,7 +6,7 @@
 #include "support/catch.hpp"
 #include "support/fixtures.hpp"
 
-namespace regraft::testing {
+namespace regraft::impl::testing {
 namespace {
 
 /// Values of 400 bytes, but %wide has 800.
@@ -179,4 +179,4 @@ return %a_done, %b_done)");
   CHECK_CONTAINS(both.refusal, "buffer_bytes");
 }
 
-}  // namespace regraft::testing
+}  // namespace regraft::impl::testing

@@ -4,10 +4,10 @@
 #include "workbench/cases.hpp"
 
 extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) {
-  regraft::Sources sources;
+  regraft::impl::Sources sources;
   try {
-    regraft::read_cases(sources.add("in.cases", std::string(data, data + size)));
-  } catch (const regraft::Fault& fault) {
+    regraft::impl::read_cases(sources.add("in.cases", std::string(data, data + size)));
+  } catch (const regraft::impl::Fault& fault) {
     render(sources.diagnose(fault));
   }
   return 0;

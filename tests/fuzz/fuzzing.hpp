@@ -11,7 +11,7 @@
 #include "syntax/graph_printer.hpp"
 #include "workbench/explain.hpp"
 
-namespace regraft::testing {
+namespace regraft::impl::testing {
 
 inline void rewrite_or_refuse(const std::string& text, const RuleSet& rules) {
   std::string printed;
@@ -68,4 +68,4 @@ inline int fuzz_file(const std::string& name, const std::string& preface, const 
   return 0;
 }
 
-}  // namespace regraft::testing
+}  // namespace regraft::impl::testing

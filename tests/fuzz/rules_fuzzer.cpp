@@ -1,5 +1,5 @@
 #include "fuzzing.hpp"
 
 extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) {
-  return regraft::testing::fuzz_file("in.rules", R"(use "in.rules")", data, size);
+  return regraft::impl::testing::fuzz_file("in.rules", R"(use "in.rules")", data, size);
 }

@@ -10,7 +10,7 @@
 #include "support/fixtures.hpp"
 
 int main() {
-  using namespace regraft;
+  using namespace regraft::impl;
   constexpr int kSkipped = 77;
   if (!at::hasCUDA()) {
     std::cout << "needs a GPU\n";

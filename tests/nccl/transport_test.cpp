@@ -12,7 +12,7 @@
 #undef CHECK  // LibTorch's
 #include "support/catch.hpp"
 
-namespace regraft::testing {
+namespace regraft::impl::testing {
 namespace {
 
 using namespace std::chrono_literals;
@@ -102,4 +102,4 @@ TEST_CASE("joining ends at the timeout if a rank stays away") {
                     ContainsSubstring("joining did not start within 20 ms"));
 }
 
-}  // namespace regraft::testing
+}  // namespace regraft::impl::testing

@@ -5,7 +5,7 @@
 #include "../doubles/gpu.hpp"
 #include "running.hpp"
 
-namespace regraft::testing {
+namespace regraft::impl::testing {
 namespace {
 
 void note(const char* what) {
@@ -57,4 +57,4 @@ TEST_CASE("on a GPU each transfer has its stream and its events, and each node i
   CHECK(gpu.place() == "s0 of cuda:0");
 }
 
-}  // namespace regraft::testing
+}  // namespace regraft::impl::testing

@@ -3,7 +3,7 @@
 
 #include "running.hpp"
 
-namespace regraft::testing {
+namespace regraft::impl::testing {
 namespace {
 
 c10::weak_intrusive_ptr<c10::StorageImpl>& watched() {
@@ -142,4 +142,4 @@ TEST_CASE("a constant has the strides of its type") {
   CHECK(results[1].toTensor()[1].equal(at::arange(5, 7)));
 }
 
-}  // namespace regraft::testing
+}  // namespace regraft::impl::testing

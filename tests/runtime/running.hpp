@@ -12,7 +12,7 @@
 #include "support/catch.hpp"
 #include "support/fixtures.hpp"
 
-namespace regraft::testing {
+namespace regraft::impl::testing {
 
 using namespace runtime;
 using Log = std::vector<std::string>;
@@ -78,4 +78,4 @@ inline std::vector<float> elements(const c10::IValue& value) {
 
 inline at::Tensor counting(std::int64_t count) { return at::arange(count, at::kFloat); }
 
-}  // namespace regraft::testing
+}  // namespace regraft::impl::testing

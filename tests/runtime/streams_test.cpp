@@ -6,7 +6,7 @@
 #include "runtime/literals.hpp"
 #include "runtime/stream_checker.hpp"
 
-namespace regraft::testing {
+namespace regraft::impl::testing {
 namespace {
 
 using Does = StreamStep::Kind;
@@ -177,4 +177,4 @@ TEST_CASE("the host waits for a copy only if it may touch it") {
   CHECK(std::ranges::count(steps, Does::block, &StreamStep::kind) == 0);
 }
 
-}  // namespace regraft::testing
+}  // namespace regraft::impl::testing

@@ -10,7 +10,7 @@
 #undef CHECK  // LibTorch's
 #include "support/catch.hpp"
 
-namespace regraft::kernels {
+namespace regraft::impl::kernels {
 namespace {
 
 at::Tensor numbers(std::int64_t rows, std::int64_t columns) {
@@ -65,4 +65,4 @@ TEST_CASE("a sum is rounded once, also in place") {
   CHECK(out.equal(expected));
 }
 
-}  // namespace regraft::kernels
+}  // namespace regraft::impl::kernels

@@ -12,7 +12,7 @@
 #include "syntax/graph_printer.hpp"
 #include "syntax/graph_reader.hpp"
 
-namespace regraft::testing {
+namespace regraft::impl::testing {
 namespace {
 
 namespace fs = std::filesystem;
@@ -99,4 +99,4 @@ std::string error_of(const std::function<void()>& action) {
   return {};
 }
 
-}  // namespace regraft::testing
+}  // namespace regraft::impl::testing

@@ -9,7 +9,7 @@
 
 #include "rewrite/rewrite.hpp"
 
-namespace regraft::testing {
+namespace regraft::impl::testing {
 
 using Options = std::map<std::string, std::string>;
 
@@ -45,4 +45,4 @@ Outcome rewritten(const std::string& rules, const std::string& graph, const Opti
 /// The rendering of the `Error` that the action throws, or nothing.
 std::string error_of(const std::function<void()>& action);
 
-}  // namespace regraft::testing
+}  // namespace regraft::impl::testing
