@@ -1,5 +1,9 @@
-find_path(REGRAFT_BOOST_INCLUDE_DIR boost/unordered/unordered_flat_map.hpp REQUIRED
+find_path(REGRAFT_BOOST_INCLUDE_DIR boost/unordered/unordered_flat_map.hpp
   DOC "The folder that holds Boost's headers")
+if(NOT REGRAFT_BOOST_INCLUDE_DIR)
+  message(FATAL_ERROR "regraft needs the headers of Boost 1.81 or later. "
+    "Install them, or name their prefix in CMAKE_PREFIX_PATH.")
+endif()
 add_library(regraft_boost INTERFACE)
 target_include_directories(regraft_boost SYSTEM INTERFACE ${REGRAFT_BOOST_INCLUDE_DIR})
 
@@ -8,6 +12,21 @@ regraft_library(syntax syntax regraft_ir)
 target_include_directories(regraft_syntax PUBLIC include)
 regraft_library(analysis analysis regraft_ir)
 regraft_library(rewrite rewrite regraft_analysis regraft_syntax)
+
+if(NOT SKBUILD)
+  regraft_library(api api regraft_rewrite ${CMAKE_DL_LIBS})
+  regraft_locate(api/rule_set.cpp ${regraft_LIBDIR})
+  regraft_component(engine regraft regraft_api)
+endif()
+
+# A link keeps edits to the standard sets live.
+file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/${regraft_DATADIR}/regraft)
+file(CREATE_LINK ${PROJECT_SOURCE_DIR}/rules ${PROJECT_BINARY_DIR}/${regraft_rules} SYMBOLIC)
+install(DIRECTORY ${PROJECT_SOURCE_DIR}/rules/ DESTINATION ${regraft_rules})
+
+if(NOT REGRAFT_COMMAND AND NOT REGRAFT_PYTHON AND NOT REGRAFT_TESTS)
+  return()
+endif()
 
 find_package(nlohmann_json REQUIRED)
 regraft_library(workbench workbench regraft_rewrite nlohmann_json::nlohmann_json)
@@ -20,13 +39,16 @@ foreach(name page.html page.css page.js chart.js)
 endforeach()
 target_include_directories(regraft_workbench PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/embedded)
 
-find_package(CLI11 REQUIRED)
-regraft_library(cli cli regraft_workbench CLI11::CLI11)
-add_executable(regraft cli/main.cpp)
-target_link_libraries(regraft PRIVATE regraft_cli)
-target_compile_definitions(regraft PRIVATE REGRAFT_VERSION="${PROJECT_VERSION}")
-add_dependencies(product regraft)
-
-# The command finds the standard sets relative to itself. A link keeps edits to them live.
-file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/share/regraft)
-file(CREATE_LINK ${PROJECT_SOURCE_DIR}/rules ${PROJECT_BINARY_DIR}/share/regraft/rules SYMBOLIC)
+if(REGRAFT_COMMAND)
+  find_package(CLI11 REQUIRED)
+  regraft_library(cli cli regraft_workbench CLI11::CLI11)
+  regraft_locate("cli/main.cpp;cli/system.cpp" ${regraft_BINDIR})
+  add_executable(regraft cli/main.cpp)
+  target_link_libraries(regraft PRIVATE regraft_cli)
+  add_dependencies(regraft_product regraft)
+  install(TARGETS regraft DESTINATION ${regraft_BINDIR})
+  if(SKBUILD)
+    # A conda environment keeps its C++ library above site-packages.
+    set_target_properties(regraft PROPERTIES INSTALL_RPATH $ORIGIN/../../../..)
+  endif()
+endif()

@@ -1,17 +1,26 @@
 # What the runtime and the kernels are built against.
-find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
-find_package(pybind11 CONFIG REQUIRED)
+set(REGRAFT_TORCH_DIR "" CACHE PATH "Holds LibTorch's include and lib. By default, Python's PyTorch.")
 
-# The runtime must be built against the very PyTorch that Python will import.
-execute_process(
-  COMMAND ${Python_EXECUTABLE} -c
-    "import importlib.util as u; print(u.find_spec('torch').submodule_search_locations[0])"
-  OUTPUT_VARIABLE torch_folder OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+set(torch_folder ${REGRAFT_TORCH_DIR})
 if(NOT torch_folder)
-  message(FATAL_ERROR "The runtime needs PyTorch, which ${Python_EXECUTABLE} does not have.")
+  find_package(Python REQUIRED COMPONENTS Interpreter)
+endif()
+# pip hides the user's packages from a build through environment variables, which -E ignores.
+foreach(flag -B -E)
+  if(NOT torch_folder)
+    execute_process(
+      COMMAND ${Python_EXECUTABLE} ${flag} -c
+        "import importlib.util as u; print(u.find_spec('torch').submodule_search_locations[0])"
+      OUTPUT_VARIABLE torch_folder OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+  endif()
+endforeach()
+if(NOT torch_folder)
+  message(FATAL_ERROR "regraft's runtime is built against your own PyTorch, and "
+    "${Python_EXECUTABLE} has none. Install it first; if you have, turn the installer's build "
+    "isolation off or set REGRAFT_TORCH_DIR. For the engine alone, set REGRAFT_RUNTIME=OFF.")
 endif()
 find_path(REGRAFT_TORCH_INCLUDE_DIR ATen/ATen.h HINTS ${torch_folder}/include REQUIRED)
-foreach(name c10 torch torch_cpu torch_python)
+foreach(name c10 torch torch_cpu)
   find_library(REGRAFT_${name}_LIBRARY ${name} HINTS ${torch_folder}/lib REQUIRED)
 endforeach()
 find_library(REGRAFT_TORCH_CUDA_LIBRARY torch_cuda PATHS ${torch_folder}/lib NO_DEFAULT_PATH)

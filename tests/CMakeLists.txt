@@ -28,8 +28,34 @@ if(REGRAFT_TESTS STREQUAL gpu)
   return()
 endif()
 
-find_package(Catch2 3 REQUIRED)
+find_package(Catch2 REQUIRED)
+if(Catch2_VERSION VERSION_LESS 3)
+  target_compile_definitions(regraft_support INTERFACE REGRAFT_CATCH_2)
+endif()
 regraft_catch_test(engine)
+
+# These see what a host sees: the public headers and the shared library.
+file(GLOB sources CONFIGURE_DEPENDS api/*_test.cpp)
+add_executable(api_tests ${sources})
+set_target_properties(api_tests PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
+target_include_directories(api_tests PRIVATE .)
+target_compile_definitions(api_tests PRIVATE REGRAFT_SOURCE="${PROJECT_SOURCE_DIR}"
+  $<TARGET_PROPERTY:regraft_support,INTERFACE_COMPILE_DEFINITIONS>)
+target_link_libraries(api_tests PRIVATE regraft::engine regraft_boost Catch2::Catch2WithMain)
+add_test(NAME api COMMAND api_tests)
+
+# The examples are also built against an installation, in test_embedding.py. Here they meet the
+# sanitizers and clang-tidy.
+set(examples ${PROJECT_SOURCE_DIR}/docs/examples)
+enable_language(C)
+add_subdirectory(${examples}/c_host c_host)
+add_subdirectory(${examples}/calculator calculator)
+set_target_properties(c_host PROPERTIES LINKER_LANGUAGE CXX)
+add_test(NAME c_host COMMAND c_host)
+if(REGRAFT_RUNTIME)
+  add_subdirectory(${examples}/run_graph run_graph)
+endif()
+
 if(REGRAFT_RUNTIME)
   regraft_catch_test(runtime regraft_runtime)
   add_library(devices_double MODULE doubles/devices.cpp)
@@ -42,7 +68,7 @@ endif()
 
 # Every build compiles the fuzz targets, but only the sanitized one has libFuzzer to link them with.
 foreach(name cases graph ops rules)
-  if(REGRAFT_SANITIZE)
+  if(REGRAFT_SANITIZE STREQUAL ON)
     add_executable(${name}_fuzzer fuzz/${name}_fuzzer.cpp)
     target_link_options(${name}_fuzzer PRIVATE -fsanitize=fuzzer)
   else()

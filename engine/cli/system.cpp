@@ -57,9 +57,8 @@ std::string cause(int error) { return std::generic_category().message(error); }
 fs::path standard_folder() {
   if (const char* folder = std::getenv("REGRAFT_RULES")) return folder;
   std::error_code unresolved;
-  const fs::path prefix =
-      fs::read_symlink("/proc/self/exe", unresolved).parent_path().parent_path();
-  return fs::weakly_canonical(prefix / "share/regraft/rules", unresolved);
+  const fs::path own = fs::read_symlink("/proc/self/exe", unresolved).parent_path();
+  return fs::weakly_canonical(own / REGRAFT_WAY_TO_RULES, unresolved);
 }
 
 void hand_over_to_python(std::span<char*> arguments) {

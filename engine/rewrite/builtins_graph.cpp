@@ -108,12 +108,14 @@ Term twin(const Call& call) {
 
 /// The operators that a nested graph calls, at any depth.
 Term nested_operators(const Call& call) {
-  if (!call[0].is<GraphName>() || call.scene().module == nullptr)
+  const auto* named = call[0].get<GraphName>();
+  const Module* module = call.scene().module;
+  if (named == nullptr || module == nullptr || module->find_graph(named->name) == nullptr)
     throw Misuse("a graph", call[0], call.graph());
-  std::vector<std::string> graphs{call[0].as<GraphName>().name};
+  std::vector<std::string> graphs{named->name};
   List names;
   for (std::size_t i = 0; i < graphs.size(); ++i) {
-    const Graph& body = *call.scene().module->find_graph(graphs[i]);
+    const Graph& body = *module->find_graph(graphs[i]);
     for (const NodeId node : body.nodes()) {
       if (body.op(node).role == Role::call) names.emplace_back(body.op(node).name);
       for (const Term& argument : body.arguments(node)) {

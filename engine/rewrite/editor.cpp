@@ -212,8 +212,10 @@ List Editor::fitted(const Operator& op, std::span<const Term> arguments, NodeId 
   for (const Parameter& parameter : op.parameters) {
     given.push_back(normalized(parameter.kind, with_values(arguments[given.size()], position)));
     if (!fits(parameter.kind, given.back(), graph_, dialects)) {
+      const auto* value = given.back().get<ValueId>();
       refuse("argument '", parameter.name, "' of ", op.name, " takes ", to_string(parameter.kind),
-             ", not ", to_string(given.back(), graph_.namer()));
+             ", not ", to_string(given.back(), graph_.namer()),
+             value != nullptr ? " : " + to_string(graph_.type(*value)) : "");
     }
   }
   return given;

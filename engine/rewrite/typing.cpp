@@ -54,9 +54,10 @@ std::optional<List> Typing::infer(const Operator& op, const List& arguments,
     const auto vague = [](const Term& type) {
       return type.is<TensorType>() && type.as<TensorType>().strides.is<Unknown>();
     };
-    if (!oracle_ || graph_.header().stage != Stage::forward || std::ranges::none_of(types, vague))
+    if (!oracle_ || graph_.header().stage == Stage::step || std::ranges::none_of(types, vague))
       return types;
-    return oracle_(graph_, op, arguments).value_or(types);
+    const List known = oracle_(graph_, op, arguments).value_or(types);
+    return std::ranges::equal(known, types, same_type) ? known : types;
   }
   if (auto types = oracle_ ? oracle_(graph_, op, arguments) : std::nullopt) return types;
   return annotation != nullptr ? as_list(*annotation) : declared_types(op);

@@ -108,6 +108,11 @@ std::string_view Sources::read(std::string name, std::istream& stream) {
   return add(std::move(name), std::move(bytes));
 }
 
+std::string Sources::contents() const {
+  return join(files_, "",
+              [](const File& f) { return concat(f.name, " ", f.text.size(), "\n", f.text); });
+}
+
 Diagnostic Sources::diagnose(const Fault& fault, Severity severity) const {
   Diagnostic diagnostic{.message = fault.what(), .hint = fault.hint, .severity = severity};
   const File* file = file_of(fault.where);

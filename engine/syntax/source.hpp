@@ -22,6 +22,9 @@ class Sources {
   std::string_view read(const std::filesystem::path& path);
   std::string_view read(std::string name, std::istream& stream);
 
+  /// All the texts in one, each after its name and length.
+  std::string contents() const;
+
   Diagnostic diagnose(const Fault& fault, Severity severity = Severity::error) const;
   /// "file:line"
   std::string location(Where where) const;

@@ -60,13 +60,34 @@ TypeOracle oracle_from(const py::object& ask) {
       };
 }
 
+/// By name, each as its arity and code that takes a list and gives the text of a term.
+using Natives = std::map<std::string, std::pair<std::size_t, py::function>>;
+
+std::map<std::string, Function> functions_from(const Natives& natives) {
+  std::map<std::string, Function> all;
+  for (const auto& [name, given] : natives) {
+    const auto native = [code = given.second](const Call& call) {
+      const List arguments(call.arguments().begin(), call.arguments().end());
+      const auto text = code(to_python(call.graph(), arguments)).cast<std::string>();
+      try {
+        return parse_term(text);
+      } catch (const Fault& fault) {
+        throw Error({.message = concat("it gave ", text, ": ", fault.what())});
+      }
+    };
+    all[name] = {.arity = given.first, .inspects = true, .native = native};
+  }
+  return all;
+}
+
 class Rules {
  public:
   Rules(std::filesystem::path folder, std::vector<std::string> sets,
         std::map<std::string, std::string> options,
-        std::function<std::string(std::string_view)> declare)
-      : set_(load_rules(
-            {std::move(folder), std::move(sets), std::move(options), std::move(declare)})) {}
+        std::function<std::string(std::string_view)> declare,
+        std::map<std::string, std::string> texts, const Natives& natives, bool standard_dialects)
+      : set_(load_rules({std::move(folder), std::move(sets), std::move(options), std::move(declare),
+                         std::move(texts), functions_from(natives), standard_dialects})) {}
 
   Module read_text(std::string name, std::string bytes) const {
     Sources sources;
@@ -82,6 +103,32 @@ class Rules {
     refusals.reserve(report.refusals.size());
     for (const Diagnostic& note : report.refusals) refusals.push_back(render(note));
     return py::make_tuple(report.fired, refusals);
+  }
+
+  /// Gives a rewritten copy, the counts of the firings and the notes. An interrupt ends it.
+  py::tuple rewritten(const Module& given, const py::object& oracle,
+                      const py::object& observer) const {
+    Module module = given.copy();
+    RewriteSettings settings{.oracle = oracle_from(oracle)};
+    settings.poll = [] {
+      if (PyErr_CheckSignals() != 0) throw py::error_already_set();
+    };
+    std::map<const Rule*, Diagnostic> places;
+    const auto tell = [&](const Record& record) {
+      const auto [place, is_new] = places.try_emplace(record.rule);
+      if (is_new) place->second = set_->sources.diagnose({record.rule->where, ""});
+      py::list matched, made;
+      for (const NodeId node : record.matched)
+        matched.append(node_to_python(*record.root.graph, node));
+      for (const auto& [edit, at] : record.changes) {
+        if (edit == Record::Edit::made) made.append(node_to_python(*at.graph, at.node));
+      }
+      observer(record.rule->name, place->second.file, place->second.line, matched, made);
+    };
+    if (!observer.is_none()) settings.on_firing = tell;
+    Report report = rewrite(module, *set_, settings);
+    std::ranges::move(report.refusals, std::back_inserter(report.skipped));
+    return py::make_tuple(std::move(module), report.fired, to_python(report.skipped));
   }
 
   /// Gives each firing as its rule's number, its graph and its root, and then the first refusal.
@@ -161,7 +208,8 @@ class Rules {
 
   bool asks_effort() const { return set_->asks_effort; }
 
-  std::string warnings() const { return join(set_->warnings, "\n", render); }
+  py::tuple warnings() const { return to_python(set_->warnings); }
+  py::bytes contents() const { return set_->sources.contents(); }
 
   bool is_standard(std::string_view name) const {
     const Operator* op = set_->dialects->find_operator(name);
@@ -197,6 +245,7 @@ PYBIND11_MODULE(_engine, module) {
   using namespace regraft::impl;
   using namespace regraft::impl::python;
   translate_errors();
+  module.attr("VERSION") = REGRAFT_VERSION;
 
   module.def("find_declaration", [](std::string name, std::string bytes, std::string_view op) {
     Sources sources;
@@ -212,12 +261,15 @@ PYBIND11_MODULE(_engine, module) {
       .def("lines", lines_of);
 
   py::class_<Rules>(module, "Rules")
-      .def(py::init<std::filesystem::path, std::vector<std::string>,
-                    std::map<std::string, std::string>,
-                    std::function<std::string(std::string_view)>>())
+      .def(
+          py::init<std::filesystem::path, std::vector<std::string>,
+                   std::map<std::string, std::string>, std::function<std::string(std::string_view)>,
+                   std::map<std::string, std::string>, const Natives&, bool>())
       .def("read", &Rules::read_text)
       .def("rewrite", &Rules::apply, py::arg("module"), py::arg("layout"), py::arg("oracle"),
            py::arg("conditions") = Conditions())
+      .def("rewritten", &Rules::rewritten)
+      .def("contents", &Rules::contents)
       .def("footprint", &Rules::footprint_of)
       .def("signatures", &Rules::signatures)
       .def("trace", &Rules::trace)

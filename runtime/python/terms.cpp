@@ -30,6 +30,8 @@ py::object to_python(const Graph& graph, const Term& term) {
     return make("Word", word->name, to_python(graph, word->parameters));
   if (const auto* size = term.get<Size>()) return make("Size", size->text());
   if (const auto* name = term.get<GraphName>()) return make("GraphName", name->name);
+  if (const auto* node = term.get<NodeId>()) return node_to_python(graph, *node);
+  if (const auto* use = term.get<UseId>()) return node_to_python(graph, graph.user(*use));
   if (const auto* flag = term.get<bool>()) return py::bool_(*flag);
   if (const auto* whole = term.get<std::int64_t>()) return py::int_(*whole);
   if (const auto* real = term.get<double>()) return py::float_(*real);

@@ -14,7 +14,8 @@ import regraft
 from regraft import _private
 from regraft._generate_aten import aten_dialect
 from regraft._literals import to_word
-from regraft._rules import STANDARD_FOLDER, load_rules
+from regraft._rule_set import STANDARD_FOLDER
+from regraft._rules import load_rules
 from regraft._signatures import find_operator, operator_name
 from regraft._terms import spell
 from regraft._writer import GraphWriter, Types, call, file_text

@@ -71,6 +71,24 @@ def test_the_manuals_graphs_are_canonical(text, command):
     assert command("rewrite", "-", input=text).stdout == text
 
 
+@pytest.mark.parametrize("text", blocks("python run"))
+def test_the_manuals_programs_run(text):
+    exec(text, {})
+
+
+def test_the_manuals_links_lead_somewhere(root):
+    broken = []
+    for page in [root / "README.md", *(root / "docs").glob("*.md")]:
+        prose = re.sub(r"```.*?```|`[^`\n]*\]\([^`\n]*`", "", page.read_text(), flags=re.DOTALL)
+        for path, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", prose):
+            target = page.parent / path if path else page
+            titles = re.findall(r"^#+ (.*)", target.read_text(), re.M) if anchor else []
+            anchors = [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
+            if not target.exists() or (anchor and anchor not in anchors):
+                broken.append(f"{page.name}: {path}#{anchor}")
+    assert broken == []
+
+
 def test_the_manuals_cases_pass(command, root, tmp_path):
     (text,) = re.findall(r"```cases\n(.*?)```", (root / "docs/testing.md").read_text(), re.DOTALL)
     (tmp_path / "manual.cases").write_text(text)

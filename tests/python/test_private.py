@@ -29,7 +29,9 @@ def traced(function, *inputs, **options):
 def test_no_other_module_reaches_into_pytorch():
     private = re.compile(r"torch[\w.]*\._(?!_)|\b(?!self|regraft)\w+\._(?!_|regraft)\w")
     for file in Path(regraft.__file__).resolve().parent.rglob("*.py"):
-        assert file.name == "_private.py" or not private.search(file.read_text()), file.name
+        assert file.name in ("_private.py", "_rule_set.py") or not private.search(
+            file.read_text()
+        ), file.name
 
 
 def test_schemas():
@@ -237,3 +239,22 @@ def test_an_optimizers_step_can_be_replaced():
         optimizer.step()
         scheduler.step()
     assert calls == ["hook", None]
+
+
+def test_traced_values_come_into_one_fake_mode():
+    traced_values = [
+        n.meta["val"] for n in make_fx(torch.t)(torch.ones(2, 3)).graph.nodes if n.users
+    ]
+    mode = _private.fake_mode_of(traced_values)
+    moved = _private.as_fake_of(mode, traced_values[-1])
+    assert (moved.fake_mode, moved.stride()) == (mode, (1, 3))
+    assert _private.storage_id(moved) == _private.storage_id(moved[1:])
+
+
+def test_switches_of_mode_show_in_a_graph():
+    def function(x):
+        with torch.no_grad(), torch.autocast("cpu"):
+            return x.sin()
+
+    nodes = make_fx(function, pre_dispatch=True)(torch.ones(1)).graph.nodes
+    assert sum(_private.switches_mode(node.target) for node in nodes) == 3

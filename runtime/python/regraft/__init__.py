@@ -1,9 +1,10 @@
 """Shards and rewrites PyTorch models with rules that are read at run time. See docs/training.md."""
 
-import importlib
+import pkgutil
 from typing import TYPE_CHECKING
 
-from regraft._errors import Error
+from regraft._errors import Diagnostic, Error
+from regraft._installation import torch_mismatch
 
 if TYPE_CHECKING:
     from regraft._api import (
@@ -18,13 +19,22 @@ if TYPE_CHECKING:
     )
     from regraft._compiler import Report
     from regraft._deepspeed import from_deepspeed_config
+    from regraft._engine import VERSION as __version__  # noqa: F401
     from regraft._export import export
+    from regraft._fx_pass import FxPass
     from regraft._load import load
+    from regraft._rule_set import Firing, Graph, Rewritten, RuleSet
     from regraft._trainer import Trainer
 
 __all__ = [
+    "Diagnostic",
     "Error",
+    "Firing",
+    "FxPass",
+    "Graph",
     "Report",
+    "Rewritten",
+    "RuleSet",
     "Trainer",
     "attach",
     "backend",
@@ -39,19 +49,34 @@ __all__ = [
     "report",
 ]
 
-_HOMES = {
-    "Trainer": "_trainer",
-    "export": "_export",
-    "from_deepspeed_config": "_deepspeed",
-    "load": "_load",
+_WITHOUT_TORCH = {
+    **{name: f"_rule_set:{name}" for name in ("Firing", "Graph", "Rewritten", "RuleSet")},
+    "__version__": "_engine:VERSION",
+}
+_WITH_TORCH = {
+    **{name: f"_api:{name}" for name in __all__},
+    "FxPass": "_fx_pass:FxPass",
+    "Trainer": "_trainer:Trainer",
+    "export": "_export:export",
+    "from_deepspeed_config": "_deepspeed:from_deepspeed_config",
+    "load": "_load:load",
+    "_named_backend": "_api:named_backend",
 }
 
 
-def __getattr__(name: str) -> object:
-    """PyTorch takes seconds to load, which `regraft verify --help` should not wait for."""
-    if name not in __all__:
+def _find(name: str) -> object:
+    """PyTorch takes seconds to load, and the engine does not need it."""
+    home = _WITHOUT_TORCH.get(name) or _WITH_TORCH.get(name)
+    if home is None:
         raise AttributeError(f"module 'regraft' has no attribute '{name}'")
-    return getattr(importlib.import_module(f"regraft.{_HOMES.get(name, '_api')}"), name)
+    if name not in _WITHOUT_TORCH and (mismatch := torch_mismatch()):
+        raise ImportError(mismatch)
+    globals()[name] = found = pkgutil.resolve_name(f"regraft.{home}")
+    return found
+
+
+if not TYPE_CHECKING:  # or a type checker would accept any misspelt name
+    __getattr__ = _find
 
 
 def __dir__() -> list[str]:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from regraft._errors import Error
+from regraft._installation import torch_mismatch
 
 
 def _positive(text: str) -> int:
@@ -148,6 +149,8 @@ def main() -> int:
     if sys.argv[1] != "capture":  # which runs no kernel
         os.environ.setdefault("TRITON_INTERPRET", "1")  # before PyTorch imports Triton
     try:
+        if mismatch := torch_mismatch():
+            raise Error(mismatch)
         for module in getattr(arguments, "imports", []):
             _load("_user_code:import_operators")(module)
         return 0 if _load(arguments.command)(arguments) else 1

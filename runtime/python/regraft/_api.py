@@ -5,7 +5,7 @@ import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, TypeVar
 
 import torch.distributed as dist
 from torch import nn
@@ -29,14 +29,18 @@ from regraft._planner import Planner
 from regraft._profile import File, profiling, read_profile
 from regraft._recorder import Recorder, leaving_no_trace
 from regraft._roll_call import Intent
+from regraft._rule_set import RuleSets, set_names
 from regraft._rulebook import Course, Rulebook
-from regraft._rules import RuleSets, load_rules, read_layout, set_names
+from regraft._rules import load_rules, read_layout
+
+M = TypeVar("M", bound=nn.Module)
+Opt = TypeVar("Opt", bound=Optimizer)
 
 _EXECUTORS = {"native": None, "inductor": inductor}
 _NATIVE_TAGS = ("mesh", "offloaded")
 
 
-def compile[M: nn.Module](
+def compile(
     model: M,
     rules: RuleSets = ("zero3",),
     mesh: DeviceMesh | None = None,
@@ -150,7 +154,7 @@ def no_sync(model: nn.Module) -> AbstractContextManager[None]:
     return _planner_of(model, "no_sync").accumulation.holding()
 
 
-def attach[O: Optimizer](model: nn.Module, optimizer: O) -> O:
+def attach(model: nn.Module, optimizer: Opt) -> Opt:
     """Makes `optimizer.step` work through what is offloaded in chunks. Returns the optimizer."""
     planner = _planner_of(model, "attach")
 

@@ -1,10 +1,27 @@
 """The package's exceptions."""
 
+from typing import Literal, NamedTuple
+
+
+class Diagnostic(NamedTuple):
+    """One message about the input. Lines and columns count from 1, and are 0 without a place."""
+
+    severity: Literal["error", "warning", "note"]
+    message: str
+    hint: str
+    file: str
+    line: int
+    column: int
+    text: str
+    """As the command prints it."""
+
 
 class Error(Exception):
     """A fault in a rule file, a graph, an option or the way regraft is used."""
 
     __module__ = "regraft"
+    diagnostics: tuple[Diagnostic, ...] = ()
+    """The engine's findings, if the fault is one that it found."""
 
 
 class NoKernel(Error):

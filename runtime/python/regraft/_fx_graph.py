@@ -19,8 +19,8 @@ from regraft._translate import SYM_OPERATORS
 TAGS = "regraft_tags"
 """The key of an FX node's meta that holds the tags of the node that it stands for."""
 
-_SYM_FUNCTIONS = {f"sym.{name}": target for target, name in reversed(SYM_OPERATORS.items())}
-_SYM_FUNCTIONS["sym.trunc"] = torch.sym_int
+SYM_FUNCTIONS = {f"sym.{name}": target for target, name in reversed(SYM_OPERATORS.items())}
+SYM_FUNCTIONS["sym.trunc"] = torch.sym_int
 _NATIVE_ONLY = (
     "comm.offload",
     "comm.fetch",
@@ -82,8 +82,8 @@ class Phase:
         if node.op.startswith("comm."):
             return self._start(node)
         arguments = self._term(node.arguments)
-        if node.op in _SYM_FUNCTIONS:
-            return [self._add(_SYM_FUNCTIONS[node.op], *arguments)]
+        if node.op in SYM_FUNCTIONS:
+            return [self._add(SYM_FUNCTIONS[node.op], *arguments)]
         if node.op == "control.cond":
             made, several = (
                 self._add(torch.ops.higher_order.cond, *arguments[:3], tuple(arguments[3])),

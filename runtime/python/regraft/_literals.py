@@ -43,5 +43,13 @@ def to_word(value: object) -> Word:
     raise Unsupported(f"a graph file cannot hold {value!r}")
 
 
+def to_literal(argument: object) -> object:
+    if argument is None or isinstance(argument, bool | float | str):
+        return argument
+    if isinstance(argument, int) and -(2**63) <= argument < 2**63:
+        return argument
+    return to_word(argument)
+
+
 def from_word(name: str) -> Any:
     return _VALUES[name] if name in _VALUES else torch.device(name)

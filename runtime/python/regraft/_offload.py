@@ -20,7 +20,7 @@ from regraft._layouts import Layout
 from regraft._placement import local_part, padded_bytes
 from regraft._runtime import Relocation
 
-type Parameters = Callable[[], dict[str, nn.Parameter]]
+Parameters = Callable[[], dict[str, nn.Parameter]]
 
 # Three chunks are in memory at once: one on its way in, one in work and one on its way out.
 _CHUNKS, _MOST_CHUNK_BYTES, _MOST_IN_A_CHUNK = 32, 2**27, 32

@@ -64,7 +64,7 @@ class Choice:
     branches: list[list["Constraint"]]
 
 
-type Constraint = Call | Items | Literal | Same | Choice
+Constraint = Call | Items | Literal | Same | Choice
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import traceback
 import types
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 from unittest import mock
 
 import torch
@@ -20,6 +20,7 @@ from torch._dynamo.eval_frame import skip_code
 from torch._dynamo.exc import BackendCompilerFailed, SkipFrame, exceptions_allowed_to_be_fallback
 from torch._functorch.partitioners import default_partition
 from torch._guards import detect_fake_mode
+from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._library.autograd import Info, make_autograd_impl
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
 from torch.autograd import forward_ad
@@ -35,7 +36,10 @@ from torch.utils._pytree import tree_leaves
 
 from regraft._errors import Unsupported
 
+F = TypeVar("F", bound=Callable[..., Any])
+
 __all__ = [
+    "CustomGraphPass",
     "FakeTensorMode",
     "SkipFrame",
     "default_partition",
@@ -142,9 +146,12 @@ def version(tensor: torch.Tensor) -> int:
     return tensor._version
 
 
+def storage_id(tensor: torch.Tensor) -> int:
+    return int(torch.func.debug_unwrap(tensor).untyped_storage()._cdata)
+
+
 def shares_storage(a: torch.Tensor, b: torch.Tensor) -> bool:
-    a, b = map(torch.func.debug_unwrap, (a, b))
-    return bool(a.untyped_storage()._cdata == b.untyped_storage()._cdata)
+    return storage_id(a) == storage_id(b)
 
 
 _gradients = torch.library.Library("regraft", "IMPL")
@@ -243,7 +250,7 @@ def reorders_guards() -> bool:
     return bool(getattr(torch._dynamo.config, "canonicalize_output_graph_node_order", False))
 
 
-def never_a_frame[F: Callable[..., Any]](function: F) -> F:
+def never_a_frame(function: F) -> F:
     """Dynamo still inlines the function and compiles what it calls, but never it on its own."""
     skip_code(function.__code__)
     return function
@@ -359,6 +366,26 @@ def fake_mode(values: Sequence[object] = ()) -> FakeTensorMode:
     mode = detect_fake_mode(values)
     assert mode is not None
     return mode
+
+
+def fake_mode_of(values: Sequence[object]) -> FakeTensorMode:
+    """That of the first fake tensor among them. A graph's traced values need not share one."""
+    fakes = (value.fake_mode for value in tree_leaves(values) if isinstance(value, FakeTensor))
+    return next(fakes, None) or FakeTensorMode()
+
+
+def as_fake_of(mode: FakeTensorMode, value: Any) -> Any:
+    if not isinstance(value, torch.Tensor) or getattr(value, "fake_mode", None) is mode:
+        return value
+    with mode:
+        return torch.empty_strided(
+            value.shape, value.stride(), dtype=value.dtype, device=value.device
+        )
+
+
+def switches_mode(target: object) -> bool:
+    """Whether the call changes what later calls do, through autograd or autocast."""
+    return target in (torch._C._set_grad_enabled, torch.amp.autocast_mode._enter_autocast)
 
 
 def real_tensors() -> contextlib.AbstractContextManager[object]:

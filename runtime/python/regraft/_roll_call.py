@@ -12,13 +12,15 @@ import threading
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
 from regraft import _private
 from regraft._errors import Error, first_line
+
+T = TypeVar("T")
 
 _MOST_NUMBERS = 6
 _MOST_RANKS_NAMED = 8
@@ -72,7 +74,7 @@ class RollCall:
         self.announce(Intent(subject))
         return self._gather(own)
 
-    def on_first[T](self, subject: str, work: Callable[[], T]) -> T:
+    def on_first(self, subject: str, work: Callable[[], T]) -> T:
         """Only the first rank does the work. All get its result, or raise its `Error`."""
         outcome: T | Error | None = None
         with self.telling_of_failure():

@@ -1,10 +1,8 @@
 """Loads rule sets, and asks their layout rules where each parameter goes."""
 
 import dataclasses
-import os
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import nn
@@ -12,37 +10,19 @@ from torch import nn
 from regraft._engine import Module, Rules
 from regraft._errors import Error, Unsupported
 from regraft._literals import to_word
+from regraft._rule_set import STANDARD_FOLDER, Declare, option_texts
 from regraft._signatures import declare_by_name
 from regraft._terms import Node, TensorType
 from regraft._writer import GraphWriter, Types, add_parameter, file_text
-
-RuleSets = Iterable[str | os.PathLike[str]] | str | os.PathLike[str]
-Declare = Callable[[str], str]
-"""Gives the declaration of an operator that no rule file declares, or nothing."""
-
-STANDARD_FOLDER = Path(os.environ.get("REGRAFT_RULES") or Path(__file__).parent / "rules").resolve()
-
-
-def set_names(rules: RuleSets) -> list[str]:
-    """A `Path` is always a file, even one whose name has no dot."""
-    given = [rules] if isinstance(rules, str | os.PathLike) else rules
-    return [rule if isinstance(rule, str) else os.path.abspath(rule) for rule in given]
 
 
 def load_rules(
     sets: list[str], options: Mapping[str, object] | None = None, declare: Declare = declare_by_name
 ) -> Rules:
-    texts = {name: _option_text(value) for name, value in (options or {}).items()}
-    rules = Rules(STANDARD_FOLDER, sets, texts, declare)
+    rules = Rules(STANDARD_FOLDER, sets, option_texts(options), declare, {}, {}, True)
     if rules.warnings():
-        warnings.warn(rules.warnings(), stacklevel=3)
+        warnings.warn("\n".join(warning.text for warning in rules.warnings()), stacklevel=3)
     return rules
-
-
-def _option_text(value: object) -> str:
-    """A size may come as a float, as in `60e9`."""
-    whole = isinstance(value, float) and value.is_integer() and abs(value) < 2**62
-    return f"{value:.0f}" if whole else str(value)
 
 
 def read_layout(rules: Rules, model: nn.Module, device: str | None) -> Module:

@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 from regraft._peers import peers_of
 from regraft._roll_call import RollCall
 
-type State = dict[str, torch.Tensor]
+State = dict[str, torch.Tensor]
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"

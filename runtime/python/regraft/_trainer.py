@@ -20,7 +20,7 @@ from regraft import _api
 from regraft._errors import Error
 from regraft._export import export
 from regraft._load import load
-from regraft._rules import RuleSets
+from regraft._rule_set import RuleSets
 
 _OPTIMIZER = "optimizer"
 

@@ -16,7 +16,7 @@ from torch.fx import GraphModule, Node
 from regraft import _private
 from regraft._errors import Unsupported
 from regraft._guards import device_of
-from regraft._literals import to_word
+from regraft._literals import to_literal
 from regraft._replays import RANDOM_OPERATORS, resume, unwrap_draws
 from regraft._signatures import declaration, operator_name
 from regraft._terms import GraphName, Value, Word, spell
@@ -208,7 +208,7 @@ class _Body:
         op = self._operator(node.target)
         named = {name: self._term(argument) for name, argument in node.kwargs.items()}
         if isinstance(node.target, _private.Operator):
-            arguments, named = _with_lists(node.target, arguments, named)
+            arguments, named = with_lists(node.target, arguments, named)
         traced = _traced(node)
         several = isinstance(traced, list | tuple)
         nothing = node.target is resume or (
@@ -243,11 +243,7 @@ class _Body:
             return self.values[argument]
         if isinstance(argument, list | tuple):
             return [self._term(item) for item in argument]
-        if argument is None or isinstance(argument, bool | float | str):
-            return argument
-        if isinstance(argument, int) and -(2**63) <= argument < 2**63:
-            return argument
-        return to_word(argument)
+        return to_literal(argument)
 
     def _origin(self, node: Node) -> dict[str, object]:
         known = [
@@ -269,7 +265,7 @@ def _traced(node: Node) -> Any:
     return node.meta.get("val")
 
 
-def _with_lists(
+def with_lists(
     op: _private.Operator, arguments: list[Any], named: dict[str, Any]
 ) -> tuple[list[Any], dict[str, Any]]:
     """Spells out the lists that a schema such as `int[2] stride` lets one number stand for."""

@@ -22,7 +22,7 @@ from regraft._verify.samples import Files, Plans, sample_trials
 from regraft._verify.subject import Finding, Subject
 from regraft._verify.whole import Trial
 
-type Findings = dict[int, Finding]
+Findings = dict[int, Finding]
 
 # A rule that is right only for two ranks, or for an even split, is an easy slip.
 _DEFAULT_RANKS = (2, 3)
@@ -38,8 +38,8 @@ def verify_command(arguments: argparse.Namespace) -> bool:
     graphs = [read_input(name) for name in files]
     plans = _plans(sets, graphs, arguments)
     subject = plans[0][0]
-    if subject.engine.warnings():
-        print(subject.engine.warnings(), file=sys.stderr)
+    for warning in subject.engine.warnings():
+        print(warning.text, file=sys.stderr)
     rules = _chosen(subject.rules, arguments.only)
 
     given = _run_graphs(plans, graphs, announce_idle=True)

@@ -6,8 +6,11 @@ So each choice has a key, and a draw can inherit most of an earlier one's.
 
 import random
 from collections.abc import Hashable, Mapping, Sequence
+from typing import TypeVar
 
-type Recipe = dict[tuple[int, Hashable], float]
+T = TypeVar("T")
+
+Recipe = dict[tuple[int, Hashable], float]
 
 _CHANGES_PER_DRAW = 3
 
@@ -30,10 +33,10 @@ class Dice:
     def chance(self, slot: int, purpose: Hashable, probability: float) -> bool:
         return self.roll(slot, purpose) < probability
 
-    def pick[T](self, slot: int, purpose: Hashable, options: Sequence[T]) -> T:
+    def pick(self, slot: int, purpose: Hashable, options: Sequence[T]) -> T:
         return options[int(self.roll(slot, purpose) * len(options))]
 
-    def weighted[T](self, slot: int, purpose: Hashable, weights: Mapping[T, int]) -> T:
+    def weighted(self, slot: int, purpose: Hashable, weights: Mapping[T, int]) -> T:
         return self.pick(slot, purpose, [o for o, weight in weights.items() for _ in range(weight)])
 
     def forget(self, slot: int) -> None:

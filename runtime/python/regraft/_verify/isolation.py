@@ -11,12 +11,15 @@ from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from pathlib import Path
+from typing import TypeVar
+
+T = TypeVar("T")
 
 _MEMORY_PER_TASK = 4 * 2**30
 _SECONDS_PER_TASK = 600
 
 
-def isolated[T](tasks: Sequence[Callable[[], T]]) -> Iterator[T | str]:
+def isolated(tasks: Sequence[Callable[[], T]]) -> Iterator[T | str]:
     """Each task's result in order, or else how its process ended. One runs on each core."""
     context = multiprocessing.get_context("fork")
     waiting, cores = deque(tasks), len(os.sched_getaffinity(0))

@@ -27,7 +27,7 @@ _GRAPHS_REWRITTEN_TO_THE_END = 10
 _ENDLESS = 100  # firings, in a graph of a few nodes
 
 # How far a draw got: which of these steps it ended in, and how far into that.
-type Reach = tuple[int, int]
+Reach = tuple[int, int]
 _BUILDING, _MATCHING, _FIRING, _RUNNING, _COMPARED = range(5)
 
 

@@ -6,12 +6,13 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from regraft._files import read_input
-from regraft._rules import STANDARD_FOLDER, load_rules
+from regraft._rule_set import STANDARD_FOLDER
+from regraft._rules import load_rules
 from regraft._run_graph import Setup
 from regraft._verify.subject import Subject
 
-type Files = Sequence[tuple[str, bytes]]
-type Plans = Sequence[tuple[Subject, Setup]]
+Files = Sequence[tuple[str, bytes]]
+Plans = Sequence[tuple[Subject, Setup]]
 
 _FOLDER = STANDARD_FOLDER / "samples"
 

@@ -12,7 +12,8 @@ from regraft._engine import Module, Rules
 from regraft._errors import Error
 from regraft._oracle import infer_types
 from regraft._outline import Rule
-from regraft._rules import Declare, load_rules
+from regraft._rule_set import Declare
+from regraft._rules import load_rules
 from regraft._run_graph import Setup
 from regraft._terms import spell
 from regraft._verify.compare import Difference
