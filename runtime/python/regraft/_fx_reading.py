@@ -36,6 +36,7 @@ def traced(node: Node) -> Any:
 
 def first_untraced(graph: Graph) -> Node | None:
     """A call that shows the graph not to be one of ATen operators with known types."""
+    node: Node
     for node in graph.nodes:
         is_call = node.op.startswith("call_")
         unknown = is_call and "val" not in node.meta and bool(node.users)
