@@ -145,7 +145,7 @@ def test_a_gradient_that_is_summed_is_caught(command, root, tmp_path, given):
 
 
 def test_sharding_that_is_right_for_two_ranks_alone_is_caught(command, root, tmp_path):
-    text = (root / "rules/ddp.rules").read_text().replace('"mean")', '"sum")')
+    text = (root / "rules/ddp.rules").read_text().replace('"mean"', '"sum"')
     halved = text.replace("comm.wait(sent)", "aten.div.Tensor(comm.wait(sent), 2)")
     (tmp_path / "halved.rules").write_text(halved)
     assert "# Goes wrong with --ranks 3\n" in command("verify", "halved.rules", status=1).stdout

@@ -1,10 +1,10 @@
-"""Shards and rewrites PyTorch models with rules that are read at run time. See docs/training.md."""
+"""Shards and rewrites PyTorch models with rules that are read at run time."""
 
 import pkgutil
 from typing import TYPE_CHECKING
 
+from regraft import _installation
 from regraft._errors import Diagnostic, Error
-from regraft._installation import torch_mismatch
 
 if TYPE_CHECKING:
     from regraft._api import (
@@ -69,7 +69,7 @@ def _find(name: str) -> object:
     home = _WITHOUT_TORCH.get(name) or _WITH_TORCH.get(name)
     if home is None:
         raise AttributeError(f"module 'regraft' has no attribute '{name}'")
-    if name not in _WITHOUT_TORCH and (mismatch := torch_mismatch()):
+    if name not in _WITHOUT_TORCH and (mismatch := _installation.torch_mismatch()):
         raise ImportError(mismatch)
     globals()[name] = found = pkgutil.resolve_name(f"regraft.{home}")
     return found
@@ -80,4 +80,4 @@ if not TYPE_CHECKING:  # or a type checker would accept any misspelt name
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})
+    return [*__all__, "__version__"]

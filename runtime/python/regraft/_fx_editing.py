@@ -10,9 +10,9 @@ from regraft import _private, _terms
 from regraft._errors import Error
 from regraft._fx_graph import SYM_FUNCTIONS
 from regraft._fx_reading import OPAQUE, VIEW, Reading, operands, traced
-from regraft._literals import from_word
+from regraft._literals import from_term
 from regraft._signatures import find_operator
-from regraft._terms import Value, Word, spell, values_in
+from regraft._terms import spell, values_in
 
 _INPUTS = ("param", "input")
 _ORIGIN = ("nn_module_stack", "stack_trace", "source_fn_stack", "torch_fn", "custom", "seq_nr")
@@ -103,7 +103,7 @@ class Editing:
 
     def _call(self, line: _terms.Node) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
         """Spelled as tracing would, without the defaults at the end."""
-        arguments = self._term(line.arguments)
+        arguments = from_term(line.arguments, lambda value: self._values[value.name])
         if line.op in SYM_FUNCTIONS:
             return SYM_FUNCTIONS[line.op], tuple(arguments), {}
         op = find_operator(line.op)
@@ -114,16 +114,6 @@ class Editing:
         while positional and _is_default(*positional[-1]):
             positional.pop()
         return op, tuple(given for _, given in positional), named
-
-    def _term(self, term: Any) -> Any:
-        match term:
-            case list():
-                return [self._term(item) for item in term]
-            case Value(name):
-                return self._values[name]
-            case Word(name):
-                return from_word(name)
-        return term
 
 
 def _same_call(old: _terms.Node, new: _terms.Node) -> bool:

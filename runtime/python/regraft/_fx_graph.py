@@ -11,9 +11,9 @@ import regraft._fx_collectives  # noqa: F401 (it registers the operators)
 from regraft import _private
 from regraft._engine import Module
 from regraft._errors import Error
-from regraft._literals import from_word
+from regraft._literals import from_term, from_word
 from regraft._signatures import find_operator
-from regraft._terms import GraphName, Node, TensorType, Value, Word, evaluate, values_in
+from regraft._terms import GraphName, Node, TensorType, Value, evaluate, values_in
 from regraft._translate import SYM_OPERATORS
 
 TAGS = "regraft_tags"
@@ -152,16 +152,12 @@ class Phase:
         return self._tagged(self._graph.get_attr(name))
 
     def _term(self, term: Any) -> Any:
-        match term:
-            case list():
-                return [self._term(item) for item in term]
-            case Value(name):
-                return self._values[name]
-            case Word(name):
-                return from_word(name)
-            case GraphName(name):
-                return self._attribute(Phase(self._module, name, False).graph)
-        return term
+        return from_term(term, self._resolve)
+
+    def _resolve(self, term: Value | GraphName) -> Any:
+        if isinstance(term, Value):
+            return self._values[term.name]
+        return self._attribute(Phase(self._module, term.name, False).graph)
 
     def _add(self, target: Any, *arguments: Any, **named: Any) -> Any:
         return self._tagged(self._graph.call_function(target, arguments, named))

@@ -1,11 +1,12 @@
 """PyTorch's dtypes, devices and memory formats as the words of the standard dialects."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from regraft._errors import Unsupported
-from regraft._terms import Word
+from regraft._terms import GraphName, Value, Word
 
 _NAMES: dict[object, str] = {
     torch.bool: "bool",
@@ -53,3 +54,15 @@ def to_literal(argument: object) -> object:
 
 def from_word(name: str) -> Any:
     return _VALUES[name] if name in _VALUES else torch.device(name)
+
+
+def from_term(term: Any, resolve: Callable[[Value | GraphName], Any]) -> Any:
+    """An argument as PyTorch takes it."""
+    match term:
+        case list():
+            return [from_term(item, resolve) for item in term]
+        case Word(name):
+            return from_word(name)
+        case Value() | GraphName():
+            return resolve(term)
+    return term
