@@ -5,7 +5,7 @@
 // graph must report each edit, which forgets only the answers that it touches.
 #pragma once
 
-#include <boost/unordered/unordered_node_map.hpp>
+#include <boost/unordered/unordered_map.hpp>
 #include <span>
 #include <vector>
 
@@ -64,7 +64,7 @@ class Storage {
   const Graph& graph_;
   /// Only of views, and indexed by value.
   std::vector<Roots> roots_;
-  boost::unordered_node_map<ValueId, Summary> summaries_;
+  boost::unordered_map<ValueId, Summary> summaries_;
 };
 
 }  // namespace regraft::impl
