@@ -91,6 +91,14 @@ def test_a_call_that_rules_cannot_see_may_write():
         assert aten.silu.default not in targets(fx_pass()(traced))
 
 
+def test_a_call_that_does_not_fit_its_signature_is_left_alone():
+    traced = make_fx(lambda x: (x.cos(), x.neg().neg() + 1), tracing_mode="fake")(torch.randn(3))
+    (cos,) = traced.graph.find_nodes(op="call_function", target=aten.cos.default)
+    cos.kwargs = {"of_a_later_version": 1}
+    assert targets(fx_pass()(traced)) == [aten.cos.default, aten.add.Tensor]
+    assert cos.kwargs == {"of_a_later_version": 1}
+
+
 def test_inputs_that_share_storage_are_not_taken_as_distinct():
     def function(x, alias):
         s = x.sigmoid()

@@ -15,7 +15,7 @@ from torch.fx import Graph, GraphModule, Node
 from regraft import _private
 from regraft._errors import Error
 from regraft._fx_editing import Editing, check_editable
-from regraft._fx_reading import NAME, Reading, first_untraced, traced
+from regraft._fx_reading import NAME, first_untraced, read, traced
 from regraft._oracle import infer_types
 from regraft._rule_set import RuleSet, RuleSets, engine_of, fingerprint
 
@@ -87,8 +87,7 @@ class FxPass(_private.CustomGraphPass):
                 "give the pass example inputs, or export the module first"
             )
         engine = engine_of(self._rules)
-        reading = Reading(graph, parameters, engine.is_standard)
-        before = engine.read("<FX graph>", reading.text)
+        reading, before = read(graph, parameters, engine)
         mode = _private.fake_mode_of([traced(node) for node in reading.nodes])
         with mode:
             oracle = functools.partial(infer_types, reading.types)

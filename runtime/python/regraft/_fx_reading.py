@@ -5,14 +5,16 @@ A call that a file cannot express becomes one that may read, write and alias all
 
 import contextlib
 import operator
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
 from torch.fx import Graph, Node, map_arg
 
 from regraft import _private
-from regraft._errors import Unsupported
+from regraft._engine import Module, Rules
+from regraft._errors import Error, Unsupported
 from regraft._literals import to_literal
 from regraft._signatures import declaration, operator_name
 from regraft._terms import Value, Word, spell
@@ -52,18 +54,38 @@ def operands(node: Node) -> list[Node]:
     return found
 
 
+def read(graph: Graph, parameters: Mapping[str, str], rules: Rules) -> tuple["Reading", Module]:
+    """An operator that does not fit its dialect's signature, as in another version of PyTorch, is
+    opaque too."""
+    misfits: set[object] = set()
+    while True:
+        reading = Reading(graph, parameters, rules.is_standard, misfits)
+        try:
+            return reading, rules.read("<FX graph>", reading.text)
+        except Error as error:
+            line = reading.text.split("\n")[error.diagnostics[0].line - 1]
+            found = re.search(r"\{id=(\d+)\}$", line)
+            if found is None or (target := reading.nodes[int(found[1]) - 1].target) in misfits:
+                raise
+            misfits.add(target)
+
+
 class Reading:
     """Each line has the position of its FX node as its `id`."""
 
     def __init__(
-        self, graph: Graph, parameters: Mapping[str, str], is_standard: Callable[[str], bool]
+        self,
+        graph: Graph,
+        parameters: Mapping[str, str],
+        is_standard: Callable[[str], bool],
+        misfits: Collection[object],
     ) -> None:
         self.nodes = list(graph.nodes)
         self.types = Types()
         self.values: dict[Node, Value] = {}
         self.several: dict[Node, list[Value]] = {}
         self._writer = GraphWriter(NAME, "strides=exact")
-        self._parameters, self._is_standard = parameters, is_standard
+        self._parameters, self._is_standard, self._misfits = parameters, is_standard, misfits
         self._declarations = dict.fromkeys(_DECLARATIONS)
         self._owners: dict[object, Value] = {}
         for position, node in enumerate(self.nodes, 1):
@@ -112,6 +134,8 @@ class Reading:
 
     def _add_call(self, node: Node, tags: dict[str, object]) -> None:
         target, result = node.target, traced(node)
+        if target in self._misfits:
+            raise Unsupported("it does not fit its signature")
         arguments = self._term(node.args)
         named = {name: self._term(argument) for name, argument in node.kwargs.items()}
         several = isinstance(result, list | tuple)
@@ -120,6 +144,8 @@ class Reading:
             arguments, named = with_lists(target, arguments, named)
             several = several or not _private.schema(target).returns
             if not self._is_standard(op):
+                if node.is_impure() and not _private.schema(target).is_mutable:
+                    raise Unsupported("its signature does not tell its effects")
                 self._declarations[declaration(target)] = None
         elif target in SYM_OPERATORS and isinstance(result, torch.SymInt | torch.SymBool):
             op = f"sym.{SYM_OPERATORS[target]}"
