@@ -13,7 +13,9 @@ if(REGRAFT_HAS_CUDA)
   target_sources(regraft_kernels PRIVATE gpu.cu)
   target_compile_definitions(regraft_kernels PUBLIC REGRAFT_CUDA)
   target_link_libraries(regraft_kernels PUBLIC CUDA::cudart_static)
-  # A register that spills to memory fails the build.
-  set_source_files_properties(gpu.cu PROPERTIES
-    COMPILE_OPTIONS "-Xptxas=--warn-on-spills,--warn-on-local-memory-usage,--warning-as-error")
+  # A register that spills to memory fails our builds. A user's, with any nvcc and GPU, goes on.
+  if(REGRAFT_TESTS)
+    set_source_files_properties(gpu.cu PROPERTIES
+      COMPILE_OPTIONS "-Xptxas=--warn-on-spills,--warn-on-local-memory-usage,--warning-as-error")
+  endif()
 endif()
