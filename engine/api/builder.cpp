@@ -155,7 +155,7 @@ auto reporting(const RuleSet& rules, const auto& step) {
 }  // namespace
 }  // namespace impl
 
-class __attribute__((visibility("hidden"))) Builder::State {
+class Builder::State {
  public:
   std::shared_ptr<const impl::RuleSet> rules;
   impl::Module done;

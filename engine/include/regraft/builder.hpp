@@ -47,7 +47,7 @@ class Builder {
   Graph finish();
 
  private:
-  class State;
+  class [[gnu::visibility("hidden")]] State;
   State& state() const;
   std::unique_ptr<State> state_;
 };
