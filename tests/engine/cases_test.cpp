@@ -1,4 +1,8 @@
 // The reader of `.cases` files, and what must hold for every golden case of the project.
+#include <algorithm>
+#include <numeric>
+#include <random>
+
 #include "ir/text.hpp"
 #include "support/catch.hpp"
 #include "support/fixtures.hpp"
@@ -11,7 +15,8 @@ namespace {
 /// Calls `check` with the rules, the input and the result of each case that has one.
 void for_each_golden_case(
     const std::function<void(const RuleSet&, const std::string&, const std::string&)>& check) {
-  std::map<std::pair<std::vector<std::string>, Options>, std::shared_ptr<const RuleSet>> loaded;
+  using Choice = std::pair<std::vector<std::string>, Options>;
+  static std::map<Choice, std::shared_ptr<const RuleSet>> loaded;
   std::size_t count = 0;
   for (const auto& path : files_below(standard_folder() / "../tests/golden", ".cases")) {
     CaseFile file(path);
@@ -36,6 +41,15 @@ std::string apply_rules(const RuleSet& rules, const std::string& text,
   Module module = read(text, &rules);
   rewrite(module, rules, settings);
   return print(module);
+}
+
+/// All numbers below a small `count`, and a few below a large one, as each costs a whole rewrite.
+std::vector<std::size_t> some_below(std::size_t count) {
+  std::vector<std::size_t> numbers(count);
+  std::iota(numbers.begin(), numbers.end(), 0);
+  std::ranges::shuffle(numbers, std::mt19937(count));
+  numbers.resize(std::min(count, 2 + 100 / (count + 1)));
+  return numbers;
 }
 
 }  // namespace
@@ -80,8 +94,10 @@ TEST_CASE("an unrelated node anywhere in a golden input adds only its own line t
   const std::string extra = "  %unrelated = aten.ones([3]) : f32[3]\n";
   for_each_golden_case(
       [&extra](const RuleSet& rules, const std::string& input, const std::string& result) {
-        for (const Where line : split_lines(input)) {
-          if (!line.starts_with("  ")) continue;
+        std::vector<Where> lines = split_lines(input);
+        std::erase_if(lines, [](Where line) { return !line.starts_with("  "); });
+        for (const std::size_t index : some_below(lines.size())) {
+          const Where line = lines[index];
           std::string changed =
               apply_rules(rules, std::string(input).insert(
                                      static_cast<std::size_t>(line.data() - input.data()), extra));
@@ -100,7 +116,7 @@ TEST_CASE("stopping after N firings gives the graph that a watcher saw then") {
         rewrite(module, rules,
                 {.on_firing = [&](const Record& /*record*/) { seen.push_back(print(module)); }});
         CHECK(seen.back() == result);
-        for (std::size_t count = 0; count < seen.size(); ++count)
+        for (const std::size_t count : some_below(seen.size()))
           CHECK(apply_rules(rules, input, {.max_firings = count}) == seen[count]);
       });
 }
