@@ -15,7 +15,7 @@ bool at_least(const Size& a, const Size& b) {
 }
 
 /// The dimensions that have a say in the layout, outermost first, if their order is provable.
-std::optional<std::vector<std::size_t>> dimension_order(const Layout& layout) {
+std::optional<std::vector<std::size_t>> dimension_order(const Strided& layout) {
   std::vector<std::size_t> order;
   for (std::size_t d = 0; d < layout.shape.size(); ++d) {
     if (is_one(layout.shape[d]) || layout.strides[d] == Term(0)) continue;
@@ -58,7 +58,7 @@ bool same_strides(const List& shape, const List& a, const List& b) {
   return true;
 }
 
-bool overlap_free(const Layout& layout) {
+bool overlap_free(const Strided& layout) {
   const auto order = dimension_order(layout);
   if (!order || std::ssize(*order) != std::ranges::count_if(layout.shape, std::not_fn(is_one)))
     return false;
@@ -81,7 +81,7 @@ std::optional<List> broadcast(const List& a, const List& b) {
 
 // The old dimensions form runs that are contiguous within themselves. A view exists if the new
 // sizes, taken from the innermost, multiply up to exactly the length of each run in turn.
-std::optional<List> reshaped_strides(const Layout& layout, const List& shape) {
+std::optional<List> reshaped_strides(const Strided& layout, const List& shape) {
   if (element_count(layout.shape) != element_count(shape)) return std::nullopt;
   if (same_strides(layout.shape, layout.strides, contiguous_strides(layout.shape))) {
     return contiguous_strides(shape);
@@ -104,9 +104,9 @@ std::optional<List> reshaped_strides(const Layout& layout, const List& shape) {
   return strides;
 }
 
-std::optional<List> elementwise_strides(std::span<const Layout> operands, const List& shape) {
+std::optional<List> elementwise_strides(std::span<const Strided> operands, const List& shape) {
   const auto spanned = static_cast<std::size_t>(std::ranges::count_if(shape, std::not_fn(is_one)));
-  for (const Layout& operand : operands) {
+  for (const Strided& operand : operands) {
     const auto order = dimension_order(operand);
     if (!order) return std::nullopt;
     if (std::ranges::is_sorted(*order)) {

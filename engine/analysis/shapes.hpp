@@ -9,7 +9,7 @@
 namespace regraft::impl {
 
 /// A tensor's sizes and strides, each an integer or a symbolic size.
-struct Layout {
+struct Strided {
   List shape;
   List strides;
 };
@@ -22,14 +22,14 @@ List contiguous_strides(const List& shape);
 bool same_strides(const List& shape, const List& a, const List& b);
 
 /// Whether no two indices lead to one element, as they do in an expanded tensor.
-bool overlap_free(const Layout& layout);
+bool overlap_free(const Strided& layout);
 
 std::optional<List> broadcast(const List& a, const List& b);
 
 /// The strides of a view with another shape, if one exists.
-std::optional<List> reshaped_strides(const Layout& layout, const List& shape);
+std::optional<List> reshaped_strides(const Strided& layout, const List& shape);
 
 /// The strides of a new tensor that is laid out in the dimension order of its operands.
-std::optional<List> elementwise_strides(std::span<const Layout> operands, const List& shape);
+std::optional<List> elementwise_strides(std::span<const Strided> operands, const List& shape);
 
 }  // namespace regraft::impl

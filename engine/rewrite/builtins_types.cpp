@@ -70,11 +70,11 @@ std::optional<List> sizes(const Call& call, std::size_t argument) {
   return all;
 }
 
-std::optional<Layout> layout(const Call& call, ValueId value) {
+std::optional<Strided> layout(const Call& call, ValueId value) {
   const auto* tensor = call.graph().type(value).get<TensorType>();
   const Term steps = tensor != nullptr ? call.scene().strides(value) : Unknown();
   if (!steps.is<List>()) return std::nullopt;
-  return Layout{tensor->shape, steps.as<List>()};
+  return Strided{tensor->shape, steps.as<List>()};
 }
 
 Term tensor(const Call& call) {
@@ -122,7 +122,7 @@ Term reshaped(const Call& call) {
 Term elementwise(const Call& call) {
   const Term shape = broadcast_all(call);
   if (!shape.is<List>()) return Unknown();
-  std::vector<Layout> operands;
+  std::vector<Strided> operands;
   for (const Term& operand : call.list(0)) {
     if (!operand.is<ValueId>() || !type_of(call.graph(), operand).is<TensorType>()) continue;
     auto given = layout(call, operand.as<ValueId>());
