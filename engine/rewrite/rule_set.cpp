@@ -87,7 +87,7 @@ class Loader {
       throw Error({.message = concat("the standard dialects are not in ",
                                      request_.standard_folder.string()),
                    .hint = "set REGRAFT_RULES to the folder that holds the standard rule sets; "
-"a host of the library names it as standard_folder"});
+                           "a host of the library names it as standard_folder"});
     }
     loading_dialects_ = true;
     Scope all;

@@ -12,6 +12,21 @@ os.environ.update(NCCL_SOCKET_IFNAME="lo")
 ROOT = Path(__file__).parents[2]
 
 
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also run the tests marked as slow")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("slow"):
+        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("slow")])
+        items[:] = [item for item in items if not item.get_closest_marker("slow")]
+
+
+def slow(*arguments):
+    """A case of a parametrized test that is left to `--slow`."""
+    return pytest.param(*arguments, marks=pytest.mark.slow)
+
+
 @pytest.fixture
 def root():
     return ROOT

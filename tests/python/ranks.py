@@ -3,8 +3,13 @@
 import copy
 import datetime
 import multiprocessing
+import os
 import re
+import runpy
+import subprocess
+import sys
 import tempfile
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -36,6 +41,29 @@ def _main(rank, world, backend, folder, function, arguments):
     function(*arguments)
     dist.barrier()
     dist.destroy_process_group()
+
+
+def forked_command(words, cwd, text):
+    """Runs a subcommand that is written in Python, with no wait for PyTorch's import."""
+    with tempfile.TemporaryDirectory() as folder:
+        streams = [Path(folder, name) for name in ("in", "out", "err")]
+        streams[0].write_text(text)
+        context = multiprocessing.get_context("forkserver")
+        process = context.Process(target=_command, args=(words, cwd, streams))
+        process.start()
+        process.join(300)
+        process.kill()
+        process.join()
+        printed = [file.read_text() for file in streams[1:]]
+        return subprocess.CompletedProcess(words, process.exitcode, *printed)
+
+
+def _command(words, cwd, streams):
+    os.chdir(cwd)
+    sys.argv, sys.stdin = words, streams[0].open()
+    for number in (1, 2):
+        os.dup2(os.open(streams[number], os.O_WRONLY | os.O_CREAT), number)
+    runpy.run_module("regraft", run_name="__main__")
 
 
 def train_like_one_process(

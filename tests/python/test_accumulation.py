@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 import regraft
+from conftest import slow
 from models import Pair, squared
 from ranks import assert_same_weights, collectives, on_ranks, whole
 
@@ -82,7 +83,7 @@ def optimizers(kind):
             play(script, rules, adam)
 
 
-@pytest.mark.parametrize("kind", ["foreach", "fused"])
+@pytest.mark.parametrize("kind", [slow("foreach"), "fused"])
 def test_accumulation_matches_one_process(kind):
     on_ranks(2, optimizers, kind)
 

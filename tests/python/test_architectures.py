@@ -1,6 +1,4 @@
-"""Many kinds of model train as one process does. REGRAFT_ALL_MODELS=1 runs them all."""
-
-import os
+"""Many kinds of model train as one process does."""
 
 import pytest
 import torch
@@ -8,6 +6,7 @@ import transformers as hf
 from torch import nn
 
 import regraft
+from conftest import slow
 from models import VOCABULARY
 from ranks import on_ranks, train_like_one_process
 
@@ -93,6 +92,6 @@ def train(name):
     assert compiled or "LSTM" in regraft.report(model).uncompiled[0]
 
 
-@pytest.mark.parametrize("name", MODELS if os.environ.get("REGRAFT_ALL_MODELS") else QUICK)
+@pytest.mark.parametrize("name", [name if name in QUICK else slow(name) for name in MODELS])
 def test_it_trains_like_one_process(name):
     on_ranks(2, train, name)

@@ -28,6 +28,7 @@ def test_demo(root):
     assert held == [pytest.approx(whole / 2, rel=0.01)] * 2
 
 
+@pytest.mark.slow
 def test_finetuning_on_two_ranks_matches_one_process(root):
     try:
         huggingface_hub.hf_hub_download("distilbert/distilgpt2", "model.safetensors")

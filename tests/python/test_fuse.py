@@ -8,6 +8,7 @@ import transformers
 from torch.nn import functional
 
 import regraft
+from conftest import slow
 from models import VOCABULARY, WIDTH, Pair, llama, next_token, squared
 from ranks import on_ranks, train_like_one_process
 
@@ -56,10 +57,10 @@ def assert_same_step(model, reference, length, tolerance):
     ("family", "dtype", "frozen", "checkpointed"),
     [
         ("llama", torch.float32, True, True),
-        ("llama", torch.bfloat16, False, False),
+        slow("llama", torch.bfloat16, False, False),
         ("mistral", torch.float32, False, False),
-        ("mistral", torch.bfloat16, True, True),
-        ("qwen2", torch.float32, False, True),
+        slow("mistral", torch.bfloat16, True, True),
+        slow("qwen2", torch.float32, False, True),
         ("qwen2", torch.bfloat16, True, False),
     ],
 )

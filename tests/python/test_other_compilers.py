@@ -10,6 +10,7 @@ from functorch.compile import make_boxed_func, min_cut_rematerialization_partiti
 from torch.utils.checkpoint import checkpoint
 
 import regraft
+from conftest import slow
 from models import Pair, llama, next_token, squared
 from ranks import SHARD_ALL, on_ranks, train_like_one_process, whole
 from regraft import _api
@@ -115,7 +116,7 @@ def train_on_inductor(budget):
     assert "aten::tanh" not in names
 
 
-@pytest.mark.parametrize("budget", ["min", "auto"])
+@pytest.mark.parametrize("budget", ["min", slow("auto")])
 def test_inductor_runs_the_rewritten_graphs(budget):
     on_ranks(2, train_on_inductor, budget)
 

@@ -10,6 +10,7 @@ import transformers
 from torch import nn
 
 import regraft
+from conftest import slow
 from models import VOCABULARY, llama
 from ranks import SHARD_ALL, assert_same_weights, on_ranks, train_like_one_process, whole
 
@@ -58,7 +59,7 @@ def split_weights(build, extra):
     assert attention.o_proj.weight.to_local().shape == (16, 8)
 
 
-@pytest.mark.parametrize(("build", "extra"), [(even_llama, []), (checkpointed_qwen, ["fuse"])])
+@pytest.mark.parametrize(("build", "extra"), [(even_llama, []), slow(checkpointed_qwen, ["fuse"])])
 def test_tensor_parallel_has_two_all_reduces_a_layer(build, extra):
     on_ranks(2, split_weights, build, extra)
 
@@ -75,7 +76,7 @@ def split_tokens(build, extra):
     even_tokens(model, torch.Generator()).backward()
 
 
-@pytest.mark.parametrize(("build", "extra"), [(even_llama, []), (checkpointed_qwen, ["fuse"])])
+@pytest.mark.parametrize(("build", "extra"), [(even_llama, []), slow(checkpointed_qwen, ["fuse"])])
 def test_sequence_parallel_exchanges_only_around_attention(build, extra):
     on_ranks(2, split_tokens, build, extra)
 

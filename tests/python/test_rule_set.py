@@ -65,6 +65,7 @@ def test_mistakes_are_data(tmp_path):
     ],
 )
 def test_a_failing_function_ends_the_rewrite(function, error, message):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     rules = toy("rule r: toy.scale(x, _) where f(x) => x", f=function)
     with pytest.raises(error, match=message):
         rules.rewrite(rules.parse(GRAPH))

@@ -134,6 +134,7 @@ def within_budgets(folder):
     assert (levels[0], levels[-1]) == (5, 0)
 
 
+@pytest.mark.slow
 def test_they_save_only_what_the_budget_requires(tmp_path):
     on_ranks(2, within_budgets, tmp_path)
 

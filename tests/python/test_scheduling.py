@@ -12,7 +12,7 @@ from torch import nn
 
 import models
 import regraft
-from conftest import ROOT
+from conftest import ROOT, slow
 from models import VOCABULARY, Pair, next_token, squared
 from ranks import SHARD_ALL, collectives, on_ranks, train_like_one_process, whole
 from tensor_memory import peak_of_step
@@ -132,7 +132,7 @@ def within_budget(kind, device="cpu"):
     assert gathers[1] < gathers[0]
 
 
-@pytest.mark.parametrize("kind", ["plain", "checkpointed", "broken"])
+@pytest.mark.parametrize("kind", ["plain", slow("checkpointed"), "broken"])
 def test_the_peak_is_within_the_budget_and_as_planned(kind):
     on_ranks(2, within_budget, kind)
 
@@ -156,6 +156,7 @@ def uneven_lengths():
     assert len(orders) == 3  # cautious, and one for each length that was the longest so far
 
 
+@pytest.mark.slow
 def test_ranks_with_other_lengths_issue_the_same_collectives():
     on_ranks(2, uneven_lengths)
 

@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import models
 import regraft
+from conftest import slow
 from models import WIDTH, Pair, next_token, squared
 from ranks import SHARD_ALL, on_ranks, train_like_one_process, whole
 
@@ -26,7 +27,7 @@ def train_language_model(name):
     assert held == sum(parameter.numel() for parameter in model.parameters())
 
 
-@pytest.mark.parametrize(("name", "world"), [("llama", 3), ("gpt2", 2)])
+@pytest.mark.parametrize(("name", "world"), [("llama", 3), slow("gpt2", 2)])
 def test_language_model(name, world):
     on_ranks(world, train_language_model, name)
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from conftest import ROOT
+from ranks import forked_command
 from regraft._verify.compare import TOLERANCES, compare, tolerance_of
 
 WRONG = {
@@ -44,6 +45,16 @@ RIGHT = {
            insert parts = aten.split_with_sizes(both, [shape(v)[1], shape(w)[1]], 1) before z
            replace z with parts[1]""",
 }
+
+
+@pytest.fixture
+def command(tmp_path):
+    def run(*arguments, status=0, input=""):
+        done = forked_command(["regraft", *map(str, arguments)], tmp_path, input)
+        assert done.returncode == status, done.stdout + done.stderr
+        return done
+
+    return run
 
 
 def verdicts(printed):

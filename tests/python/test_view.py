@@ -84,6 +84,7 @@ def test_the_two_columns_are_the_graph_before_and_after(view, command, root):
     assert colours("release") != colours("shard")
 
 
+@pytest.mark.slow
 def test_llama_3_8b_stays_usable(view, command, tmp_path):
     sizes = {"intermediate_size": 14336, "num_key_value_heads": 8, "vocab_size": 128256}
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama", **sizes}))

@@ -274,7 +274,7 @@ def with_lists(
     }
 
     def full(name: str, given: Any) -> Any:
-        length = lengths[name]
+        length = lengths.get(name)
         return [given] * length if length and not isinstance(given, list | None) else given
 
     positional = [full(name, given) for name, given in zip(lengths, arguments, strict=False)]
