@@ -77,7 +77,7 @@ TEST_CASE("native functions decide, compute and infer types") {
 }
 
 TEST_CASE("a native function's failure names the call") {
-  const Value stranger = parse(toy(), "return %x").nodes()[0].results()[0];
+  Value stranger = parse(toy(), "return %x").nodes()[0].results()[0];
   const auto run = [](const std::function<Term(Arguments)>& code) {
     const RuleSet rules = toy("rule r: toy.neg(x) => f(x)", {{"f", {1, code}}});
     rules.rewrite(parse(rules, kTwice));
