@@ -19,10 +19,14 @@ if(NOT torch_folder)
     "${Python_EXECUTABLE} has none. Install it first; if you have, turn the installer's build "
     "isolation off or set REGRAFT_TORCH_DIR. For the engine alone, set REGRAFT_RUNTIME=OFF.")
 endif()
-find_path(REGRAFT_TORCH_INCLUDE_DIR ATen/ATen.h HINTS ${torch_folder}/include REQUIRED)
 foreach(name c10 torch torch_cpu)
   find_library(REGRAFT_${name}_LIBRARY ${name} HINTS ${torch_folder}/lib REQUIRED)
 endforeach()
+# conda's package only links to its libraries, which lie beside the headers in the environment.
+file(REAL_PATH ${REGRAFT_torch_cpu_LIBRARY} torch_library)
+cmake_path(GET torch_library PARENT_PATH torch_libraries)
+find_path(REGRAFT_TORCH_INCLUDE_DIR ATen/ATen.h
+  HINTS ${torch_folder}/include ${torch_libraries}/../include REQUIRED)
 find_library(REGRAFT_TORCH_CUDA_LIBRARY torch_cuda PATHS ${torch_folder}/lib NO_DEFAULT_PATH)
 
 add_library(regraft_libtorch INTERFACE)
@@ -42,6 +46,10 @@ if(REGRAFT_CUDA)
   check_language(CUDA)
 endif()
 if(REGRAFT_CUDA AND CMAKE_CUDA_COMPILER)
+  if(CMAKE_VERSION VERSION_LESS 3.25.2)
+    message(FATAL_ERROR "CMake ${CMAKE_VERSION} cannot compile CUDA as C++20. Use 3.25.2 or later, "
+      "or set REGRAFT_CUDA=OFF.")
+  endif()
   set(CMAKE_CUDA_ARCHITECTURES 80-real 90 CACHE STRING "The GPUs to build for")
   set(CMAKE_CUDA_STANDARD 20)
   set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
