@@ -114,7 +114,8 @@ Placement check_placement(const ast::StageChange& syntax, std::span<const Where>
   if (syntax.phase.empty()) return {*stage};
   if (std::ranges::find(phases, syntax.phase) == phases.end()) {
     throw Fault(syntax.phase, concat("unknown phase '", syntax.phase, "'"),
-                "the phases are " + join(phases));
+                phases.empty() ? "declare some, as in 'phases early, default, late'"
+                               : "the phases are " + join(phases));
   }
   return {*stage, syntax.phase};
 }

@@ -67,6 +67,7 @@ class Loader {
       if (given.insert(&unit).second) plans.push_back(unit.plan);
     }
     if (diagnostics_.empty()) check_given_options();
+    warn_of_unused_texts();
     attempt([&] { result_->passes = order_passes(plans, phases_); });
     for (const Fault& fault : check_relations(relations_))
       diagnostics_.push_back(result_->sources.diagnose(fault));
@@ -108,7 +109,10 @@ class Loader {
   fs::path find_set(const std::string& set, Where where = {}) const {
     if (is_path(set) || request_.texts.contains(set)) return set;
     fs::path path = request_.standard_folder / (set + ".rules");
-    if (std::error_code missing; fs::exists(path, missing)) return path;
+    if (std::error_code missing; fs::exists(path, missing)) {
+      if (request_.standard_dialects) return path;
+      fail({where, concat("the standard set '", set, "' needs the standard dialects")});
+    }
     std::vector<std::string> names;
     for (const fs::path& file : files_in(request_.standard_folder, ".rules"))
       names.push_back(file.stem());
@@ -241,6 +245,8 @@ class Loader {
     const Function& function =
         result_->functions.emplace_back(check_function(syntax, environment(unit)));
     const std::string name(syntax.name);
+    if (!unit.standard && request_.natives.contains(name))
+      warn({syntax.name, concat("this hides the host's function '", name, "'")});
     unit.scope.functions[name] = &function;
     if (!name.starts_with('_')) unit.own.functions[name] = unit.exports.functions[name] = &function;
   }
@@ -330,11 +336,22 @@ class Loader {
     for (const std::string& name : request_.options | std::views::keys) {
       if (result_->options.contains(name)) continue;
       const std::string owner = standard_set_with_option(name);
-      const std::string hint =
+      std::string hint =
           owner.empty() ? suggest(name, names)
                         : concat("it comes with the set '", owner, "', and with those that use it");
-      diagnostics_.push_back({.message = concat("no given rule set has an option '", name, "'"),
-                              .hint = hint.empty() ? "the options are " + join(names) : hint});
+      if (hint.empty() && !names.empty()) hint = "the options are " + join(names);
+      diagnostics_.push_back(
+          {.message = concat("no given rule set has an option '", name, "'"), .hint = hint});
+    }
+  }
+
+  void warn_of_unused_texts() {
+    for (const auto& [name, text] : request_.texts) {
+      if (units_.contains(identity(name))) continue;
+      Diagnostic unused{.message = concat("the text '", printable(name), "' is not loaded"),
+                        .hint = "name it among the sets, or 'use' it"};
+      unused.severity = Severity::warning;
+      result_->warnings.push_back(std::move(unused));
     }
   }
 

@@ -45,6 +45,23 @@ TEST_CASE("mistakes come as data") {
   CHECK_CONTAINS(failure([] { toy("rule r: aten.neg(x) => x"); }).message, "aten.neg");
 }
 
+TEST_CASE("what the host gives in vain is a warning") {
+  const RuleSet unnamed({.texts = {{"a.rules", "rule"}}, .standard_dialects = false});
+  CHECK(unnamed.warnings().at(0).message == "the text 'a.rules' is not loaded");
+  const RuleSet hidden = toy("def f(x) = x", {{"f", {1, [](Arguments) { return true; }}}});
+  CHECK(hidden.warnings().at(0).message == "this hides the host's function 'f'");
+  CHECK(toy(kCancel).warnings().empty());
+}
+
+TEST_CASE("without the standard dialects, there is no standard set and no phase") {
+  const auto load = [] { return RuleSet({.sets = {"zero3"}, .standard_dialects = false}); };
+  CHECK(failure(load).message == "the standard set 'zero3' needs the standard dialects");
+  CHECK_CONTAINS(failure([] { toy("stage step, late\n" + kCancel); }).hint, "'phases ");
+  const RuleSet rules = toy("phases default, late\nstage step, late\n" + kCancel +
+                            "stage step\nrule drop: toy.neg(x) => x");
+  CHECK(rules.rewrite(parse(rules, kTwice)).fired.at("drop") == 2);
+}
+
 TEST_CASE("an observer sees each firing with its origin") {
   const RuleSet rules = toy("\nrule merge: toy.neg(toy.neg(x)) => toy.scale(x, 1)");
   std::vector<Firing> seen;

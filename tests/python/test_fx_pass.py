@@ -64,6 +64,32 @@ def test_a_module_of_python_calls_needs_examples():
     torch.testing.assert_close(rewritten(x), traced(x))
 
 
+def test_a_custom_backward_is_not_lost():
+    class Reversed(torch.autograd.Function):
+        forward = staticmethod(lambda context, x: x * x.sigmoid())
+        backward = staticmethod(lambda context, gradient: -gradient)
+
+    def reverse(x):
+        return Reversed.apply(x)
+
+    graph = torch.fx.Graph()
+    graph.output(graph.call_function(reverse, (graph.placeholder("x"),)))
+    traced, x = torch.fx.GraphModule({}, graph), torch.randn(1, 3)
+    with pytest.raises(regraft.Error, match="custom autograd Function"):
+        fx_pass()(traced, [x])
+    with pytest.raises(regraft.Error, match="a list"):
+        fx_pass()(traced, x)
+    with torch.no_grad():
+        assert aten.silu.default in targets(fx_pass()(traced, [x]))
+
+
+def test_rules_see_module_paths():
+    model = nn.Sequential(nn.ReLU(), nn.Sequential(nn.ReLU()))
+    rewrite = fx_pass('rule r: y @ aten.relu(x) where module(y) == "1.0" => aten.abs(x)')
+    program = rewrite(torch.export.export(model, (torch.randn(3),)))
+    assert targets(program) == [aten.relu.default, aten.abs.default]
+
+
 @pytest.mark.parametrize("mode", ["real", "fake", "symbolic"])
 def test_untouched_nodes_stay(mode):
     def function(x):

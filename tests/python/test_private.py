@@ -76,6 +76,33 @@ def test_device_guards_and_module_ids_appear_in_dynamos_graph():
     assert _private.module_ids(call) == [id(layer)]
 
 
+def test_module_paths_appear_in_exported_and_compiled_graphs():
+    class Outer(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers = nn.ModuleList([nn.ModuleDict({"up": nn.Linear(2, 2)})])
+
+        def forward(self, x):
+            return self.layers[0]["up"](x).sin()
+
+    x = torch.ones(2)
+    for graph in (torch.export.export(Outer(), (x,)).graph, traced(Outer(), x)[0].graph):
+        calls = [node for node in graph.nodes if node.op.startswith("call")]
+        assert [*map(_private.module_path, calls)] == ["layers.0.up", ""]
+
+
+def test_a_custom_function_differs_from_no_grad():
+    class Telling(torch.autograd.Function):
+        @staticmethod
+        def forward(context):
+            return _private.in_custom_function()
+
+    assert Telling.apply()
+    for mode in (torch.enable_grad, torch.no_grad, torch.inference_mode):
+        with mode():
+            assert not _private.in_custom_function()
+
+
 def test_a_function_that_is_never_a_frame_is_still_inlined():
     helper = _private.never_a_frame(lambda x: x.sin())
     assert traced(helper, torch.ones(2)) == []
@@ -191,6 +218,7 @@ def test_forgotten_compilations_leave_no_guards_behind():
     def function(x):
         return nn.functional.linear(x, x)
 
+    torch.compiler.reset()  # so that no other test's guards go with these
     _private.forget_compilations(function)
     before = guards()
     torch.compile(function, backend="eager")(torch.ones(1))

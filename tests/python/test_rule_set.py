@@ -1,5 +1,7 @@
 """The engine from Python."""
 
+import enum
+import fractions
 import signal
 import subprocess
 import sys
@@ -60,7 +62,7 @@ def test_mistakes_are_data(tmp_path):
     [
         (lambda x: 1 // 0, ZeroDivisionError, "zero"),
         (lambda x: x, regraft.Error, "toy.rules:3:31: error: 'f' failed"),
-        (lambda x: object(), TypeError, "not a term"),
+        (lambda x: object(), TypeError, "of 'f', .* is not a term"),
         (lambda x: signal.raise_signal(signal.SIGINT), KeyboardInterrupt, None),
     ],
 )
@@ -69,3 +71,10 @@ def test_a_failing_function_ends_the_rewrite(function, error, message):
     rules = toy("rule r: toy.scale(x, _) where f(x) => x", f=function)
     with pytest.raises(error, match=message):
         rules.rewrite(rules.parse(GRAPH))
+
+
+def test_a_function_may_give_any_kind_of_number():
+    three = enum.IntEnum("Count", {"three": 3}).three
+    rule = "rule r: toy.scale(x, n) where n == f() and g() == 0.5 => x"
+    rules = toy(rule, f=lambda: three, g=lambda: fractions.Fraction(1, 2))
+    assert rules.rewrite(rules.parse(GRAPH)).fired == {"r": 1}

@@ -1,5 +1,6 @@
 // Graphs and their parts. All are immutable, cheap to copy and safe to share between threads, and
-// each keeps what it refers to alive. Any misuse throws an `Error`.
+// each keeps what it refers to alive, except the arguments of a `NativeFunction`. One that was
+// moved from can only be assigned or destroyed. Any other misuse throws an `Error`.
 #pragma once
 
 #include <concepts>

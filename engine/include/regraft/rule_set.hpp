@@ -45,7 +45,7 @@ struct RuleSources {
   std::filesystem::path standard_folder = {};
 };
 
-/// What one firing did. Its nodes are those of the graph being rewritten, and erased ones can still
+/// What one firing did. Its nodes are those of the copy being rewritten, and erased ones can still
 /// be read. So the tags of `matched` tell where the nodes in `made` came from.
 struct Firing {
   std::string rule;

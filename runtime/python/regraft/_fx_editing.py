@@ -26,7 +26,8 @@ def check_editable(before: Sequence[_terms.Node], after: Sequence[_terms.Node]) 
     known = {node.op for node in before}
     for op in sorted({node.op for node in after} - known):
         if op not in SYM_FUNCTIONS and find_operator(op) is None:
-            raise Error(f"PyTorch has no operator {op}, so an FX graph cannot hold it")
+            hint = ": regraft.compile shards models" if op.startswith("comm.") else ""
+            raise Error(f"PyTorch has no operator {op}, so an FX graph cannot hold it{hint}")
 
 
 class Editing:

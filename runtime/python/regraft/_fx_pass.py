@@ -11,6 +11,7 @@ import torch
 from torch import nn
 from torch.export import ExportedProgram
 from torch.fx import Graph, GraphModule, Node
+from torch.overrides import TorchFunctionMode
 
 from regraft import _private
 from regraft._errors import Error
@@ -48,7 +49,7 @@ class FxPass(_private.CustomGraphPass):
         elif not isinstance(target, GraphModule):
             raise Error(f"an FX pass takes a GraphModule or an ExportedProgram, not {type(target)}")
         elif example_inputs is not None and first_untraced(target.graph):
-            return self(torch.export.export(target, tuple(example_inputs))).module()
+            return self(_exported(target, example_inputs)).module()
         else:
             held = {name: name for name, _ in nn.Module.named_parameters(target)}
             self._rewrite_module(target, held)
@@ -100,3 +101,24 @@ class FxPass(_private.CustomGraphPass):
             Editing(graph, reading, old, mode).follow(new)
             self.fired.update(fired)
         return bool(fired)
+
+
+def _exported(module: GraphModule, inputs: Sequence[object]) -> ExportedProgram:
+    if isinstance(inputs, torch.Tensor):
+        raise Error("the example inputs are a list, even of one tensor")
+    with _CustomFunctions() as functions:
+        program = torch.export.export(module, tuple(inputs))
+    if functions.found and torch.is_grad_enabled():
+        raise Error(
+            "this module calls a custom autograd Function, whose backward an export would lose: "
+            "make it an operator with torch.library, or for inference call the pass under no_grad"
+        )
+    return program
+
+
+class _CustomFunctions(TorchFunctionMode):
+    found = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.found |= _private.in_custom_function()
+        return func(*args, **(kwargs or {}))

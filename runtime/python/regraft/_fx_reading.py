@@ -64,7 +64,7 @@ def read(graph: Graph, parameters: Mapping[str, str], rules: Rules) -> tuple["Re
             return reading, rules.read("<FX graph>", reading.text)
         except Error as error:
             line = reading.text.split("\n")[error.diagnostics[0].line - 1]
-            found = re.search(r"\{id=(\d+)\}$", line)
+            found = re.search(r"\{id=(\d+)(, module=.*)?\}$", line)
             if found is None or (target := reading.nodes[int(found[1]) - 1].target) in misfits:
                 raise
             misfits.add(target)
@@ -89,7 +89,8 @@ class Reading:
         self._declarations = dict.fromkeys(_DECLARATIONS)
         self._owners: dict[object, Value] = {}
         for position, node in enumerate(self.nodes, 1):
-            self._add(node, {"id": position})
+            path = _private.module_path(node)
+            self._add(node, {"id": position, **({"module": path} if path else {})})
         self.text = file_text(list(self._declarations), [self._writer.text()])
 
     def _add(self, node: Node, tags: dict[str, object]) -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import datetime
 import logging
+import re
 import traceback
 import types
 import weakref
@@ -352,6 +353,19 @@ def module_ids(node: Node) -> list[int]:
     stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack") or {}
     keys = [key.partition("@")[0] for key in stack]
     return [int(key) for key in keys if key.isdigit()]
+
+
+def module_path(node: Node) -> str:
+    """Of the innermost module that was being called, as `torch.export` or Dynamo records it."""
+    stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack") or {}
+    path = [*stack.values()][-1][0] if stack else ""
+    path = re.sub(r"^[LG]\['\w+'\]", "", path).replace("._modules[", "[")
+    return re.sub(r"\['?([^]']+)'?\]", r".\1", path).lstrip(".")
+
+
+def in_custom_function() -> bool:
+    """The `forward` of an autograd Function runs with both kinds of differentiation off."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
 # Fake tensors and AOTAutograd.

@@ -150,11 +150,15 @@ def _native(name: str, code: Callable[..., object]) -> tuple[int, Callable[[list
     if any(parameter.kind is parameter.VAR_POSITIONAL for parameter in parameters):
         raise Error(f"the function '{name}' must take a fixed number of arguments")
     arity = sum(p.default is p.empty and p.kind < p.VAR_POSITIONAL for p in parameters)
-    return arity, functools.partial(_spelled_result, code)
+    return arity, functools.partial(_spelled_result, name, code)
 
 
-def _spelled_result(code: Callable[..., object], arguments: list[Any]) -> str:
-    return spell(code(*arguments))
+def _spelled_result(name: str, code: Callable[..., object], arguments: list[Any]) -> str:
+    result = code(*arguments)
+    try:
+        return spell(result)
+    except TypeError as error:
+        raise TypeError(f"in the result of '{name}', {error}") from None
 
 
 def _declare_registered(name: str) -> str:

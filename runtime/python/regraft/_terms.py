@@ -4,6 +4,7 @@ import ast
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from numbers import Integral, Real
 from types import EllipsisType
 from typing import Any
 
@@ -59,8 +60,10 @@ def spell(term: object) -> str:
             return "?"
         case bool():
             return "true" if term else "false"
-        case int() | float():
-            return repr(term)
+        case Integral():
+            return repr(int(term))
+        case Real():
+            return repr(float(term))
         case str():
             return _quoted(term)
         case list() | tuple():
