@@ -13,9 +13,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 CONDA_PACKAGES = [
-    "python",
+    "pytorch-cpu>=2.11",  # first, or the solver takes an old one for the sake of the newest Python
     "pip",
-    "pytorch-cpu",
     "cxx-compiler",
     "libboost-headers",
     "cli11",
@@ -33,7 +32,7 @@ def make_environment(prefix, source, version=None):
         # PyPI's wheels load the system's C++ library, so the system's Python and compiler build.
         subprocess.run([os.environ.get("PYTHON", "python3"), "-m", "venv", prefix], check=True)
         torch = f"torch=={version}" if version else "torch"
-        subprocess.run([prefix / "bin/pip", "install", "-q", torch, "numpy"], check=True)
+        subprocess.run([prefix / "bin/pip", "install", "-q", torch], check=True)
 
 
 class User:
@@ -87,7 +86,8 @@ def main(source="conda", version=None):
         user = User(folder)
         user.run("pip", "install", "build")
         user.run("python", "-m", "build", "--sdist", "--outdir", "dist", ROOT)
-        user.run("pip", "wheel", "--no-cache-dir", "-w", "dist", *folder.glob("dist/*.tar.gz"))
+        (sdist,) = folder.glob("dist/*.tar.gz")
+        user.run("pip", "wheel", "--no-cache-dir", "--no-deps", "-w", "dist", sdist)
         (wheel,) = folder.glob("dist/*.whl")
         names = zipfile.ZipFile(wheel).namelist()
         assert {"regraft/py.typed", "regraft/_engine.pyi", "regraft/rules/zero3.rules"} <= {*names}
