@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 _HOME = Path(__file__).parent
-_REBUILD = "install it again from its source, with pip's --force-reinstall and --no-cache-dir"
+_REBUILD = "install it again from its source, with --force-reinstall --no-deps --no-cache-dir"
 
 
 def run_command() -> None:
