@@ -48,6 +48,19 @@ def command(tmp_path):
 
 
 @pytest.fixture
+def forked(tmp_path):
+    """As `command`, for the subcommands that need PyTorch, with no wait for its import."""
+    from ranks import forked_command
+
+    def run(*arguments, status=0, input=""):
+        done = forked_command(["regraft", *map(str, arguments)], tmp_path, input)
+        assert done.returncode == status, done.stdout + done.stderr
+        return done
+
+    return run
+
+
+@pytest.fixture
 def on_terminal(tmp_path):
     """Runs `regraft` on a pseudo-terminal, and gives all that it wrote there."""
 

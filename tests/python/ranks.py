@@ -44,7 +44,6 @@ def _main(rank, world, backend, folder, function, arguments):
 
 
 def forked_command(words, cwd, text):
-    """Runs a subcommand that is written in Python, with no wait for PyTorch's import."""
     with tempfile.TemporaryDirectory() as folder:
         streams = [Path(folder, name) for name in ("in", "out", "err")]
         streams[0].write_text(text)

@@ -96,6 +96,7 @@ def train_sharded():
     assert 'module="model.layers.1.mlp"' in line
 
 
+@pytest.mark.slow
 def test_it_combines_with_sharding():
     on_ranks(2, train_sharded)
 

@@ -139,6 +139,7 @@ def accumulate_and_fail_on_inductor():
         torch.testing.assert_close(whole(ours.grad), theirs.grad)
 
 
+@pytest.mark.slow
 def test_inductor_survives_a_failing_rank_and_accumulates():
     on_ranks(2, accumulate_and_fail_on_inductor)
 

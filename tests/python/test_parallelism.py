@@ -99,7 +99,7 @@ def on_two_by_two(name, folder):
     assert_same_weights(empty, transformers.LlamaForCausalLM.from_pretrained(folder), 0)
 
 
-@pytest.mark.parametrize("name", ["tensor_parallel", "sequence_parallel"])
+@pytest.mark.parametrize("name", ["tensor_parallel", slow("sequence_parallel")])
 def test_each_combines_with_sharding_on_a_mesh(name, tmp_path):
     on_ranks(4, on_two_by_two, name, tmp_path)
 

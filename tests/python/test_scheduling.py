@@ -132,7 +132,7 @@ def within_budget(kind, device="cpu"):
     assert gathers[1] < gathers[0]
 
 
-@pytest.mark.parametrize("kind", ["plain", slow("checkpointed"), "broken"])
+@pytest.mark.parametrize("kind", [slow("plain"), slow("checkpointed"), "broken"])
 def test_the_peak_is_within_the_budget_and_as_planned(kind):
     on_ranks(2, within_budget, kind)
 
@@ -225,5 +225,6 @@ def tuned(folder):
         regraft.compile(models.llama(), SCHEDULED, profile=folder / "gone.json")
 
 
+@pytest.mark.slow
 def test_a_profile_is_agreed_saved_and_reused(tmp_path):
     on_ranks(2, tuned, tmp_path)

@@ -59,9 +59,9 @@ def test_a_graph_of_a_gpu_runs_on_the_given_device(command, device):
     assert printed == "output.0 : f32[4] = [1, 1, 1, 1]\n"
 
 
-def test_a_device_that_is_not_there_is_an_error(command):
+def test_a_device_that_is_not_there_is_an_error(forked):
     def refusal(*words):
-        return command("run", "-", "--device", *words, input=ON_A_GPU, status=1).stderr
+        return forked("run", "-", "--device", *words, input=ON_A_GPU, status=1).stderr
 
     assert "the device is cpu, cuda or cuda:INDEX, not 'tpu'" in refusal("tpu")
     assert "takes a GPU of its own" in refusal("cuda:1", "--ranks", 2)

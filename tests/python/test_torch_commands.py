@@ -24,10 +24,10 @@ def test_run_computes_the_step_on_given_inputs(command, root, tmp_path):
         torch.testing.assert_close(results[f"grad.fc.weight/{rank}"], mean)
 
 
-def test_run_seeds_a_graph_and_its_rewritten_form_alike(command, root):
+def test_run_seeds_a_graph_and_its_rewritten_form_alike(command, forked, root):
     graph = root / "rules/samples/step.graph"
     printed = [
-        command("run", "-", "--ranks", 2, input=command("rewrite", graph, *rules).stdout).stdout
+        forked("run", "-", "--ranks", 2, input=command("rewrite", graph, *rules).stdout).stdout
         for rules in (["-rddp"], ["-rzero3", "-Dworld=2", "-Dmin_shard_bytes=0"])
     ]
     assert "rank 1: grad.table.weight" in printed[0]
@@ -49,24 +49,24 @@ def test_capture_from_a_config_needs_no_memory_for_weights(command, tmp_path):
     assert "bf16[62500, 4096]" in command("rewrite", "llama.graph", "-rzero3", "-Dworld=64").stdout
 
 
-def test_capture_from_an_exported_program(command, tmp_path):
+def test_capture_from_an_exported_program(forked, tmp_path):
     shapes = ({0: torch.export.Dim.AUTO},)
     program = torch.export.export(nn.Linear(4, 3), (torch.ones(5, 4),), dynamic_shapes=shapes)
     torch.export.save(program, tmp_path / "model.pt2")
-    text = command("capture", "model.pt2").stdout
+    text = forked("capture", "model.pt2").stdout
     assert 'param "weight" : f32[3, 4]' in text
     assert "input : f32[s0, 4]" in text
     assert "grad %bias" in text
 
 
-def test_capture_from_a_function(command, tmp_path):
+def test_capture_from_a_function(forked, tmp_path):
     source = (
         "import torch\nprint('hi')\ndef build(): return torch.nn.Linear(4, 3), torch.ones(2, 4)"
     )
     (tmp_path / "model.py").write_text(source)
-    assert command("capture", "model.py:build").stdout.startswith("regraft 1\ngraph step")
-    assert "--dynamic is for" in command("capture", "model.py:build", "--dynamic", status=1).stderr
-    assert "has no function 'gone'" in command("capture", "model.py:gone", status=1).stderr
+    assert forked("capture", "model.py:build").stdout.startswith("regraft 1\ngraph step")
+    assert "--dynamic is for" in forked("capture", "model.py:build", "--dynamic", status=1).stderr
+    assert "has no function 'gone'" in forked("capture", "model.py:gone", status=1).stderr
 
 
 GATE = """
@@ -91,11 +91,11 @@ def build():
         ("forward", "aten.linear(%x, %weight, %bias) : f32[s0, 3]"),
     ],
 )
-def test_capture_writes_the_graph_of_a_stage(command, tmp_path, stage, holds):
+def test_capture_writes_the_graph_of_a_stage(forked, tmp_path, stage, holds):
     (tmp_path / "model.py").write_text(GATE)
-    text = command("capture", "model.py:build", "--stage", stage).stdout
+    text = forked("capture", "model.py:build", "--stage", stage).stdout
     assert f"(stage={stage}" in text
     assert holds in text.replace("%input_0", "%x")
     if stage == "forward":
         assert text.count("\ngraph ") == 2  # one of them is what runs under no_grad
-        assert "output.0 : f32[4, 3]" in command("run", "-", "--graph=forward1", input=text).stdout
+        assert "output.0 : f32[4, 3]" in forked("run", "-", "--graph=forward1", input=text).stdout

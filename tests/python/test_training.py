@@ -144,6 +144,7 @@ def compare_with_the_command_line():
     assert regraft.report(model).graphs == [rewritten]
 
 
+@pytest.mark.slow
 def test_the_command_line_gives_the_graph_that_trains():
     on_ranks(2, compare_with_the_command_line)
 

@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from conftest import ROOT
-from ranks import forked_command
 from regraft._verify.compare import TOLERANCES, compare, tolerance_of
 
 WRONG = {
@@ -47,16 +46,6 @@ RIGHT = {
 }
 
 
-@pytest.fixture
-def command(tmp_path):
-    def run(*arguments, status=0, input=""):
-        done = forked_command(["regraft", *map(str, arguments)], tmp_path, input)
-        assert done.returncode == status, done.stdout + done.stderr
-        return done
-
-    return run
-
-
 def verdicts(printed):
     return {
         name: verdict
@@ -71,23 +60,23 @@ def write_rules(folder, rules):
 
 
 @pytest.mark.parametrize("name", [file.stem for file in sorted((ROOT / "rules").glob("*.rules"))])
-def test_the_standard_sets_are_right(command, name):
-    printed = command("verify", name).stdout
+def test_the_standard_sets_are_right(forked, name):
+    printed = forked("verify", name).stdout
     rules = re.findall(r"^rule (\w+)", (ROOT / f"rules/{name}.rules").read_text(), re.MULTILINE)
     assert set(rules) <= set(verdicts(printed))
     if name == "simplify":  # only a rule that says so may change a digit
         assert re.findall(r"^ok .*(?<!error 0)(?<!approximate)$", printed, re.MULTILINE) == []
 
 
-def test_simplify_leaves_the_sharding_rules_something_to_do(command, root):
+def test_simplify_leaves_the_sharding_rules_something_to_do(forked, root):
     rules = re.findall(r"^rule (\w+)", (root / "rules/zero3.rules").read_text(), re.MULTILINE)
-    printed = command("verify", "simplify", "zero3", *(f"--rule={rule}" for rule in rules)).stdout
+    printed = forked("verify", "simplify", "zero3", *(f"--rule={rule}" for rule in rules)).stdout
     assert verdicts(printed) == dict.fromkeys(rules, "ok")
 
 
-def test_planted_mistakes_are_caught(command, tmp_path):
+def test_planted_mistakes_are_caught(forked, tmp_path):
     names = write_rules(tmp_path, WRONG)
-    printed = command("verify", "my.rules", status=1).stdout
+    printed = forked("verify", "my.rules", status=1).stdout
     assert verdicts(printed) == dict.fromkeys(names, "WRONG")
     assert printed.count("# Goes wrong with -D eager=true\n") == 1
     examples = dict(
@@ -97,23 +86,23 @@ def test_planted_mistakes_are_caught(command, tmp_path):
     assert re.search("nan|inf", examples["loses_nan"])
 
 
-def test_right_rules_pass(command, tmp_path):
+def test_right_rules_pass(forked, tmp_path):
     names = write_rules(tmp_path, RIGHT)
-    printed = command("verify", "my.rules").stdout
+    printed = forked("verify", "my.rules").stdout
     assert verdicts(printed) == dict.fromkeys(names, "ok")
     assert re.search(r"fast_gelu .*largest error 0\.0\d+ in \w+, approximate", printed)
 
 
-def test_a_counterexample_shows_the_fault_again(command, tmp_path):
+def test_a_counterexample_shows_the_fault_again(forked, tmp_path):
     write_rules(tmp_path, {"loses_nan": WRONG["loses_nan"]})
-    command("verify", "my.rules", "-o", "bad.graph", status=1)
-    again = command("verify", "my.rules", "bad.graph", status=1).stdout
+    forked("verify", "my.rules", "-o", "bad.graph", status=1)
+    again = forked("verify", "my.rules", "bad.graph", status=1).stdout
     assert "in bad.graph, from firing 1 of 1" in again
-    refused = command("verify", "my.rules", "bad.graph", "-o", "./bad.graph", status=1).stderr
+    refused = forked("verify", "my.rules", "bad.graph", "-o", "./bad.graph", status=1).stderr
     assert "would overwrite an input" in refused
 
 
-def test_a_rule_that_cannot_be_exercised_is_unchecked(command, tmp_path):
+def test_a_rule_that_cannot_be_exercised_is_unchecked(forked, tmp_path):
     (tmp_path / "crash.py").write_text(
         "import os, torch\n@torch.library.custom_op('my::crash', mutates_args=())\n"
         "def crash(x: torch.Tensor) -> torch.Tensor: os.abort()"
@@ -125,7 +114,7 @@ def test_a_rule_that_cannot_be_exercised_is_unchecked(command, tmp_path):
         rule no_new_kernel: aten.sin(x) => other.kernel(x) : type(x)
         rule refused: aten.sum(x) => aten.unsqueeze(x, 0)
         rule crashes: my.crash(x) => x""")
-    printed = command("verify", "my.rules", "--import", "crash.py", status=1).stdout
+    printed = forked("verify", "my.rules", "--import", "crash.py", status=1).stdout
     reasons = ["""past `tagged.y, "hot".`""", "--import", "--import", "was refused", "SIGABRT"]
     for line, reason in zip(printed.splitlines(), reasons, strict=False):
         assert re.match(f"UNCHECKED .*{reason}", line)
@@ -134,16 +123,16 @@ def test_a_rule_that_cannot_be_exercised_is_unchecked(command, tmp_path):
     graph = (
         "regraft 1\ngraph g {\n%x = input : f32[4]\n%y = aten.neg(%x) : f32[4] {hot}\nreturn %y\n}"
     )
-    assert verdicts(command("verify", "my.rules", "-", input=graph).stdout) == {"marked": "ok"}
+    assert verdicts(forked("verify", "my.rules", "-", input=graph).stdout) == {"marked": "ok"}
     all_nan = graph.replace("input", "constant [nan, nan, nan, nan]")
-    assert "no finite number" in command("verify", "my.rules", "-", input=all_nan, status=1).stdout
+    assert "no finite number" in forked("verify", "my.rules", "-", input=all_nan, status=1).stdout
 
 
 @pytest.mark.parametrize("given", [(), (ROOT / "docs/examples/linear.graph", "--ranks", 3)])
-def test_a_gradient_that_is_summed_is_caught(command, root, tmp_path, given):
+def test_a_gradient_that_is_summed_is_caught(forked, root, tmp_path, given):
     summing = (root / "rules/zero3.rules").read_text().replace('reduce="mean"', 'reduce="sum"')
     (tmp_path / "zero3.rules").write_text(summing)
-    printed = command("verify", "zero3.rules", *given, "-o", "bad.graph", status=1).stdout
+    printed = forked("verify", "zero3.rules", *given, "-o", "bad.graph", status=1).stdout
     assert [name for name, verdict in verdicts(printed).items() if verdict == "WRONG"] == [
         "scatter_gradient"
     ]
@@ -151,26 +140,26 @@ def test_a_gradient_that_is_summed_is_caught(command, root, tmp_path, given):
     assert len((tmp_path / "bad.graph").read_text().splitlines()) <= 12
     assert (
         "'scatter_gradient' is wrong"
-        in command("verify", "zero3.rules", "bad.graph", status=1).stdout
+        in forked("verify", "zero3.rules", "bad.graph", status=1).stdout
     )
 
 
-def test_sharding_that_is_right_for_two_ranks_alone_is_caught(command, root, tmp_path):
+def test_sharding_that_is_right_for_two_ranks_alone_is_caught(forked, root, tmp_path):
     text = (root / "rules/ddp.rules").read_text().replace('"mean"', '"sum"')
     halved = text.replace("comm.wait(sent)", "aten.div.Tensor(comm.wait(sent), 2)")
     (tmp_path / "halved.rules").write_text(halved)
-    assert "# Goes wrong with --ranks 3\n" in command("verify", "halved.rules", status=1).stdout
+    assert "# Goes wrong with --ranks 3\n" in forked("verify", "halved.rules", status=1).stdout
 
 
-def test_a_gradient_that_is_left_out_is_an_error(command, root, tmp_path):
+def test_a_gradient_that_is_left_out_is_an_error(forked, root, tmp_path):
     text = (root / "rules/ddp.rules").read_text()
     (tmp_path / "my.rules").write_text(text.replace("where replicated(p)", "where rank(p) > 1"))
     assert (
-        "no rule averages the gradient of fc.bias" in command("verify", "my.rules", status=1).stderr
+        "no rule averages the gradient of fc.bias" in forked("verify", "my.rules", status=1).stderr
     )
 
 
-def test_the_first_firing_that_changes_the_result_is_named(command, tmp_path):
+def test_the_first_firing_that_changes_the_result_is_named(forked, tmp_path):
     """The rule is right wherever the two operands are one value, which is all but twice."""
     lines = ["%v0 = input : f32[4]", "%other = input : f32[4]"]
     for n in range(1, 41):
@@ -183,7 +172,7 @@ def test_the_first_firing_that_changes_the_result_is_named(command, tmp_path):
         tmp_path,
         {"swapped once": "aten.sub.Tensor(a, b) => aten.neg(aten.add.Tensor(a, aten.neg(b)))"},
     )
-    printed = command("verify", "my.rules", "-", "-o", "bad.graph", input=graph, status=1).stdout
+    printed = forked("verify", "my.rules", "-", "-o", "bad.graph", input=graph, status=1).stdout
     assert "from firing 23 of 40, at %d23" in printed
     assert (tmp_path / "bad.graph").read_text().count("aten.sub") == 1
 
