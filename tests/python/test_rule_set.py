@@ -73,6 +73,11 @@ def test_a_failing_function_ends_the_rewrite(function, error, message):
         rules.rewrite(rules.parse(GRAPH))
 
 
+def test_text_is_not_a_graph():
+    with pytest.raises(TypeError, match="from `parse` or `read`, not str"):
+        regraft.RuleSet().rewrite(GRAPH)
+
+
 def test_a_function_may_give_any_kind_of_number():
     three = enum.IntEnum("Count", {"three": 3}).three
     rule = "rule r: toy.scale(x, n) where n == f() and g() == 0.5 => x"

@@ -127,6 +127,8 @@ class RuleSet:
         self, graph: Graph, on_firing: Callable[[Firing], object] | None = None
     ) -> Rewritten:
         """Rewrites a copy of the graph's whole file. An exception in `on_firing` cancels that."""
+        if not isinstance(graph, Graph):
+            raise TypeError(f"expected a Graph, from `parse` or `read`, not {type(graph).__name__}")
         own = graph if graph._rules is self._engine else self.parse(graph.text())
         observer = on_firing and (lambda *fields: on_firing(Firing(*fields)))
         module, fired, notes = self._engine.rewritten(own._module, None, observer)
