@@ -149,6 +149,12 @@ Endpoint make_endpoint(std::map<std::string, std::string> names,
   return made;
 }
 
+/// From now on autograd takes a write to either tensor for a write to both.
+void share_version(const at::Tensor& part, const at::Tensor& owner) {
+  if (part.is_inference() || owner.is_inference()) return;
+  part.unsafeGetTensorImpl()->set_version_counter(owner.unsafeGetTensorImpl()->version_counter());
+}
+
 const Graph& graph_of(const Module& module, const std::string& name) {
   const Graph* graph = module.find_graph(name);
   if (graph == nullptr) throw Error({.message = "there is no graph '" + name + "'"});
@@ -194,6 +200,7 @@ PYBIND11_MODULE(_runtime, module) {
   py::module_::import("regraft._engine");
   translate_errors();
   regraft::impl::kernels::register_operators();
+  module.def("share_version", share_version);
   module.def("stream_text", stream_text);
 #ifdef REGRAFT_NCCL
   module.def("nccl_unique_id", [] { return py::bytes(regraft::impl::runtime::nccl_unique_id()); });

@@ -165,6 +165,36 @@ def test_an_exception_reaches_every_rank_and_leaves_the_next_step_right(rules):
     on_ranks(2, raise_and_go_on, rules)
 
 
+def write_before_backward(folder):
+    def run(model, write):
+        model.zero_grad()
+        loss = squared(model, torch.Generator().manual_seed(0))
+        with torch.no_grad():
+            write(model)
+        loss.backward()
+        return whole(model.a.weight.grad)
+
+    def update(model):
+        model.b.weight.grad = torch.ones_like(model.b.weight)
+        torch.optim.SGD([model.b.weight], lr=1).step()
+
+    regraft.export(built := compiled(Pair()), folder / "saved")
+    with torch.device("meta"):
+        empty = Pair()
+    regraft.load(loaded := compiled(empty), folder / "saved")
+    for model in (built, loaded, compiled(Pair(), ["ddp"])):
+        # Backward does not read a bias.
+        expected = run(model, lambda m: None)
+        torch.testing.assert_close(run(model, lambda m: m.b.bias.add_(1)), expected)
+        for write in (lambda m: m.b.weight.mul_(2), update):
+            with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+                run(model, write)
+
+
+def test_a_weight_that_changed_since_forward_is_an_error_in_backward(tmp_path):
+    on_ranks(2, write_before_backward, tmp_path)
+
+
 def raise_while_tracing():
     def forward(m, x):
         if len(x) != 4:

@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from regraft import _private
 from regraft._errors import Error
 from regraft._layouts import Layout
-from regraft._placement import part_index, shard_position, take_shard
+from regraft._placement import expose_writes, part_index, shard_position, take_shard
 from regraft._roll_call import Intent
 
 
@@ -74,6 +74,7 @@ def _distribute(
     result = nn.Parameter(spread, parameter.requires_grad)
     vars(result).update(vars(parameter))
     _private.copy_gradient_hooks(parameter, result)
+    expose_writes(result)
     return result
 
 

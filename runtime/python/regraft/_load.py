@@ -20,6 +20,7 @@ from regraft._errors import Error
 from regraft._files import read_input
 from regraft._initialise import initial_values, is_adapter
 from regraft._placement import (
+    expose_writes,
     is_sharded,
     local_part,
     padded_rows,
@@ -155,6 +156,7 @@ def _fill(tensor: torch.Tensor, source: Any, device: str) -> None:
             _private.copy_gradient_hooks(tensor, made)
         vars(made).update(vars(tensor))
         torch.utils.swap_tensors(tensor, made)
+        expose_writes(tensor)
         local = local_part(tensor)
     if local.numel() > 0:
         local.copy_(source[tuple(index) or ...])

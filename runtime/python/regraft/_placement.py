@@ -9,6 +9,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 
 from regraft import _private
+from regraft._runtime import share_version
 
 
 def shard_position(mesh: DeviceMesh) -> tuple[int, int]:
@@ -78,6 +79,11 @@ def part_shape(parameter: Any) -> list[int]:
 def local_part(parameter: torch.Tensor) -> torch.Tensor:
     """What this rank holds, outside autograd."""
     return _private.stored_part(parameter) if isinstance(parameter, DTensor) else parameter
+
+
+def expose_writes(parameter: torch.Tensor) -> None:
+    """Backward saves the local part, and a write to a DTensor does not count as one to its part."""
+    share_version(local_part(parameter), parameter)
 
 
 def padded_bytes(parameter: torch.Tensor) -> int:
