@@ -1,7 +1,6 @@
 """Recomputation and the three offloads, on live models."""
 
 import copy
-import os
 import re
 import resource
 from pathlib import Path
@@ -23,9 +22,10 @@ LEAST = {"memory_budget": "min", "min_offload_bytes": 0}
 
 
 def files_under(folder):
-    """They have no names, and show only as mappings."""
-    assert not folder.exists() or os.listdir(folder) == []
-    return Path("/proc/self/maps").read_text().count(str(folder))
+    """They have no names. A listing could catch another rank's file just as it is made."""
+    own = [line for line in Path("/proc/self/maps").read_text().splitlines() if str(folder) in line]
+    assert all(line.endswith("(deleted)") for line in own)
+    return len(own)
 
 
 def alone(name, mark, folder):
