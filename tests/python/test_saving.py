@@ -84,6 +84,7 @@ def accumulate(rules, options, folder):
 )
 def test_offloads_under_uneven_accumulation(rules, options, tmp_path):
     on_ranks(2, accumulate, rules, options, tmp_path / "new")
+    assert list((tmp_path / "new").iterdir()) == []
 
 
 def test_recomputed_dropout_draws_the_same_mask():
