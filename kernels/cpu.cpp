@@ -17,14 +17,23 @@ namespace regraft::impl::kernels {
 namespace {
 
 struct Lanes {
-  static void each(Index count, const auto& body) {
-#pragma omp simd
-    for (Index i = 0; i < count; ++i) body(i);
+  static void map(Index count, auto* out, const auto& f, const auto*... in) {
+    each(count, [=](Index i) { store(out[i], f(load(in[i])...)); });
   }
-  static float sum(Index count, const auto& term) {
+  template <class T>
+  static void map(Index count, Pair<T*> out, const auto& f, const auto*... in) {
+    each(count, [=](Index i) {
+      const auto [first, second] = f(load(in[i])...);
+      store(out.first[i], first);
+      store(out.second[i], second);
+    });
+  }
+  static float sum(Index count, const auto& f, const auto*... in) {
+    const auto term = [=](Index i) { return f(load(in[i])...); };
     return reduce(count, 0, term, [](float a, float b) { return a + b; });
   }
-  static float max(Index count, const auto& term) {
+  static float max(Index count, const auto* in) {
+    const auto term = [=](Index i) { return load(in[i]); };
     return reduce(count, -std::numeric_limits<float>::infinity(), term,
                   [](float a, float b) { return a < b ? b : a; });
   }
@@ -46,6 +55,11 @@ struct Lanes {
       series = (series * r) + next;
     const auto power = reinterpreted<float>((reinterpreted<std::uint32_t>(shifted) + 127U) << 23U);
     return x < kLowest ? 0 : series * power;
+  }
+
+  static void each(Index count, const auto& body) {
+#pragma omp simd
+    for (Index i = 0; i < count; ++i) body(i);
   }
 
   /// With a fixed number of running results, the order of a sum is the same on every CPU.

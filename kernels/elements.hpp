@@ -5,6 +5,7 @@
 #include <cstring>
 
 #ifdef __CUDACC__
+#include <cuda_bf16.h>
 #include <cuda_fp16.h>
 #define REGRAFT_INLINE __device__ __forceinline__
 #else
@@ -35,11 +36,15 @@ REGRAFT_INLINE float load(Bfloat16 x) {
 
 /// Rounds to the nearest, and to even on a tie.
 REGRAFT_INLINE void store(Bfloat16& to, float x) {
+#ifdef __CUDACC__
+  to = static_cast<Bfloat16>(__bfloat16_as_ushort(__float2bfloat16_rn(x)));
+#else
   constexpr std::uint32_t kInfinity = 0x7f800000;
   constexpr std::uint32_t kQuietNan = 0x7fc0;
   const auto bits = reinterpreted<std::uint32_t>(x);
   const std::uint32_t rounded = (bits + 0x7fffU + ((bits >> 16U) & 1U)) >> 16U;
   to = static_cast<Bfloat16>((bits & 0x7fffffffU) > kInfinity ? kQuietNan : rounded);
+#endif
 }
 
 #ifdef __CUDACC__

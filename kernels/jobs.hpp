@@ -44,11 +44,14 @@ struct NestedRows {
   Index outer, middle, inner;
 };
 
+/// Its width is half a row.
 struct Rotary {
   NestedRows out, x, cos, sin;
   Index middle_count, inner_count;
   /// Applies the transposed map, which is the backward.
   bool transposed;
+  /// The cosines and sines are floats, whatever x is.
+  bool wide_angles;
 };
 
 /// `statistics` has a row's maximum, and the logarithm of its sum of exponentials less that.

@@ -106,7 +106,10 @@ std::tuple<Tensor, Tensor> swiglu_backward(const Tensor& dy, const Tensor& gate,
 }
 
 Tensor rotary(const Tensor& x, const Tensor& cos, const Tensor& sin, bool transposed) {
-  const Element element = common_element("rotary", {x, cos, sin});
+  const bool wide_angles = common_element("rotary", {cos, sin}) == Element::f32;
+  const Element element = wide_angles && x.device() == cos.device()
+                              ? common_element("rotary", x)
+                              : common_element("rotary", {x, cos});
   TORCH_CHECK(x.dim() <= 4 && x.size(-1) % 2 == 0,
               "rotary takes up to four dimensions, of which the last is even, not ", x.sizes());
   Tensor out = at::empty_like(x);
@@ -121,9 +124,10 @@ Tensor rotary(const Tensor& x, const Tensor& cos, const Tensor& sin, bool transp
     return NestedRows{t.data_ptr(), t.stride(0), t.stride(swapped ? 2 : 1),
                       t.stride(swapped ? 1 : 2)};
   };
-  for_rows(x, element,
-           Rotary{nested(written), nested(x), nested(cos), nested(sin), shape[swapped ? 2 : 1],
-                  shape[swapped ? 1 : 2], transposed});
+  const Rotary job{
+      nested(written),        nested(x),  nested(cos), nested(sin), shape[swapped ? 2 : 1],
+      shape[swapped ? 1 : 2], transposed, wide_angles};
+  launch(x.device(), {job, element, row_count(x), x.size(-1) / 2});
   return written.is_same(out) ? out : out.copy_(written);
 }
 

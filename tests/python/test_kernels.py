@@ -17,6 +17,7 @@ PLACES = [
 LAYOUTS = {
     "dense": lambda x: x,
     "spaced rows": lambda x: torch.cat([x, x], -1)[..., x.shape[-1] :],
+    "misaligned": lambda x: torch.cat([x[..., :1], x], -1)[..., 1:] if x.numel() else x,
     "stepped": lambda x: torch.stack([x, x], -1)[..., 0],
     "swapped": lambda x: x.transpose(0, -2).contiguous().transpose(0, -2) if x.ndim > 1 else x,
     "repeated": lambda x: x[:1].expand_as(x),
@@ -58,7 +59,7 @@ def check(name, *arguments):
             assert_near(*pair, floats[0].dtype)
 
 
-SHAPES = [(7,), (3, 2), (2, 5, 67), (70, 2051), (0, 4), (3, 0)]
+SHAPES = [(7,), (3, 2), (2, 5, 67), (70, 2051), (37, 64), (5, 8192), (0, 4), (3, 0)]
 
 
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
@@ -72,14 +73,15 @@ def test_swiglu(draw, shape):
 
 
 @pytest.mark.parametrize(
-    "shape", [(6,), (3, 5, 2), (2, 3, 5, 70), (2, 0, 3, 4), (2, 3, 0)], ids=str
+    "shape", [(6,), (3, 5, 2), (2, 3, 5, 70), (2, 3, 7, 128), (2, 0, 3, 4), (2, 3, 0)], ids=str
 )
 def test_rotary(draw, shape):
     angles = [1 if d == len(shape) - 3 else size for d, size in enumerate(shape)]
     check("rotary", draw(*shape), draw(*angles), draw(*shape))
+    check("rotary", draw(*shape), draw(*angles).float(), draw(*shape).float())
 
 
-@pytest.mark.parametrize("shape", [(5, 1), (9, 67), (40, 8001), (0, 4)], ids=str)
+@pytest.mark.parametrize("shape", [(5, 1), (9, 67), (9, 256), (40, 8001), (0, 4)], ids=str)
 def test_cross_entropy(draw, shape):
     logits = draw(*shape) * 4 + 1000 * (shape[1] == 67)
     targets = torch.randint(shape[1], shape[:1], device=logits.device)
