@@ -30,8 +30,20 @@ constexpr int kTag = 0x72677266;
 /// Gloo rejects some dtypes, such as float8, even where it only moves them.
 at::Tensor as_bytes(const at::Tensor& tensor) { return tensor.view(-1).view(at::kByte); }
 
+/// NCCL puts a call that is not asynchronous on the current stream, which is one of ours, and not
+/// on the group's own. The host does not wait either way.
+template <class Options>
+Options options_for(const at::Tensor& tensor) {
+  Options options;
+  options.asyncOp = tensor.is_cpu();
+  return options;
+}
+
+/// There is no work for such a call.
 Completion completion(c10::intrusive_ptr<c10d::Work> work) {
-  return [work = std::move(work)] { work->wait(); };
+  return [work = std::move(work)] {
+    if (work) work->wait();
+  };
 }
 
 struct Swap {
@@ -60,7 +72,10 @@ class C10dTransport final : public Transport {
   Completion all_gather(const at::Tensor& out, const at::Tensor& in) override {
     at::Tensor target = as_bytes(out);
     at::Tensor source = as_bytes(in);
-    if (!in.is_cpu()) return completion(group()->all_gather_single(target, source));
+    if (!in.is_cpu()) {
+      return completion(
+          group()->all_gather_single(target, source, options_for<c10d::AllgatherOptions>(in)));
+    }
     Completion arrive = exchange([&](int /*peer*/) { return source; },
                                  [&](int peer) { return part(target, peer); });
     if (const at::Tensor own = part(target, rank_); own.data_ptr() != source.data_ptr()) {
@@ -82,7 +97,8 @@ class C10dTransport final : public Transport {
                         [&](int /*peer*/) { return *next++; });
       parts.push_back(part(source, rank_));
     } else {
-      arrive = completion(group()->reduce_scatter_single(parts[0], source));
+      arrive = completion(group()->reduce_scatter_single(
+          parts[0], source, options_for<c10d::ReduceScatterOptions>(in)));
     }
     return [arrive, out, parts, divisor] {
       arrive();
@@ -92,14 +108,15 @@ class C10dTransport final : public Transport {
 
   Completion all_reduce(const at::Tensor& in_place) override {
     std::vector tensors{in_place.is_complex() ? at::view_as_real(in_place) : in_place};
-    return completion(group()->allreduce(tensors));
+    return completion(group()->allreduce(tensors, options_for<c10d::AllreduceOptions>(in_place)));
   }
 
   Completion all_to_all(const at::Tensor& out, const at::Tensor& in) override {
     at::Tensor target = as_bytes(out);
     at::Tensor source = as_bytes(in);
     std::vector<std::int64_t> equal_parts;
-    return completion(group()->all_to_all_single(target, source, equal_parts, equal_parts));
+    return completion(group()->all_to_all_single(target, source, equal_parts, equal_parts,
+                                                 options_for<c10d::AllToAllOptions>(in)));
   }
 
  private:

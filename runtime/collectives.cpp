@@ -33,6 +33,17 @@ at::ScalarType dtype_of(at::TensorList tensors) {
   return tensors[0].scalar_type();
 }
 
+/// What a mean is divided by before it is summed, and after.
+struct Divisors {
+  int early, late;
+};
+
+/// A sum in f16 overflows where the mean would not, so that dtype is divided first.
+Divisors divisors_of(const Transport& group, at::TensorList tensors, bool mean) {
+  const int count = mean ? group.size() : 1;
+  return dtype_of(tensors) == at::kHalf ? Divisors{count, 1} : Divisors{1, count};
+}
+
 /// Makes the transfer send `in` by `operation`, and then do the rest.
 Transfer sending(
     Transfer transfer, const at::Tensor& in, std::function<Completion()> operation,
@@ -88,15 +99,16 @@ Transfer Collectives::reduce_scatter(Transport& group, at::TensorList wholes, bo
   Transfer transfer;
   for (const at::Tensor& whole : wholes)
     transfer.results.push_back(with_rows(whole, (rows_of(whole) + world - 1) / world, kept));
-  const at::Tensor in = alone && rows_of(wholes[0]) % world == 0
+  const Divisors divisors = divisors_of(group, wholes, mean);
+  const at::Tensor in = alone && rows_of(wholes[0]) % world == 0 && divisors.early == 1
                             ? plain(wholes[0])
-                            : transfer.staging.emplace_back(packed(wholes, world));
+                            : transfer.staging.emplace_back(packed(wholes, world, divisors.early));
   const at::Tensor out =
       alone ? transfer.results[0]
             : transfer.staging.emplace_back(spares_.take(in, {1, in.size(1)}, kept));
   return sending(
       transfer, in,
-      [&group, out, in, mean] { return group.reduce_scatter(out, in, mean ? group.size() : 1); },
+      [&group, out, in, divisors] { return group.reduce_scatter(out, in, divisors.late); },
       [results = transfer.results, out] {
         if (results.size() > 1) kernels::unpack(results, part_sizes(results, 1), out);
       });
@@ -104,7 +116,8 @@ Transfer Collectives::reduce_scatter(Transport& group, at::TensorList wholes, bo
 
 Transfer Collectives::all_reduce(Transport& group, at::TensorList tensors, bool mean) {
   const bool alone = tensors.size() == 1;
-  const at::Tensor buffer = packed(tensors, 1);
+  const Divisors divisors = divisors_of(group, tensors, mean);
+  const at::Tensor buffer = packed(tensors, 1, divisors.early);
   Transfer transfer{.staging = Tensors(alone ? 0 : 1, buffer)};
   for (const at::Tensor& tensor : tensors) {
     transfer.results.push_back(alone ? buffer.view(tensor.sizes())
@@ -113,7 +126,7 @@ Transfer Collectives::all_reduce(Transport& group, at::TensorList tensors, bool 
   // Summing and then dividing, as some versions of Gloo return the sum when asked for the mean.
   return sending(
       transfer, buffer, [&group, buffer] { return group.all_reduce(buffer); },
-      [results = transfer.results, buffer, divisor = mean ? group.size() : 1] {
+      [results = transfer.results, buffer, divisor = divisors.late] {
         kernels::sum(buffer, buffer.view(-1), divisor);
         if (results.size() > 1) kernels::unpack(results, part_sizes(results, 1), buffer);
       });
@@ -142,10 +155,10 @@ at::Tensor Collectives::with_rows(const at::Tensor& like, std::int64_t rows, at:
   return spares_.take(like, shape, dtype);
 }
 
-at::Tensor Collectives::packed(at::TensorList tensors, std::int64_t parts) {
+at::Tensor Collectives::packed(at::TensorList tensors, std::int64_t parts, int divisor) {
   const at::ScalarType dtype = dtype_of(tensors);
   at::Tensor buffer = spares_.take(tensors[0], {parts, packed_width(tensors, parts)}, dtype);
-  kernels::pack(buffer, tensors);
+  kernels::pack(buffer, tensors, 1.0 / divisor);
   return buffer;
 }
 

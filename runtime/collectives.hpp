@@ -44,8 +44,8 @@ class Collectives {
 
  private:
   at::Tensor with_rows(const at::Tensor& like, std::int64_t rows, at::ScalarType dtype);
-  /// A matrix whose row i holds part i of each tensor.
-  at::Tensor packed(at::TensorList tensors, std::int64_t parts);
+  /// A matrix whose row i holds part i of each tensor, divided.
+  at::Tensor packed(at::TensorList tensors, std::int64_t parts, int divisor);
 
   SpareBuffers spares_;
 };

@@ -8,10 +8,14 @@
 
 namespace regraft::impl::runtime {
 
-/// All operators run on `compute`, and all memory is taken and given back there.
-enum class Lane : std::uint8_t { compute, gather, reduce, copy };
+/// All operators run on `compute`, and all memory is taken and given back there. All-reduces
+/// have `sum`, so that those among replicas do not hold up the reduce-scatters on `reduce`.
+enum class Lane : std::uint8_t { compute, gather, reduce, sum, copy };
 
-inline constexpr std::array<std::string_view, 4> kLaneNames{"compute", "gather", "reduce", "copy"};
+inline constexpr std::array kLanes{Lane::compute, Lane::gather, Lane::reduce, Lane::sum,
+                                   Lane::copy};
+inline constexpr std::array<std::string_view, kLanes.size()> kLaneNames{"compute", "gather",
+                                                                        "reduce", "sum", "copy"};
 
 template <class T>
 struct ByLane : std::array<T, kLaneNames.size()> {

@@ -205,7 +205,8 @@ std::unique_ptr<Streams> streams_for(const Routine& routine, const Endpoint& end
   return inline_streams();
 }
 
-Stack run(const Routine& routine, Stack inputs, Endpoint& endpoint, NodeTimer* timer) {
+Stack run(const Routine& routine, std::optional<Stack> inputs, Endpoint& endpoint,
+          NodeTimer* timer) {
   // The graph already holds its backward and its casts, and some gradients are written in Python.
   const c10::AutoGradMode no_gradients(false);
   const at::AutoDispatchBelowAutograd no_autograd;
@@ -236,6 +237,11 @@ Program::Values Program::forward(Values inputs, Endpoint& endpoint, NodeTimer* t
 
 Program::Values Program::backward(Values inputs, Endpoint& endpoint, NodeTimer* timer) const {
   return run(*backward_, std::move(inputs), endpoint, timer);
+}
+
+void Program::stand_in(bool backward, Endpoint& endpoint) const {
+  run(backward ? *backward_ : *forward_, std::nullopt, endpoint, nullptr);
+  endpoint.gathered.clear();
 }
 
 }  // namespace regraft::impl::runtime

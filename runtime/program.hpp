@@ -43,6 +43,10 @@ class Program {
   /// the `grad` lines. Pass the only reference to a value, and it is freed at its last use.
   Values backward(Values inputs, Endpoint& endpoint, NodeTimer* timer = nullptr) const;
 
+  /// Runs only the collectives of forward or of backward, on zeros, for ranks that wait in them.
+  /// Their operands must have fixed sizes.
+  void stand_in(bool backward, Endpoint& endpoint) const;
+
   /// The names of the saved values.
   const std::vector<std::string>& saved() const { return saved_; }
 

@@ -97,13 +97,15 @@ void poison(const at::Tensor& tensor) {
 /// compute lane touch the registers and the context.
 class Run {
  public:
-  Run(const Routine& routine, Context& context, Streams& streams, Stack arguments)
+  Run(const Routine& routine, Context& context, Streams& streams, std::optional<Stack> arguments)
       : routine_(routine),
         context_(context),
         streams_(streams),
         registers_(routine.registers),
-        transfers_(routine.transfers) {
-    store(arguments, routine.inputs, registers_, "the call");
+        transfers_(routine.transfers),
+        failed_(!arguments) {
+    if (failed_) return;
+    store(*arguments, routine.inputs, registers_, "the call");
     for (const auto& [text, place] : routine.sizes) {
       const c10::IValue& input = registers_[place.first];
       if (place.second && input.isTensor() && *place.second < input.toTensor().dim())
@@ -216,12 +218,13 @@ class Run {
   std::mutex mutex_;
   std::vector<std::optional<Transfer>> transfers_;
   std::exception_ptr failure_;
-  std::atomic<bool> failed_ = false, cut_off_ = false;
+  std::atomic<bool> failed_, cut_off_ = false;
 };
 
 }  // namespace
 
-Stack Routine::run(Context& context, Streams& streams, Stack arguments, NodeTimer* timer) const {
+Stack Routine::run(Context& context, Streams& streams, std::optional<Stack> arguments,
+                   NodeTimer* timer) const {
   Run run(*this, context, streams, std::move(arguments));
   for (const StreamStep& step : steps) {
     const bool timed = timer != nullptr && step.node;

@@ -65,8 +65,10 @@ struct Routine {
   std::vector<c10::Device> devices;
 
   /// With a timer, it measures each instruction. After an exception it still runs the remaining
-  /// collectives, so that no other rank waits for this one for ever.
-  Stack run(Context& context, Streams& streams, Stack arguments, NodeTimer* timer = nullptr) const;
+  /// collectives, so that no other rank waits for this one for ever. Without arguments it runs
+  /// nothing but the collectives.
+  Stack run(Context& context, Streams& streams, std::optional<Stack> arguments,
+            NodeTimer* timer = nullptr) const;
 };
 
 }  // namespace regraft::impl::runtime

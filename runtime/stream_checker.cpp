@@ -125,7 +125,7 @@ class Checker {
   }
 
   void access(Buffer& buffer, Mode mode) {
-    for (const Lane other : {Lane::compute, Lane::gather, Lane::reduce, Lane::copy}) {
+    for (const Lane other : kLanes) {
       const std::size_t known = clocks_[lane_][other];
       const std::size_t last =
           std::max(buffer.written[other], mode == Mode::reads ? 0 : buffer.read[other]);

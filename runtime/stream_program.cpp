@@ -22,7 +22,8 @@ bool only_copied(const Graph& graph, ValueId value) {
 std::optional<Lane> transfer_lane(const Operator& op) {
   if (!op.traits.async || !op.name.starts_with("comm.")) return std::nullopt;
   if (!op.traits.collective) return Lane::copy;
-  return op.name.find("reduce") == std::string::npos ? Lane::gather : Lane::reduce;
+  if (op.name.starts_with("comm.all_reduce")) return Lane::sum;
+  return op.name.starts_with("comm.reduce_scatter") ? Lane::reduce : Lane::gather;
 }
 
 ValueId buffer_of(const Graph& graph, ValueId value) {

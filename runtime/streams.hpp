@@ -20,7 +20,7 @@ class Streams {
   virtual ~Streams() = default;
 
   /// Runs the task after all that the lane was given before. `label` is for a profiler. Tasks of
-  /// the gather and reduce lanes start in the order of these calls, as ranks must agree on that.
+  /// the collectives' lanes start in the order of these calls, as ranks must agree on that.
   virtual void launch(Lane lane, const char* label, Task task) = 0;
   /// The same for a task that blocks until a transfer ends. It may be put off until a wait needs
   /// it.

@@ -28,7 +28,7 @@ class ThreadStreams final : public Streams {
   ~ThreadStreams() override { finish(); }
 
   void launch(Lane lane, const char* /*label*/, Task task) override {
-    const bool ordered = lane == Lane::gather || lane == Lane::reduce;
+    const bool ordered = lane != Lane::compute && lane != Lane::copy;
     if (ordered) enqueue(lane, [this, earlier = last_started_] { reach(earlier); });
     enqueue(lane, std::move(task));
     if (ordered) last_started_ = end_of(lane);
@@ -47,8 +47,7 @@ class ThreadStreams final : public Streams {
   void block(std::size_t event) override { reach(events_.at(event)); }
 
   void finish() override {
-    for (const Lane lane : {Lane::compute, Lane::gather, Lane::reduce, Lane::copy})
-      reach(end_of(lane));
+    for (const Lane lane : kLanes) reach(end_of(lane));
   }
   bool poisons() const override { return seed_ != 0; }
 

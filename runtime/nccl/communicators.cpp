@@ -3,6 +3,7 @@
 #include <c10/core/DeviceGuard.h>
 
 #include <cstring>
+#include <future>
 
 #include "ir/text.hpp"
 
@@ -10,6 +11,8 @@ namespace regraft::impl::runtime {
 namespace {
 
 constexpr std::chrono::milliseconds kWatchPeriod{20};
+/// A call that takes longer than this after a failure is stuck.
+constexpr std::chrono::milliseconds kGrace{500};
 
 ncclResult_t state_of(ncclComm_t communicator) {
   ncclResult_t state = ncclSuccess;
@@ -32,84 +35,94 @@ Communicators::Communicators(c10::Device device, std::chrono::milliseconds timeo
 /// safe.
 Communicators::~Communicators() {
   watchdog_ = {};
-  for (inspect(); failure_.empty() && !unfinished_.empty(); inspect())
-    std::this_thread::sleep_for(kWatchPeriod);
+  while (trouble().empty() && !unfinished_.empty()) std::this_thread::sleep_for(kWatchPeriod);
   abort("closed");
 }
 
+/// Nothing can interrupt this call, so at the timeout its thread is left behind.
 ncclComm_t Communicators::join(const NcclGroup& group) {
   ncclUniqueId id;
   TORCH_CHECK(group.id.size() == sizeof id, "this is not an id from nccl_unique_id");
   std::memcpy(&id, group.id.data(), sizeof id);
-  ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
-  config.blocking = 0;
-  const c10::DeviceGuard guard(device_);
-  const std::scoped_lock alone(mutex_);
-  ncclComm_t communicator = nullptr;
-  const ncclResult_t status =
-      ncclCommInitRankConfig(&communicator, group.size, id, group.rank, &config);
-  if (communicator != nullptr) communicators_.push_back(communicator);
-  settle(communicator, "joining", status == ncclSuccess ? ncclInProgress : status);
-  return communicator;
+  std::packaged_task<ncclComm_t()> joining([id, group, device = device_] {
+    c10::impl::VirtualGuardImpl(device.type()).setDevice(device);
+    ncclComm_t made = nullptr;
+    const ncclResult_t status = ncclCommInitRank(&made, group.size, id, group.rank);
+    TORCH_CHECK_WITH(DistBackendError, status == ncclSuccess,
+                     "joining NCCL failed: ", explained(status));
+    return made;
+  });
+  auto joined = joining.get_future();
+  std::thread(std::move(joining)).detach();
+  TORCH_CHECK_WITH(DistBackendError, joined.wait_for(timeout_) == std::future_status::ready,
+                   "not all ranks joined NCCL within ", timeout_.count(), " ms");
+  const std::scoped_lock alone(state_);
+  return communicators_.emplace_back(joined.get());
 }
 
 void Communicators::enqueue(ncclComm_t communicator, const char* what, const Calls& calls) {
   const c10::DeviceGuard guard(device_);
   const c10::Stream stream = c10::impl::VirtualGuardImpl(device_.type()).getStream(device_);
-  const std::scoped_lock alone(mutex_);
+  const std::scoped_lock calling(calls_);
+  std::unique_lock state(state_);
   TORCH_CHECK_WITH(DistBackendError, failure_.empty(), failure_);
   if (!unfinished_.empty() && unfinished_.back().communicator != communicator)
     unfinished_.back().end.block(stream);
-  settle(communicator, what, ncclGroupStart());
+  unfinished_.push_back({what, communicator, c10::Event(device_.type()), Clock::now() + timeout_});
+  state.unlock();
+  ncclGroupStart();
   const ncclResult_t called =
       calls(communicator, static_cast<cudaStream_t>(stream.native_handle()));
   const ncclResult_t ended = ncclGroupEnd();
-  settle(communicator, what, called == ncclSuccess || called == ncclInProgress ? ended : called);
-  unfinished_.push_back({what, communicator, c10::Event(device_.type()), Clock::now() + timeout_});
+  state.lock();
+  if (const ncclResult_t status = called == ncclSuccess ? ended : called; status != ncclSuccess)
+    abort(concat(what, " failed: ", explained(status)));
+  TORCH_CHECK_WITH(DistBackendError, failure_.empty(), failure_);
   unfinished_.back().end.record(stream);
 }
 
 void Communicators::throw_if_aborted() {
-  const std::scoped_lock alone(mutex_);
+  const std::scoped_lock alone(state_);
   TORCH_CHECK_WITH(DistBackendError, failure_.empty(), failure_);
 }
 
-void Communicators::settle(ncclComm_t communicator, const char* what, ncclResult_t status) {
-  const auto deadline = Clock::now() + timeout_;
-  while (status == ncclInProgress && Clock::now() < deadline) {
-    std::this_thread::yield();
-    status = state_of(communicator);
-  }
-  if (status == ncclSuccess) return;
-  abort(status == ncclInProgress ? concat(what, " did not start within ", timeout_.count(), " ms")
-                                 : concat(what, " failed: ", explained(status)));
-  TORCH_CHECK_WITH(DistBackendError, false, failure_);
-}
-
-void Communicators::inspect() try {
-  while (!unfinished_.empty() && unfinished_.front().end.query()) unfinished_.pop_front();
-  if (unfinished_.empty()) return;
+std::string Communicators::trouble() try {
+  const auto ended = [](const c10::Event& end) {
+    return end.was_marked_for_recording() && end.query();
+  };
+  while (!unfinished_.empty() && ended(unfinished_.front().end)) unfinished_.pop_front();
+  if (unfinished_.empty()) return {};
   const Operation& oldest = unfinished_.front();
-  if (const ncclResult_t state = state_of(oldest.communicator); state != ncclSuccess) {
-    abort(concat(oldest.what, " failed: ", explained(state)));
-  } else if (Clock::now() > oldest.deadline) {
-    abort(concat(oldest.what, " did not end within ", timeout_.count(), " ms"));
-  }
+  if (const ncclResult_t state = state_of(oldest.communicator); state != ncclSuccess)
+    return concat(oldest.what, " failed: ", explained(state));
+  if (Clock::now() <= oldest.deadline) return {};
+  return concat(oldest.what, " did not end within ", timeout_.count(), " ms");
 } catch (const c10::Error& error) {
-  abort(concat("the GPU failed: ", error.what_without_backtrace()));
+  return concat("the GPU failed: ", error.what_without_backtrace());
 }
 
 void Communicators::abort(const std::string& reason) {
-  if (failure_.empty()) failure_ = "NCCL was aborted, as " + reason;
-  for (ncclComm_t communicator : std::exchange(communicators_, {})) ncclCommAbort(communicator);
+  if (!failure_.empty()) return;
+  failure_ = "NCCL was aborted, as " + reason;
+  if (communicators_.empty()) return;
+  ncclGroupStart();
+  for (ncclComm_t communicator : communicators_) ncclCommAbort(communicator);
+  ncclGroupEnd();
   unfinished_.clear();
 }
 
 void Communicators::watch(const std::stop_token& stop) {
-  std::condition_variable_any never;
-  std::unique_lock lock(mutex_);
-  while (!never.wait_for(lock, stop, kWatchPeriod, [&stop] { return stop.stop_requested(); }))
-    inspect();
+  // A new thread is on the first GPU, where its calls would make a context.
+  c10::impl::VirtualGuardImpl(device_.type()).setDevice(device_);
+  for (; !stop.stop_requested(); std::this_thread::sleep_for(kWatchPeriod)) {
+    std::unique_lock state(state_);
+    const std::string reason = trouble();
+    if (reason.empty()) continue;
+    state.unlock();
+    const std::unique_lock unless_stuck(calls_, kGrace);
+    state.lock();
+    abort(reason);
+  }
 }
 
 }  // namespace regraft::impl::runtime

@@ -1,19 +1,18 @@
-// The NCCL communicators of one GPU, and the thread that watches them. NCCL requires:
+// The NCCL communicators of one GPU, and the thread that watches them. With NCCL:
 //
-// - One thread at a time may use a communicator, and none while it is aborted. One lock covers all.
-// - An abort is safe only for a non-blocking communicator. Any call on one may return "in
-// progress",
-//   and then its work is not on the stream yet, nor may another call follow.
+// - One thread at a time may use a communicator. Only an abort may come from another, to free a
+//   call that is stuck.
+// - A communicator that does not block starts a thread for each call, so these block.
 // - Work is enqueued at the end of its group, which must be ended after an error too.
 // - Operations of one communicator run in the order of their calls, on whatever streams. Those of
 //   several can deadlock unless the streams order them alike on all ranks, so an event does.
 // - After an error an operation may never end, and only polling tells.
+// - An abort waits for the device, and so for the other communicators. All abort in one group.
 #pragma once
 
 #include <c10/core/Event.h>
 #include <nccl.h>
 
-#include <condition_variable>
 #include <deque>
 #include <functional>
 #include <mutex>
@@ -41,20 +40,23 @@ class Communicators {
   struct Operation {
     const char* what;
     ncclComm_t communicator;
+    /// Recorded once the call has returned.
     c10::Event end;
     Clock::time_point deadline;
   };
 
-  // These need the lock.
-  void settle(ncclComm_t communicator, const char* what, ncclResult_t status);
-  void inspect();
+  // These need `state_`.
+  /// Why the communicators must be aborted, or nothing.
+  std::string trouble();
   void abort(const std::string& reason);
 
   void watch(const std::stop_token& stop);
 
   c10::Device device_;
   std::chrono::milliseconds timeout_;
-  std::mutex mutex_;
+  /// The first is held through each call of NCCL, which may take long, and the second never is.
+  std::timed_mutex calls_;
+  std::mutex state_;
   std::vector<ncclComm_t> communicators_;
   std::deque<Operation> unfinished_;
   std::string failure_;

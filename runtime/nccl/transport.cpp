@@ -69,7 +69,7 @@ class NcclTransport final : public Transport {
         for (const ncclResult_t status :
              {ncclSend(part(in, peer), bytes, ncclUint8, peer, peers, stream),
               ncclRecv(part(out, peer), bytes, ncclUint8, peer, peers, stream)}) {
-          if (status != ncclSuccess && status != ncclInProgress) return status;
+          if (status != ncclSuccess) return status;
         }
       }
       return ncclSuccess;

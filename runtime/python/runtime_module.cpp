@@ -240,5 +240,9 @@ PYBIND11_MODULE(_runtime, module) {
            py::arg("device") = py::none())
       .def("forward", run_phase<&Program::forward>, py::arg("inputs"), py::arg("endpoint"), timer)
       .def("backward", run_phase<&Program::backward>, py::arg("inputs"), py::arg("endpoint"), timer)
+      .def("stand_in",
+           [](const Program& self, bool backward, Endpoint& endpoint) {
+             released([&] { self.stand_in(backward, endpoint); });
+           })
       .def("saved", &Program::saved);
 }

@@ -15,7 +15,7 @@ namespace regraft::impl::testing {
 /// It is CUDA for as long as it lives.
 class RecordingGpu final : public c10::impl::DeviceGuardImplInterface {
  public:
-  RecordingGpu() : real_(registered().exchange(this)) {}
+  RecordingGpu() : real_(registered().exchange(this)) { device_ = 0; }
   ~RecordingGpu() override { registered() = real_; }
 
   mutable std::vector<std::string> log;
@@ -71,7 +71,7 @@ class RecordingGpu final : public c10::impl::DeviceGuardImplInterface {
   }
 
   const DeviceGuardImplInterface* real_;
-  mutable c10::DeviceIndex device_ = 0;
+  static inline thread_local c10::DeviceIndex device_ = 0;
   mutable c10::StreamId stream_ = 0, pooled_ = 0;
   mutable int events_ = 0;
   mutable std::string handle_;

@@ -1,6 +1,9 @@
 #include "nccl.hpp"
 
+#include <c10/core/impl/VirtualGuardImpl.h>
+
 #include <cstring>
+#include <mutex>
 
 #include "ir/text.hpp"
 
@@ -13,14 +16,13 @@ namespace {
 using regraft::impl::testing::nccl_double;
 
 ncclResult_t note(const auto&... parts) {
+  static std::mutex mutex;
+  const std::scoped_lock alone(mutex);
   nccl_double->log->push_back(regraft::impl::concat(parts...));
   return ncclSuccess;
 }
 
-ncclResult_t slowly() {
-  nccl_double->polls_left = nccl_double->slowness;
-  return nccl_double->slowness > 0 ? ncclInProgress : ncclSuccess;
-}
+int current_gpu() { return c10::impl::VirtualGuardImpl(c10::kCUDA).getDevice().index(); }
 
 /// The double of the GPU gives a stream's name as its handle.
 ncclResult_t operation(const std::string& what, std::size_t count, ncclDataType_t type,
@@ -38,25 +40,25 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId* uniqueId) {
   return ncclSuccess;
 }
 
-ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int nranks, ncclUniqueId /*commId*/, int rank,
-                                    ncclConfig_t* config) {
-  *comm = new ncclComm{regraft::impl::concat("c", nccl_double->communicators++)};
-  note("join ", (*comm)->name, " as ", rank, " of ", nranks, config->blocking ? ", blocking" : "");
-  return slowly();
+ncclResult_t ncclCommInitRank(ncclComm_t* comm, int nranks, ncclUniqueId /*commId*/, int rank) {
+  nccl_double->stuck.wait(true);
+  *comm = new ncclComm{regraft::impl::concat("c", nccl_double->communicators.load())};
+  note("join ", (*comm)->name, " as ", rank, " of ", nranks, " on cuda:", current_gpu());
+  ++nccl_double->communicators;
+  return ncclSuccess;
 }
 
 ncclResult_t ncclCommAbort(ncclComm_t comm) {
   note("abort ", comm->name);
   delete comm;
   ++nccl_double->aborts;
+  nccl_double->release();
   return ncclSuccess;
 }
 
 ncclResult_t ncclCommGetAsyncError(ncclComm_t /*comm*/, ncclResult_t* asyncError) {
+  nccl_double->polled_on = current_gpu();
   *asyncError = nccl_double->asynchronous_error;
-  if (nccl_double->polls_left == 0) return ncclSuccess;
-  if (--nccl_double->polls_left == 0) return note("ready");
-  *asyncError = ncclInProgress;
   return ncclSuccess;
 }
 
@@ -65,7 +67,8 @@ const char* ncclGetLastError(ncclComm_t /*comm*/) { return "its details"; }
 ncclResult_t ncclGroupStart() { return note("{"); }
 ncclResult_t ncclGroupEnd() {
   note("}");
-  return slowly();
+  nccl_double->stuck.wait(true);
+  return ncclSuccess;
 }
 
 ncclResult_t ncclAllGather(const void* /*sendbuff*/, void* /*recvbuff*/, size_t sendcount,

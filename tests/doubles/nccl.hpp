@@ -10,15 +10,19 @@
 namespace regraft::impl::testing {
 
 struct RecordingNccl {
-  /// Polls that find nothing new are left out.
   std::vector<std::string>* log = nullptr;
-  /// How many polls find a call still in progress.
-  int slowness = 0;
+  /// While this is set, a join or a group's end does not return. An abort clears it.
+  std::atomic<bool> stuck = false;
   ncclResult_t collective_result = ncclSuccess;
   std::atomic<ncclResult_t> asynchronous_error = ncclSuccess;
-  std::atomic<int> aborts = 0;
+  std::atomic<int> communicators = 0, aborts = 0;
+  /// The GPU of the thread that last polled for errors.
+  std::atomic<int> polled_on = -1;
 
-  int communicators = 0, polls_left = 0;
+  void release() {
+    stuck = false;
+    stuck.notify_all();
+  }
 };
 
 /// The one that NCCL's functions go to.

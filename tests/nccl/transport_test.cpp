@@ -20,8 +20,7 @@ using Catch::Matchers::ContainsSubstring;
 using Log = std::vector<std::string>;
 
 struct Job {
-  explicit Job(int slowness = 0, std::chrono::milliseconds timeout = 1h)
-      : nccl{.log = &gpu.log, .slowness = slowness} {
+  explicit Job(std::chrono::milliseconds timeout = 1h) : nccl{.log = &gpu.log} {
     nccl_double = &nccl;
     const std::string id = runtime::nccl_unique_id();
     groups = runtime::nccl_transports({{"all", {id, 4, 3}}, {"shard", {id, 2, 1}}},
@@ -41,7 +40,7 @@ struct Job {
 
 TEST_CASE("each operation is one group on the current stream, and then has an event") {
   Job job;
-  CHECK(job.take_log() == Log{"join c0 as 3 of 4", "join c1 as 1 of 2"});
+  CHECK(job.take_log() == Log{"join c0 as 3 of 4 on cuda:1", "join c1 as 1 of 2 on cuda:1"});
   runtime::Transport& shard = *job.groups["shard"];
   const c10::StreamGuard lane(c10::Stream(c10::Stream::UNSAFE, c10::Device("cuda:1"), 5));
 
@@ -61,17 +60,17 @@ TEST_CASE("each operation is one group on the current stream, and then has an ev
                               "record e4 on s5"});
   CHECK_THROWS_WITH(shard.all_reduce(at::ones(1, at::kBool)), ContainsSubstring("cannot add up"));
   job.groups.clear();
-  CHECK(job.take_log() == Log{"abort c0", "abort c1"});
+  CHECK(job.take_log() == Log{"{", "abort c0", "abort c1", "}"});
 }
 
-TEST_CASE("nothing follows a call that is in progress, and another communicator waits its turn") {
-  Job job(3);
+TEST_CASE("another communicator waits its turn") {
+  Job job;
+  job.take_log();
   job.gpu.events_reached = false;
   job.groups["shard"]->all_reduce(at::ones(1));
   job.groups["all"]->all_reduce(at::ones(1));
-  CHECK(job.take_log() == Log{"join c0 as 3 of 4", "ready", "join c1 as 1 of 2", "ready", "{",
-                              "sum 1 f32 in c1 on s0", "}", "ready", "record e0 on s0",
-                              "s0 waits for e0", "{", "sum 1 f32 in c0 on s0", "}", "ready",
+  CHECK(job.take_log() == Log{"{", "sum 1 f32 in c1 on s0", "}", "record e0 on s0",
+                              "s0 waits for e0", "{", "sum 1 f32 in c0 on s0", "}",
                               "record e1 on s0"});
   job.gpu.events_reached = true;
 }
@@ -83,23 +82,36 @@ TEST_CASE("a call that fails still ends its group, and aborts every communicator
   CHECK_THROWS_WITH(job.groups["all"]->all_reduce(at::ones(1)),
                     ContainsSubstring("an all-reduce failed: an error (its details)"));
   CHECK_THROWS_WITH(job.groups["shard"]->all_reduce(at::ones(1)), ContainsSubstring("aborted"));
-  CHECK(job.take_log() == Log{"{", "sum 1 f32 in c0 on s0", "}", "abort c0", "abort c1"});
+  CHECK(job.take_log() == Log{"{", "sum 1 f32 in c0 on s0", "}", "{", "abort c0", "abort c1", "}"});
 }
 
 TEST_CASE("an operation that fails later, or never ends, is aborted with no further call") {
   const bool fails = GENERATE(true, false);
-  Job job(0, fails ? 1h : 300ms);
+  Job job(fails ? 1h : 300ms);
   job.gpu.events_reached = false;
   const runtime::Completion end = job.groups["all"]->all_gather(at::ones(4), at::ones(1));
   if (fails) job.nccl.asynchronous_error = ncclRemoteError;
   job.await_abort();
   CHECK_THROWS_WITH(end(), ContainsSubstring(fails ? "an all-gather failed"
                                                    : "an all-gather did not end within 300 ms"));
+  CHECK(job.nccl.polled_on == 1);
+}
+
+TEST_CASE("a call that does not return is freed by the abort") {
+  Job job(300ms);
+  job.nccl.stuck = true;
+  CHECK_THROWS_WITH(job.groups["all"]->all_reduce(at::ones(1)),
+                    ContainsSubstring("an all-reduce did not end within 300 ms"));
 }
 
 TEST_CASE("joining ends at the timeout if a rank stays away") {
-  CHECK_THROWS_WITH(Job(std::numeric_limits<int>::max(), 20ms),
-                    ContainsSubstring("joining did not start within 20 ms"));
+  Job job;
+  job.nccl.stuck = true;
+  CHECK_THROWS_WITH(runtime::nccl_transports({{"all", {runtime::nccl_unique_id(), 2, 0}}},
+                                             c10::Device("cuda:1"), 20ms),
+                    ContainsSubstring("not all ranks joined NCCL within 20 ms"));
+  job.nccl.release();
+  while (job.nccl.communicators < 3) std::this_thread::sleep_for(1ms);
 }
 
 }  // namespace regraft::impl::testing

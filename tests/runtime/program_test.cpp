@@ -93,7 +93,7 @@ TEST_CASE("a collective that forward starts for backward is finished in between"
     %sum = comm.wait(%r) : f32[2]
     grad %x = %sum)");
   const at::Tensor x = counting(2);
-  CHECK(elements(run.backward(run.forward({x}))[0]) == std::vector<float>{0, 2});
+  CHECK(elements(run.backward(run.forward({x}))[0]) == std::vector<float>{0, 3});
   CHECK(elements(x) == std::vector<float>{0, 1});
 }
 

@@ -17,8 +17,9 @@ namespace regraft::impl::testing {
 using namespace runtime;
 using Log = std::vector<std::string>;
 
-/// Two ranks that hold equal data. It reads its input and writes its output only on completion, so
-/// that freeing the one early shows, and reading the other.
+/// Two ranks that hold equal data, but for the other's term of an all-reduce, which is twice ours.
+/// It reads its input and writes its output only on completion, so that freeing the one early
+/// shows, and reading the other.
 class MirrorTransport final : public Transport {
  public:
   explicit MirrorTransport(Log& log) : log_(log) {}
@@ -31,7 +32,7 @@ class MirrorTransport final : public Transport {
     return later(out, [in, divisor] { return in.flatten().chunk(2)[1].mul(2).div(divisor); });
   }
   Completion all_reduce(const at::Tensor& in_place) override {
-    return later(in_place, [in_place] { return in_place.mul(2); });
+    return later(in_place, [in_place] { return in_place.mul(3); });
   }
   Completion all_to_all(const at::Tensor& out, const at::Tensor& in) override {
     return later(out, [in] { return in; });

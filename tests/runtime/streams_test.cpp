@@ -115,7 +115,12 @@ TEST_CASE("the checker misses no event that is taken from a Llama") {
 }
 
 TEST_CASE("delayed streams run a Llama right, and miss no event that is taken from it") {
-  const Module module = llama(GENERATE("use zero3 use prefetch", "use zero3 use schedule"));
+  // Threads are joined at the end, unlike a GPU's streams, so the graph itself reads its gradients.
+  const std::string reading =
+      " stage step, check rule read once: grad(p, g @ comm.wait(_))"
+      " => insert copy = aten.clone(g) before grad(p) redirect grad(p) to copy";
+  const Module module =
+      llama(GENERATE("use zero3 use prefetch", "use zero3 use schedule") + reading);
   const Program::Values expected = run_step(module, {}, std::nullopt);
   for (std::uint64_t seed = 0; seed < 5; ++seed) CHECK(same(run_step(module, {}, seed), expected));
   for (const bool backward : {false, true}) {
