@@ -195,6 +195,15 @@ Term dependents(const Call& call) {
   });
 }
 
+Term with_argument(const Call& call) {
+  const std::vector<Parameter>& parameters = op(call).parameters;
+  const auto named = std::ranges::find(parameters, call.text(1), &Parameter::name);
+  if (named == parameters.end()) return Unknown();
+  List arguments = call.graph().arguments(call.node(0));
+  arguments[named - parameters.begin()] = call[2];
+  return arguments;
+}
+
 Term has_trait(const Call& call) {
   const auto flag = std::ranges::find(trait_flags(), call.text(1), &TraitFlag::name);
   if (flag == trait_flags().end()) throw Misuse("the name of a trait", call[1], call.graph());
@@ -269,6 +278,7 @@ constexpr std::array kBuiltins = std::to_array<Builtin>({
      {kNode},
      kList,
      [](const Call& c) { return Term(c.graph().arguments(c.node(0))); }},
+    {"with_argument", {kNode, kText, kAny}, kList, with_argument},
     {"operands", {kNode}, kList, operand_values},
     {"results",
      {kNode},

@@ -8,6 +8,16 @@
 
 namespace regraft::impl {
 
+std::string without_device_indices(std::string_view signature) {
+  std::string rest;
+  bool in_index = false;
+  for (const char next : signature) {
+    in_index = next == ':' || (in_index && next >= '0' && next <= '9');
+    if (!in_index) rest += next;
+  }
+  return rest;
+}
+
 std::optional<std::int64_t> Costing::bytes(const Term& type) {
   const auto* tensor = type.get<TensorType>();
   if (tensor == nullptr) return 0;
@@ -78,7 +88,8 @@ bool Costing::planned(const Graph& graph, NodeId collective) const {
 
 std::string Costing::signature(const Graph& graph, NodeId node) const {
   const auto spell = [&](const Term& argument) { return to_string(concrete(graph, argument)); };
-  return concat(graph.op(node).name, "(", join(graph.arguments(node), ", ", spell), ")");
+  return without_device_indices(
+      concat(graph.op(node).name, "(", join(graph.arguments(node), ", ", spell), ")"));
 }
 
 Term Costing::concrete(const Graph& graph, const Term& term) const {

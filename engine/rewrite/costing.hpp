@@ -22,6 +22,9 @@ struct Formulas {
   const Function* planned = nullptr;
 };
 
+/// The signature with no index on its devices, as in `f32[2]@npu`, so that it serves every rank.
+std::string without_device_indices(std::string_view signature);
+
 class Costing final : public Prices {
  public:
   Costing(const Formulas& formulas, const Dialects& dialects, const Conditions& conditions)

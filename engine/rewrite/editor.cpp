@@ -37,11 +37,15 @@ NodeId Editor::build_typed(const Operator& op, std::span<const Term> arguments, 
                            NodeId position, const Tags& tags) {
   const Dialects& dialects = *workspace_.module.dialects;
   for (const Term& type : types) {
+    if (type.is<ValueId>()) continue;
     if (const auto fault = type_fault(type, dialects)) refuse(*fault);
   }
   const List given = fitted(op, arguments, position);
-  const NodeId node =
-      insert(op, given, workspace_.typing.with_strides(op, given, types), position, tags);
+  List results = workspace_.typing.with_strides(op, given, types);
+  for (Term& type : results) {
+    if (const auto* like = type.get<ValueId>()) type = graph_.type(*like);
+  }
+  const NodeId node = insert(op, given, results, position, tags);
   if (const auto fault = verify_results(graph_, node, dialects)) refuse(fault->message);
   return node;
 }

@@ -4,6 +4,7 @@
 #include <nlohmann/json.hpp>
 
 #include "ir/text.hpp"
+#include "rewrite/costing.hpp"
 
 namespace regraft::impl {
 namespace {
@@ -42,7 +43,7 @@ class Reader {
         }
       } else if (key == "operators") {
         for (const auto& [name, figure] : entries(key, value))
-          profile.operators[name] = number(name, figure);
+          profile.operators[without_device_indices(name)] = number(name, figure);
       } else if (key == "outside_seconds") {
         profile.outside_seconds = number(key, value);
       } else {

@@ -47,7 +47,12 @@ TEST_CASE("a rule can call an operator by its name") {
         "cos cos cos cos");
   CHECK_CONTAINS(rewritten(calling(R"("aten.cos", [x], [reshaped(y, [1])])"), graph).refusal,
                  "has the type f32[1]");
-  CHECK_CONTAINS(rewritten(calling(R"("aten.cos", [x], [x])"), graph).refusal, "is not a type");
+  CHECK_CONTAINS(rewritten(calling(R"("aten.cos", [x], [1])"), graph).refusal, "is not a type");
+  CHECK(rewritten(calling(R"("aten.cos", with_argument(y, "self", x), results(y))"), graph)
+            .operators == "cos cos cos cos");
+  CHECK_CONTAINS(
+      rewritten(calling(R"("aten.cos", with_argument(y, "other", x), [y])"), graph).refusal,
+      "unknown argument");
   for (const auto& [arguments, message] : std::map<std::string, std::string>{
            {R"("aten.nope", [x], [type(y)])", "no operator 'aten.nope'"},
            {R"("return", [x], [type(y)])", "no operator 'return'"},
