@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 
 os.environ.update(GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1", MKL_NUM_THREADS="1")
-os.environ.update(NCCL_SOCKET_IFNAME="lo")
+# A process that has asked CUDA itself whether there is a GPU cannot fork ranks that use one.
+os.environ.update(NCCL_SOCKET_IFNAME="lo", PYTORCH_NVML_BASED_CUDA_CHECK="1")
 
 ROOT = Path(__file__).parents[2]
 

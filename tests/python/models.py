@@ -5,6 +5,8 @@ from torch import nn
 from transformers import GPT2Config, GPT2LMHeadModel, LlamaConfig, LlamaForCausalLM
 
 VOCABULARY, WIDTH = 53, 5
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+"""For the tests that take a GPU if there is one."""
 
 
 def llama(width=16, inner=29, layers=2, heads=(4, 2)):
@@ -31,8 +33,21 @@ def gpt2():
 def next_token(model, generator):
     """The length differs between ranks and between steps."""
     length = int(torch.randint(3, 6, (), generator=generator))
-    ids = torch.randint(VOCABULARY, (2, length), generator=generator)
+    ids = torch.randint(VOCABULARY, (2, length), generator=generator).to(device_of(model))
     return model(input_ids=ids, labels=ids).loss
+
+
+def padded_tokens(model, generator):
+    """The length is even, and differs between batches."""
+    length = 2 * int(torch.randint(2, 5, (), generator=generator))
+    ids = torch.randint(VOCABULARY, (2, length), generator=generator).to(device_of(model))
+    mask = torch.ones_like(ids)
+    mask[0, -1] = 0
+    return model(input_ids=ids, attention_mask=mask, labels=ids.masked_fill(mask == 0, -100)).loss
+
+
+def device_of(model):
+    return next(model.parameters()).device
 
 
 class Pair(nn.Module):
@@ -49,5 +64,5 @@ class Pair(nn.Module):
 
 
 def squared(model, generator):
-    output = model(torch.randn(4, WIDTH, generator=generator))
+    output = model(torch.randn(4, WIDTH, generator=generator).to(device_of(model)))
     return sum(part.square().mean() for part in (output if isinstance(output, tuple) else [output]))

@@ -20,6 +20,8 @@ import regraft
 SHARD_ALL = {"min_shard_bytes": 0}
 
 # Forked from a server that has imported everything but run nothing, so a rank starts at once.
+# In Python 3.12.3 that server does not get this process's path.
+os.environ["PYTHONPATH"] = f"{os.environ.get('PYTHONPATH', '')}:{Path(__file__).parent}"
 multiprocessing.get_context("forkserver").set_forkserver_preload(["models", "regraft._api"])
 
 
@@ -36,11 +38,22 @@ def start_ranks(world, folder, function, *arguments, backend="gloo"):
 
 
 def _main(rank, world, backend, folder, function, arguments):
+    if "nccl" in backend:
+        take_a_gpu(rank, world)
     timeout = datetime.timedelta(seconds=120)
     dist.init_process_group(backend, f"file://{folder}/store", timeout, world, rank)
     function(*arguments)
     dist.barrier()
     dist.destroy_process_group()
+
+
+def take_a_gpu(rank, world):
+    """NCCL lets ranks share a GPU only if each takes itself for another host."""
+    gpus = torch.cuda.device_count()
+    os.environ["LOCAL_RANK"] = str(rank % gpus)
+    if world > gpus:
+        os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_NET="Socket")
+    torch.cuda.set_device(rank % gpus)
 
 
 def forked_command(words, cwd, text):

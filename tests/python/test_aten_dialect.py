@@ -199,6 +199,12 @@ def test_type_rules_on_the_calls_of_real_models(tmp_path):
         ]
         sum(part.sum() for part in parts).backward()
     recording.calls["aten.linear"] = [[x, x, None], [x[None], x[:2], x[0, :2]]]
+    q, k = torch.randn(2, 4, 3, 8), torch.randn(2, 2, 5, 8)
+    recording.calls["aten.scaled_dot_product_attention"] = [
+        [q, q, q[..., :6], None, 0.0, True, None, False],
+        [q, k, k, None, 0.0, False, None, True],
+        [q, k, k, None, 0.0, False, None, False],
+    ]
     assert {name for name in TYPED if NEED_REAL_CALLS.fullmatch(name)} - set(
         recording.calls
     ) == set()

@@ -1,4 +1,4 @@
-"""Training on one GPU gives eager PyTorch's weights."""
+"""What only a GPU has: its executor, attention kernels, device guards and memory."""
 
 import copy
 import json
@@ -6,13 +6,12 @@ import json
 import pytest
 import safetensors.torch
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import models
 import regraft
-from models import VOCABULARY, WIDTH, Pair
+from models import WIDTH, Pair, next_token, squared
 from ranks import SHARD_ALL, on_ranks, train_like_one_process, whole
 from regraft._rules import load_rules
 from regraft._runtime import Endpoint, Program
@@ -20,61 +19,20 @@ from test_scheduling import SCHEDULED, within_budget
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
-# Rule sets and their options.
-SETUPS = {
-    "zero3": (["zero3"], SHARD_ALL),
-    "zero3_simplify": (["zero3", "simplify"], {"min_shard_bytes": "1KiB"}),
-    "zero3_schedule": (["zero3", "schedule"], {"min_shard_bytes": "1KiB"}),
-    "zero1_schedule": (["zero1", "schedule"], SHARD_ALL),
-    "zero3_schedule_fuse": (["zero3", "schedule", "fuse"], SHARD_ALL),
-}
 
-
-def next_token(model, generator):
-    """The length differs between ranks and between steps."""
-    length = int(torch.randint(3, 6, (), generator=generator))
-    ids = torch.randint(VOCABULARY, (2, length), generator=generator).cuda()
-    return model(input_ids=ids, labels=ids).loss
-
-
-def squared(model, generator):
-    return model(torch.randn(4, WIDTH, generator=generator).cuda()).square().mean()
-
-
-def train_llama(rules, options):
-    torch.cuda.set_device(0)  # all ranks share it
-    model = train_like_one_process(lambda: models.llama().cuda(), next_token, rules, options, 5)
+def train_llama(rules):
+    model = train_like_one_process(lambda: models.llama().cuda(), next_token, rules)
     report = regraft.report(model)
     assert report.uncompiled == []
-    assert all("@cuda:0" in graph for graph in report.graphs)
-    assert any("comm.all_gather" in graph for graph in report.graphs)
-    if dist.is_initialized():
-        assert all(parameter.to_local().is_cuda for parameter in model.parameters())
+    assert all("@cuda:0" in graph and "comm.all_gather" in graph for graph in report.graphs)
 
 
-@pytest.mark.parametrize("setup", SETUPS)
-def test_llama_without_a_process_group(setup):
-    train_llama(*SETUPS[setup])
+def test_llama_without_a_process_group():
+    train_llama([*SCHEDULED, "simplify", "fuse"])
 
 
-@pytest.mark.parametrize("setup", SETUPS)
-@pytest.mark.parametrize(("backend", "world"), [("nccl", 1), ("gloo", 2)])
-def test_llama_on_ranks(backend, world, setup):
-    on_ranks(world, train_llama, *SETUPS[setup], backend=backend)
-
-
-def train_on_every_gpu(transport):
-    torch.cuda.set_device(dist.get_rank())
-    for rules in (["ddp"], ["zero3"], [*SCHEDULED, "fuse"]):
-        options = SHARD_ALL if "zero3" in rules else {}
-        train_like_one_process(
-            lambda: models.llama().cuda(), next_token, rules, options, transport=transport
-        )
-
-
-@pytest.mark.parametrize("transport", ["torch", "nccl"])
-def test_each_transport_on_up_to_four_gpus(transport):
-    on_ranks(min(torch.cuda.device_count(), 4), train_on_every_gpu, transport, backend="nccl")
+def test_llama_on_gloo_ranks():
+    on_ranks(2, on_the_first_gpu, train_llama, SCHEDULED)
 
 
 def test_the_command_runs_a_sharded_step_as_on_the_cpu(command, root, tmp_path):
@@ -88,9 +46,8 @@ def test_the_command_runs_a_sharded_step_as_on_the_cpu(command, root, tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["plain", "checkpointed"])
-@pytest.mark.parametrize(("backend", "world"), [("nccl", 1), ("gloo", 2)])
-def test_the_peak_is_within_the_budget(backend, world, kind):
-    on_ranks(world, on_the_first_gpu, within_budget, kind, "cuda", backend=backend)
+def test_the_peak_is_within_the_budget(kind):
+    on_ranks(2, within_budget, kind, "cuda", backend="nccl")
 
 
 def on_the_first_gpu(function, *arguments):
@@ -116,9 +73,8 @@ def accumulate_in_bf16(file):
     assert json.loads(file.read_text())["hardware"]["flops"] > 1e12
 
 
-@pytest.mark.parametrize(("backend", "world"), [("nccl", 1), ("gloo", 2)])
-def test_mixed_precision_accumulation_and_profile(backend, world, tmp_path):
-    on_ranks(world, on_the_first_gpu, accumulate_in_bf16, tmp_path / "p.json", backend=backend)
+def test_mixed_precision_accumulation_and_profile(tmp_path):
+    on_ranks(2, accumulate_in_bf16, tmp_path / "p.json", backend="nccl")
 
 
 def train_on_inductor():
@@ -128,7 +84,7 @@ def train_on_inductor():
 
 
 def test_inductor_as_the_executor():
-    on_ranks(1, on_the_first_gpu, train_on_inductor, backend="nccl")
+    on_ranks(2, train_on_inductor, backend="nccl")
 
 
 @pytest.mark.parametrize("kernel", ["flash", "efficient", "cudnn"])

@@ -15,12 +15,12 @@ from ranks import assert_same_weights, collectives, on_ranks
 from test_checkpoints import lora, seeded
 
 
-def trainer(kind, folder, **named):
+def trainer(kind, folder, gpu, **named):
     ids = torch.randint(VOCABULARY, (32, 6), generator=torch.Generator().manual_seed(0))
     data = [{"input_ids": row, "labels": row} for row in ids]
     arguments = transformers.TrainingArguments(
         folder,
-        use_cpu=True,
+        use_cpu=not gpu,
         max_steps=4,
         per_device_train_batch_size=2,
         gradient_accumulation_steps=2,
@@ -32,7 +32,7 @@ def trainer(kind, folder, **named):
         eval_strategy="steps",
         eval_steps=2,
         disable_tqdm=True,
-        ddp_backend="gloo",
+        ddp_backend="nccl" if gpu else "gloo",
     )
     return kind(lora(seeded()), arguments, train_dataset=data, eval_dataset=data[:6], **named)
 
@@ -42,18 +42,18 @@ def figures(run):
     return [float(line[key]) for line in run.state.log_history for key in keys if key in line]
 
 
-def fine_tune(folder):
-    place = {
-        "RANK": dist.get_rank(),
-        "LOCAL_RANK": dist.get_rank(),
-        "WORLD_SIZE": 2,
-        "LOCAL_WORLD_SIZE": 2,
-    }
-    os.environ.update({name: str(value) for name, value in place.items()}, MASTER_ADDR="127.0.0.1")
-    (plain := trainer(transformers.Trainer, folder / "plain")).train()
+def as_under_torchrun():
+    rank, world = str(dist.get_rank()), str(dist.get_world_size())
+    os.environ.setdefault("LOCAL_RANK", rank)
+    os.environ.update(RANK=rank, WORLD_SIZE=world, LOCAL_WORLD_SIZE=world, MASTER_ADDR="127.0.0.1")
+
+
+def fine_tune(folder, gpu=False):
+    as_under_torchrun()
+    (plain := trainer(transformers.Trainer, folder / "plain", gpu)).train()
     assert isinstance(plain.model_wrapped, torch.nn.parallel.DistributedDataParallel)
     options = {"min_shard_bytes": 150}
-    (ours := trainer(regraft.Trainer, folder / "ours", options=options)).train()
+    (ours := trainer(regraft.Trainer, folder / "ours", gpu, options=options)).train()
     assert ours.model_wrapped is ours.model
     assert "reduce_scatter_many" in collectives(ours.model)
     assert_same_weights(ours.model, plain.model)
@@ -64,7 +64,7 @@ def fine_tune(folder):
         (folder / "ours/checkpoint-4/trainer_state.json").unlink()
         shutil.rmtree(folder / "ours/checkpoint-4/optimizer")
     dist.barrier()
-    (resumed := trainer(regraft.Trainer, folder / "ours", options=options)).train(True)
+    (resumed := trainer(regraft.Trainer, folder / "ours", gpu, options=options)).train(True)
     assert_same_weights(resumed.model, plain.model)
 
 

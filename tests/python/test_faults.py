@@ -2,6 +2,7 @@
 
 import os
 import signal
+import types
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from torch import nn
 import regraft
 from models import WIDTH, Pair, squared
 from ranks import SHARD_ALL, on_ranks, start_ranks, train_like_one_process, whole
-from regraft import _entry
+from regraft import _entry, _executable, _roll_call
 
 SCHEDULED = ["zero3", "schedule"]
 
@@ -20,12 +21,12 @@ def odd():
     return dist.get_rank() == 1
 
 
-def all_raise(work, *parts):
+def all_raise(work, *parts, device="cpu"):
     """Afterwards, the user's own group must still work."""
     with pytest.raises(regraft.Error) as raised:
         work()
     assert [part for part in parts if part not in str(raised.value)] == [], raised.value
-    dist.all_reduce(total := torch.ones(1))
+    dist.all_reduce(total := torch.ones(1, device=device))
     assert total == dist.get_world_size()
 
 
@@ -115,7 +116,7 @@ class Lookup(nn.Module):
         self.pair, self.table, self.last = Pair(), nn.Embedding(3, WIDTH), nn.Linear(WIDTH, WIDTH)
 
     def forward(self, ids, scale):
-        x = self.pair(torch.ones(WIDTH)) + self.table(ids)
+        x = self.pair(torch.ones(WIDTH, device=ids.device)) + self.table(ids)
         return self.last(fragile(x, scale)).square().sum()
 
 
@@ -133,13 +134,13 @@ fragile.register_autograd(
 )
 
 
-def raise_and_go_on(rules):
+def raise_and_go_on(rules, device="cpu"):
     def run(model, index=0, scale=2, hook=None):
         model.zero_grad()
         if hook:
             handle = model.pair.a.weight.register_hook(hook)
         try:
-            model(torch.tensor([index]), torch.tensor(scale)).backward()
+            model(torch.tensor([index], device=device), torch.tensor(scale)).backward()
         finally:
             if hook:
                 handle.remove()
@@ -147,8 +148,13 @@ def raise_and_go_on(rules):
 
     model = compiled(Lookup(), rules)
     expected = run(model)
-    # Inside forward's graph, inside backward's, and in the user's own part of backward.
-    for fault in ({"index": 7}, {"scale": 1}, {"hook": lambda _: 1 / 0}):
+    # Inside forward's graph, inside backward's, and in the user's own part of backward. No process
+    # survives a bad index on a GPU.
+    for fault in (
+        {"index": 7} if device == "cpu" else {"scale": 0},
+        {"scale": 1},
+        {"hook": lambda _: 1 / 0},
+    ):
         for everywhere in (False, True):
             if odd() or everywhere:
                 with pytest.raises((IndexError, ZeroDivisionError)):
@@ -163,6 +169,69 @@ def raise_and_go_on(rules):
 @pytest.mark.parametrize("rules", [SCHEDULED, ["ddp"]])
 def test_an_exception_reaches_every_rank_and_leaves_the_next_step_right(rules):
     on_ranks(2, raise_and_go_on, rules)
+
+
+def deviate_in_a_steady_job(rules, device="cpu", transport="torch"):
+    """The others start the collectives of their habit before they hear of it."""
+
+    def gradients(model):
+        model.zero_grad()
+        squared(model, torch.Generator().manual_seed(dist.get_rank())).backward()
+        return [whole(parameter.grad) for parameter in model.parameters()]
+
+    options = {"memory_budget": "min"} | SHARD_ALL if "zero3" in rules else {}
+    pair = Pair(lambda m, x: m.b(m.a(x)) if m.steady else m.a(x), steady=True).to(device)
+    model = regraft.compile(pair, rules, options=options, transport=transport)
+    for deviation in ("another graph", "no backward"):
+        expected = [gradients(model) for _ in range(3)][-1]
+        if deviation == "another graph":
+            model.steady = not odd()
+            all_raise(lambda: gradients(model), "rank 1 comes to", "comm.", device=device)
+            model.steady = True
+        else:
+            loss = squared(model, None)
+            work = (lambda: squared(model, None)) if odd() else loss.backward
+            all_raise(work, "rank 1 comes to", device=device)
+        torch.testing.assert_close(gradients(model), expected)
+
+
+@pytest.mark.parametrize("rules", [SCHEDULED, ["ddp"]])
+def test_a_rank_that_deviates_in_a_steady_job(rules):
+    on_ranks(3, deviate_in_a_steady_job, rules)
+
+
+def count_waits():
+    model, events = compiled(Pair(), SCHEDULED), []
+    for _ in range(4):
+        step(model)
+        model.zero_grad()
+    post, run = _roll_call._all_gather, _executable.Executable._run
+
+    def noting_post(*arguments, **named):
+        work = post(*arguments, **named)
+        events.append("post")
+        return types.SimpleNamespace(wait=lambda: (events.append("wait"), work.wait()))
+
+    def noting_run(self, plan, *arguments, **named):
+        program = plan.program
+        plan.program = types.SimpleNamespace(
+            forward=lambda *given: (events.append("forward"), program.forward(*given))[1],
+            backward=lambda *given: (events.append("backward"), program.backward(*given))[1],
+        )
+        try:
+            return run(self, plan, *arguments, **named)
+        finally:
+            plan.program = program
+
+    _roll_call._all_gather, _executable.Executable._run = noting_post, noting_run
+    step(model)
+    assert " ".join(events) == (
+        "post wait post forward wait post wait post backward wait post wait"
+    )
+
+
+def test_a_steady_pass_starts_before_its_announcement_is_answered():
+    on_ranks(2, count_waits)
 
 
 def write_before_backward(folder):

@@ -11,17 +11,8 @@ from torch import nn
 
 import regraft
 from conftest import slow
-from models import VOCABULARY, llama
+from models import VOCABULARY, llama, padded_tokens
 from ranks import SHARD_ALL, assert_same_weights, on_ranks, train_like_one_process, whole
-
-
-def even_tokens(model, generator):
-    """The length differs between batches."""
-    length = 2 * int(torch.randint(2, 5, (), generator=generator))
-    ids = torch.randint(VOCABULARY, (2, length), generator=generator)
-    mask = torch.ones_like(ids)
-    mask[0, -1] = 0
-    return model(input_ids=ids, attention_mask=mask, labels=ids.masked_fill(mask == 0, -100)).loss
 
 
 def even_llama():
@@ -50,7 +41,7 @@ def among_the_batchs_ranks(model):
 
 
 def split_weights(build, extra):
-    model = train_like_one_process(build, even_tokens, ["tensor_parallel", *extra], {}, sharing=2)
+    model = train_like_one_process(build, padded_tokens, ["tensor_parallel", *extra], {}, sharing=2)
     for forward, backward in among_the_batchs_ranks(model):
         assert forward == ["all_reduce"] * 4
         assert set(backward) == {"all_reduce"}
@@ -66,14 +57,14 @@ def test_tensor_parallel_has_two_all_reduces_a_layer(build, extra):
 
 def split_tokens(build, extra):
     rules = ["sequence_parallel", *extra]
-    model = train_like_one_process(build, even_tokens, rules, {}, sharing=2)
+    model = train_like_one_process(build, padded_tokens, rules, {}, sharing=2)
     for forward, backward in among_the_batchs_ranks(model):
         assert forward.count("all_to_all") == 8
         assert forward.count("all_gather") == 1  # the logits, which the model returns
         assert set(backward) == {"all_to_all"}
     with pytest.raises(regraft.Error, match=r"7 .*cannot be split among 2 ranks"):
         model(input_ids=(ids := torch.ones(2, 7, dtype=torch.int64)), labels=ids)
-    even_tokens(model, torch.Generator()).backward()
+    padded_tokens(model, torch.Generator()).backward()
 
 
 @pytest.mark.parametrize(("build", "extra"), [(even_llama, []), slow(checkpointed_qwen, ["fuse"])])
@@ -85,7 +76,7 @@ def on_two_by_two(name, folder):
     mesh = dist.init_device_mesh("cpu", (2, 2))
     rules = [name, "zero3", "schedule"]
     model = train_like_one_process(
-        lambda: llama(inner=22, layers=1), even_tokens, rules, mesh=mesh, sharing=2
+        lambda: llama(inner=22, layers=1), padded_tokens, rules, mesh=mesh, sharing=2
     )
     if name == "tensor_parallel":
         assert (
@@ -112,7 +103,7 @@ def half_understood(name):
         mlp.act_fn.forward = lambda x: x.cumsum(1).sin() @ (x.mT @ x).tanh()
         return model
 
-    train_like_one_process(build, even_tokens, [name], {}, steps=2, sharing=2)
+    train_like_one_process(build, padded_tokens, [name], {}, steps=2, sharing=2)
 
 
 @pytest.mark.parametrize("name", ["tensor_parallel", "sequence_parallel"])

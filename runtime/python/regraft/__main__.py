@@ -112,6 +112,7 @@ def _add_capture(command: argparse.ArgumentParser) -> None:
     add("--batch", type=_positive, help="for a config: sequences (default: 1)")
     add("--length", type=_positive, help="for a config: tokens in each (default: 128)")
     add("--dtype", choices=["f32", "bf16", "f16"], help="for a config (default: f32)")
+    add("--autocast", choices=["bf16", "f16"], help="for a config: compute in this dtype")
     add("--dynamic", action="store_true", help="for a config: make the length symbolic")
     add(
         "--stage",

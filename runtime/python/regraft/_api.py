@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
+import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
@@ -16,6 +17,7 @@ from torch.optim import Optimizer
 
 from regraft import _modules
 from regraft._compiler import Compiler, Report
+from regraft._devices import default_device_type, take_own_gpu
 from regraft._distribute import describe_model, distribute_model
 from regraft._dumps import Dumps, Folder
 from regraft._entry import Entry
@@ -23,6 +25,7 @@ from regraft._errors import Error
 from regraft._executors import GraphCompiler, UsersCompilers, inductor
 from regraft._hardware import device_memory
 from regraft._layouts import Layouts
+from regraft._literals import to_word
 from regraft._offload import step_in_chunks
 from regraft._peers import Peers, peers_of
 from regraft._planner import Planner
@@ -31,7 +34,7 @@ from regraft._recorder import Recorder, leaving_no_trace
 from regraft._roll_call import Intent
 from regraft._rule_set import RuleSets, set_names
 from regraft._rulebook import Course, Rulebook
-from regraft._rules import load_rules, read_layout
+from regraft._rules import ALWAYS_APPLIED, load_rules, read_layout
 
 M = TypeVar("M", bound=nn.Module)
 Opt = TypeVar("Opt", bound=Optimizer)
@@ -61,12 +64,14 @@ def compile(
     """
     _check_arguments(model, mesh, executor, transport)
     if mesh is None and dist.is_initialized():
-        mesh = init_device_mesh(_device_type(model), (dist.get_world_size(),))
-    peers = Peers(None, _device_type(model)) if mesh is None else peers_of(mesh)
+        mesh = init_device_mesh(default_device_type(model), (dist.get_world_size(),))
+    peers = Peers(None, default_device_type(model)) if mesh is None else peers_of(mesh)
+    if mesh is not None and mesh.device_type == "cuda":
+        take_own_gpu(model, mesh, peers.roll)
     measured = read_profile(peers, profile)
     with peers.roll.telling_of_failure():
         dumps = Dumps(dump)
-        sets = ["device_guards", *set_names(rules)]
+        sets = [*ALWAYS_APPLIED, *set_names(rules)]
         device = None if mesh is None else mesh.device_type
         for extra in ([], ["ddp"]):  # parameters that no rule places must still stay in step
             rulebook = Rulebook(sets + extra, _completed(options or {}, peers), measured)
@@ -86,18 +91,19 @@ def compile(
                 stacklevel=2,
             )
     peers.roll.announce(describe_model(model, layout))
-    memory = device_memory(peers)
-    if rulebook.budget == "auto":
-        rulebook = rulebook.amended({"device_memory": memory}, rulebook.profile)
     peers.roll.announce(Intent(f"the transport {transport}"))
     endpoint = peers.new_nccl_endpoint(mesh) if transport == "nccl" else None
     if mesh is not None:
         distribute_model(model, peers.turned(mesh) if layout.tagged("group") else mesh, layout)
+    memory = device_memory(peers, model)
     with peers.roll.telling_of_failure():
+        if rulebook.budget == "auto":
+            rulebook = rulebook.amended({"device_memory": memory}, rulebook.profile)
         planner = Planner(rulebook, layouts, peers, model, endpoint)
     peers.roll.announce(Intent("the end of regraft.compile"))
     compiler = Compiler(planner, dumps, model, _EXECUTORS[executor])
-    _modules.adopt(model, Entry(model, compiler, spread=mesh is not None))
+    peers.roll.forget_habits()
+    _modules.adopt(model, Entry(model, compiler, spread=mesh is not None), layout.dtypes)
     return model
 
 
@@ -232,15 +238,13 @@ def _check_arguments(
 
 
 def _completed(options: Mapping[str, object], peers: Peers) -> dict[str, object]:
-    given = dict(options)
+    given = {
+        name: to_word(value).name if isinstance(value, torch.dtype) else value
+        for name, value in options.items()
+    }
     if isinstance(folder := given.get("offload_dir"), str | os.PathLike):
         given["offload_dir"] = os.path.expanduser(folder)
     for name, size in {"world": peers.count, "replicas": peers.replicas}.items():
         if str(given.setdefault(name, size)) != str(size):
             raise Error(f"the option {name} must be left out or be the mesh's size, {size}")
     return given
-
-
-def _device_type(model: nn.Module) -> str:
-    on_gpu = any(parameter.is_cuda for parameter in model.parameters())
-    return "cuda" if on_gpu or (dist.is_initialized() and dist.get_backend() == "nccl") else "cpu"

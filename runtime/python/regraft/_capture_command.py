@@ -28,7 +28,9 @@ def capture_command(arguments: argparse.Namespace) -> bool:
     check_output(arguments.output, [source, source.rpartition(":")[0]])
     is_function = source.endswith(".py") or (":" in source and not Path(source).exists())
     shaping = [
-        f"--{name}" for name in ("batch", "length", "dtype", "dynamic") if getattr(arguments, name)
+        f"--{name}"
+        for name in ("batch", "length", "dtype", "autocast", "dynamic")
+        if getattr(arguments, name)
     ]
     if shaping and (is_function or source.endswith(".pt2")):
         raise Error(
@@ -108,4 +110,6 @@ def _from_config(source: str, arguments: argparse.Namespace, capture: Callable[.
         inputs: dict[str, Any] = {"input_ids": ids}
         if model.can_generate() or "MaskedLM" in type(model).__name__:
             inputs["labels"] = ids
-        return capture(model.train(), **inputs)
+        narrow = from_word(arguments.autocast or "bf16")
+        with torch.autocast("cpu", narrow, enabled=arguments.autocast is not None):
+            return capture(model.train(), **inputs)

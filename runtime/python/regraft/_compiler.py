@@ -20,7 +20,7 @@ from regraft._engine import Module, Rules
 from regraft._errors import Error, Unsupported
 from regraft._executable import Executable, runner
 from regraft._executors import CompilePhase, ForeignProgram, check_foreign
-from regraft._forward_stage import TracedStretch
+from regraft._forward_stage import TracedStretch, may_match
 from regraft._guards import noting_devices
 from regraft._logical import check_inputs, make_logical
 from regraft._modules import stored_parameters
@@ -65,7 +65,7 @@ class Tracer:
     ) -> Callable[..., Any]:
         """Edits `graph`. Raises `Unsupported` for one that regraft cannot express."""
         names, logical = self._prepare(graph, inputs)
-        for stretch in self._stretches(graph, names) if self._rules.rules_at("forward") else ():
+        for stretch in self._stretches(graph, names) if may_match(self._rules, graph) else ():
             self._rewrite_forward(stretch)
 
         def build(*halves: Any) -> Executable:

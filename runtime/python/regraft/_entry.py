@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import Any
 
+import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.fx import GraphModule
@@ -15,6 +16,7 @@ from torch.fx import GraphModule
 from regraft import _modules, _private
 from regraft._compiler import Compiler
 from regraft._errors import Error
+from regraft._literals import from_word
 from regraft._uncompiled import LeftByDynamo
 
 _COMPILATIONS_PER_MODULE = 8
@@ -30,6 +32,8 @@ class Entry:
         self.compiled: list[Callable[..., Any]] = []
         self._compiler = backend if isinstance(backend, Compiler) else None
         self._spread = spread
+        options = self._compiler.planner.rulebook.given.options() if self._compiler else {}
+        self._input_dtype = from_word(word) if (word := options.get("param_dtype")) else None
         # Each module of a class compiles that class's code anew, as its parameters are its own.
         self._limit = _COMPILATIONS_PER_MODULE * len(list(model.modules()))
         frame = _own_copy(_modules.call_plainly)
@@ -38,6 +42,8 @@ class Entry:
 
     def __call__(self, model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         compiler = self._compiler
+        if self._input_dtype is not None:
+            args, kwargs = _cast_floats((args, kwargs), self._input_dtype)
         step = compiler.planner.step(model, (args, kwargs)) if compiler else nullcontext()
         for name, parameter in _modules.stored_parameters(model) if compiler else ():
             if self._spread and not isinstance(parameter, DTensor):
@@ -59,6 +65,18 @@ class Entry:
                     if compiler is not None:
                         compiler.note_uncompiled(note)
                 gc.collect()  # tracing leaves cycles, through which the model would outlive `del`
+
+
+def _cast_floats(arguments: Any, dtype: torch.dtype) -> Any:
+    """A container that holds none stays the same object."""
+
+    def differs(leaf: object) -> bool:
+        return isinstance(leaf, torch.Tensor) and leaf.is_floating_point() and leaf.dtype != dtype
+
+    def keeps(part: object) -> bool:
+        return not any(map(differs, _private.tree_leaves(part)))
+
+    return _private.tree_map(lambda x: x.to(dtype) if differs(x) else x, arguments, is_leaf=keeps)
 
 
 def _weak_backend(owner: weakref.ref[Entry]) -> Callable[..., Any]:

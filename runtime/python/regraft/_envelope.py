@@ -10,7 +10,7 @@ import torch
 from regraft import _private
 from regraft._engine import Envelope, size_text
 from regraft._errors import Error
-from regraft._roll_call import Intent, RollCall
+from regraft._roll_call import Answer, Intent, RollCall
 
 _AGREEMENT = Intent(
     "the agreement on memory, which a training step makes unless memory_budget is min"
@@ -26,7 +26,7 @@ class _Need(NamedTuple):
 
 
 class Agreement:
-    """The most that any rank has needed so far. Only `settle` communicates."""
+    """The most that any rank has needed so far. Only `propose` and `settle` communicate."""
 
     def __init__(self, roll: RollCall, budget: int | str, effort: float) -> None:
         self._roll, self._budget = roll, budget
@@ -46,9 +46,12 @@ class Agreement:
         need = _Need(peak, envelope.reserved, envelope.weights, envelope.pace, effort)
         self._own = _Need(*map(max, self._own, need))
 
-    def settle(self, doubt: bool = False) -> bool:
+    def propose(self, doubt: bool = False) -> Answer:
+        return self._roll.post(_AGREEMENT, [doubt, *self._own])
+
+    def settle(self, proposal: Answer | None = None) -> bool:
         """Whether any rank has a doubt. Raises on all of them if one cannot keep the budget."""
-        doubts, *figures = self._roll.announce(_AGREEMENT, [doubt, *self._own])
+        doubts, *figures = (proposal or self.propose()).maxima()
         need = _Need(*figures)
         if isinstance(self._budget, int) and need.peak > self._budget:
             self._own = self._agreed  # smaller batches may go on

@@ -93,8 +93,9 @@ class Executable:
     def _run(self, plan: Plan, inputs: list[Any], sizes: Sizes, backward: bool) -> list[Any]:
         planner, intent = self._planner, plan.intents[backward]
         run = plan.program.backward if backward else plan.program.forward
+        stand_in = plan.stand_in(backward, planner.endpoint)
         with (
-            planner.peers.roll.running(intent, planner.peers.model_ranks)
+            planner.peers.roll.running(intent, planner.peers.model_ranks, stand_in)
             if intent.phrases
             else nullcontext(),
             planner.stopwatch.timing(plan, sizes, backward)

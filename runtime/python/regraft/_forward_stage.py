@@ -3,6 +3,7 @@
 The stretch is traced to ATen's operators. Only if a rule fires do those take its place.
 """
 
+import functools
 import itertools
 import operator
 from collections.abc import Callable
@@ -12,14 +13,31 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from regraft import _private
-from regraft._engine import Module
+from regraft._capture_stage import bodies
+from regraft._engine import Module, Rules
 from regraft._errors import Unsupported
 from regraft._fx_graph import TAGS, Phase
+from regraft._rules import load_rules
 from regraft._stretches import Stretch, example
-from regraft._translate import Names, Step, translate
+from regraft._translate import Names, Step, placeholders, set_rule_tags, translate
 
 _ORIGIN = ("nn_module_stack", "stack_trace", "source_fn_stack", "custom")
 """What later stages know of where a node came from."""
+
+
+def may_match(rules: Rules, graph: GraphModule) -> bool:
+    """The stage costs a second trace. The set `attention` is applied unasked, so alone it gets only
+    graphs that have its call."""
+    names = rules.rules_at("forward")
+    if names != _attention_rules():
+        return bool(names)
+    calls = (str(node.target) for body in bodies(graph) for node in body.graph.nodes)
+    return any("scaled_dot_product_attention" in call for call in calls)
+
+
+@functools.cache
+def _attention_rules() -> list[str]:
+    return load_rules(["attention"]).rules_at("forward")
 
 
 class TracedStretch:
@@ -30,6 +48,8 @@ class TracedStretch:
         self._outputs = stretch.outputs()
         traced = _private.trace_before_autograd(self._excerpt(), list(map(example, self._inputs)))
         self._check(traced)
+        for own_input, node in zip(placeholders(traced), self._inputs, strict=True):
+            set_rule_tags(own_input, stretch.tags(node))
         given = dict(
             zip(stretch.body.graph.find_nodes(op="placeholder"), names.inputs, strict=False)
         )
@@ -79,6 +99,7 @@ class TracedStretch:
             if node.op in ("call_function", "get_attr"):
                 origin = self.step.origins.get(node.meta[TAGS].get("id"), origin)
                 copies[node].meta = {key: origin.meta[key] for key in _ORIGIN if key in origin.meta}
+                set_rule_tags(copies[node], node.meta[TAGS])
             if node.op == "get_attr":
                 copies[node].target = f"regraft_{copies[node].name}"
                 setattr(body, copies[node].target, operator.attrgetter(node.target)(rewritten))

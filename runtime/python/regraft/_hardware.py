@@ -6,26 +6,33 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+import psutil
 import torch
+from torch import nn
 
 from regraft._peers import Peers
+from regraft._placement import local_part
 from regraft._roll_call import Intent
 
 _REPEATS = 7
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
-def device_memory(peers: Peers) -> int:
-    """Of the rank that has least. The ranks of one host share its main memory."""
+def device_memory(peers: Peers, model: nn.Module) -> int:
+    """What the model holds and what is free, on the rank where that is least. The ranks of one host
+    share its main memory."""
+    parts = map(local_part, [*model.parameters(), *model.buffers()])
+    held = sum(part.nbytes for part in parts if part.device.type == peers.device)
     if peers.device == "cuda":
-        own = torch.cuda.mem_get_info()[1]
+        cached = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+        own = held + cached + torch.cuda.mem_get_info()[0]
     else:
-        limits = [
-            Path(file).read_text().strip() for file in _CONTAINER_LIMITS if os.path.exists(file)
-        ]
-        installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", peers.count))
-        own = min([installed, *(int(limit) for limit in limits if limit.isdigit())]) // neighbours
+        limits = (
+            Path(file).read_text().strip() for file in _CONTAINER_LIMITS if os.path.exists(file)
+        )
+        shares = (int(limit) // neighbours for limit in limits if limit.isdigit())
+        own = min([held + psutil.virtual_memory().available // neighbours, *shares])
     return int(-peers.roll.announce(Intent("the comparison of the devices' memory"), [-own])[0])
 
 

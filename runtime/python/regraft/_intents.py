@@ -35,6 +35,16 @@ def intents(nodes: Sequence[Node], collectives: Sequence[int], model: str) -> li
     ]
 
 
+def has_fixed_sizes(collective: Node) -> bool:
+    """Whether its phrase tells all that it sends, so that a rank with another batch can join it."""
+    if collective.arguments[-1] == "model" or collective.op == "comm.all_gather_once":
+        return False
+    types = (value.type for value in values_in(collective.arguments))
+    return all(
+        isinstance(t, TensorType) and all(isinstance(s, int) for s in t.shape) for t in types
+    )
+
+
 def _weights(nodes: Sequence[Node]) -> dict[str, str]:
     """The values that are computed from one parameter alone, with its name."""
     found: dict[str, str] = {}

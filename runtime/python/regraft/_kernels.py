@@ -71,6 +71,7 @@ def _rotary_gradients(ctx: Any, dy: Tensor) -> Any:
     dx = _ops.rotary.default(dy, cos, sin, not ctx.transposed)
     if x is None:
         return dx, None, None, None
+    x, dy = x.to(cos.dtype), dy.to(cos.dtype)
     turned, other = (dy, x) if ctx.transposed else (x, dy)
     first, second = turned.tensor_split([turned.shape[-1] // 2], -1)
     dsin = other * torch.cat([-second, first], -1)

@@ -2,9 +2,13 @@
 
 from typing import Any
 
+import torch
+
 from regraft._engine import Module
 from regraft._errors import Error
+from regraft._literals import from_word
 from regraft._rulebook import Course
+from regraft._terms import Word, spell
 
 
 class Layout:
@@ -15,6 +19,8 @@ class Layout:
         self.placements = {name: tags.get("placement") for name, tags in self._tags.items()}
         self.splits, self.offloaded = self.tagged("split"), self.tagged("offloaded")
         self.state_offloaded = self.tagged("state_offloaded")
+        self.dtypes = {name: _dtype(name, word) for name, word in self.tagged("dtype").items()}
+        """What forward is handed these parameters in."""
         for node in nodes:
             _check(node.arguments[0], node.tags, getattr(node.results[0].type, "shape", []))
         if self.tagged("group") and len(self.tagged("group")) < len(nodes):
@@ -23,6 +29,12 @@ class Layout:
     def tagged(self, tag: str) -> dict[str, Any]:
         """The tag's value for each parameter that has it."""
         return {name: tags[tag] for name, tags in self._tags.items() if tag in tags}
+
+
+def _dtype(name: str, tag: object) -> torch.dtype:
+    if not isinstance(tag, Word) or tag.name not in ("f64", "f32", "bf16", "f16"):
+        raise Error(f"the rules tag {name} with the dtype {spell(tag)}, not f64, f32, bf16 or f16")
+    return from_word(tag.name)  # type: ignore[no-any-return]
 
 
 def _check(name: str, tags: Any, shape: list[Any]) -> None:

@@ -75,6 +75,12 @@ def _find_sources(model: Any, folder: Path, files: contextlib.ExitStack) -> dict
             raise Error(f"{folder}: error: the adapter there has no {absent[0]}")
         if any(parameter.is_meta for parameter in model.parameters()):
             raise Error(f"{folder}: error: this is an adapter, so load the base model first")
+        own = set(map(id, state_of(model).values()))
+        if computed := [name for name, tensor in wanted.items() if id(tensor) not in own]:
+            raise Error(
+                f"{folder}: error: peft computes {computed[0]} as it saves, so load this adapter "
+                "with peft, before regraft.compile"
+            )
         return {id(tensor): stored[name] for name, tensor in wanted.items()}
     stored, state = _open(_weight_files(folder), files), state_of(model)
     prefix = f"{getattr(model, 'base_model_prefix', '')}."

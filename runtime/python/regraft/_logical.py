@@ -13,8 +13,7 @@ from torch.fx import GraphModule, Node
 from regraft import _private
 from regraft._capture_stage import bodies
 from regraft._errors import Unsupported
-from regraft._modules import written_in_forward
-from regraft._placement import is_spread
+from regraft._modules import is_copy, written_in_forward
 from regraft._translate import outputs, placeholders
 from regraft._whole import whole
 
@@ -36,12 +35,12 @@ def check_inputs(
 
 
 def _check_marker(marker: Node) -> None:
-    parameter, name = marker.args
+    parameter, name, _ = marker.args
     example = _example(marker)
     if example.is_inference() or _private.version(example) == 0:
         return
-    if is_spread(_example(parameter)):
-        raise written_in_forward(str(name))
+    if is_copy(example, _example(parameter)):
+        raise written_in_forward(str(name), _example(parameter))
 
 
 def make_logical(
@@ -51,9 +50,7 @@ def make_logical(
     _copy_returned_parameters(graph, parameters)
     for body in bodies(graph):
         for marker in body.graph.find_nodes(op="call_function", target=whole):
-            marker.all_input_nodes[0].meta["example_value"] = _example(marker)
-            marker.replace_all_uses_with(marker.args[0])
-            body.graph.erase_node(marker)
+            _remove_marker(marker)
         body.recompile()
     logical = list(inputs)
     with _private.fake_mode():
@@ -67,6 +64,20 @@ def make_logical(
                 requires_grad=given.requires_grad,
             )
     return logical
+
+
+def _remove_marker(marker: Node) -> None:
+    """Only its cast stays, if it has one."""
+    (parameter,) = marker.all_input_nodes
+    example, stored = _example(marker), _example(parameter).dtype
+    if example.dtype == stored:
+        parameter.meta["example_value"] = example
+        marker.replace_all_uses_with(parameter)
+        marker.graph.erase_node(marker)
+    else:
+        with _private.fake_mode_of([example]):
+            parameter.meta["example_value"] = example.to(stored)
+        marker.op, marker.target, marker.args = "call_method", "to", (parameter, example.dtype)
 
 
 def _copy_returned_parameters(graph: GraphModule, parameters: Mapping[int, str]) -> None:

@@ -13,7 +13,7 @@ import inspect
 import threading
 import types
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -26,6 +26,7 @@ from regraft._placement import is_spread
 from regraft._whole import whole
 
 _NAMES = "_regraft_names"
+_DTYPES = "_regraft_dtypes"
 _GATHERED = "_regraft_gathered"
 _ENTRY = "_regraft_entry"
 
@@ -64,9 +65,14 @@ def call_plainly(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     return getattr(original_class(model), _private.CALL_METHOD)(model, *args, **kwargs)
 
 
-def adopt(model: nn.Module, entry: Callable[..., Any]) -> None:
-    """From now on a call of the model goes to `entry(model, *args, **kwargs)`."""
+def adopt(model: nn.Module, entry: Callable[..., Any], dtypes: Mapping[str, torch.dtype]) -> None:
+    """From now on a call of the model goes to `entry(model, *args, **kwargs)`. `dtypes` are those
+    that parameters are handed out in, where that is not their own."""
     names = {id(parameter): name for name, parameter in model.named_parameters()}
+    # A batch norm takes narrow inputs, but only weights of its running statistics' dtype.
+    norms = [m for m in model.modules() if "running_mean" in dict(m.named_buffers(recurse=False))]
+    kept = {id(parameter) for norm in norms for parameter in norm.parameters(recurse=False)}
+    by_id = {key: dtypes[name] for key, name in names.items() if name in dtypes and key not in kept}
     for module in model.modules():
         if module is not model and next(module.parameters(), None) is None:
             continue
@@ -74,7 +80,9 @@ def adopt(model: nn.Module, entry: Callable[..., Any]) -> None:
         own = {
             key: names[id(parameter)] for key, parameter in table.items() if parameter is not None
         }
-        vars(module).update({_NAMES: own, _GATHERED: {}})
+        below = module.named_parameters(remove_duplicate=False) if by_id else ()
+        casts = {path: by_id[id(parameter)] for path, parameter in below if id(parameter) in by_id}
+        vars(module).update({_NAMES: own, _DTYPES: casts, _GATHERED: {}})
         base: Any = type(module)
         module.__class__ = _subclass(base, tuple(own), module is model)
     vars(model)[_ENTRY] = entry
@@ -126,11 +134,14 @@ def _saving_whole(original: Callable[..., Any]) -> Callable[..., Any]:
 
 @_private.never_a_frame
 def _named_parameters(module: Any, *args: Any, **kwargs: Any) -> Iterator[tuple[str, Any]]:
+    compiling = torch.compiler.is_dynamo_compiling()
     for name, parameter in module._regraft_original.named_parameters(module, *args, **kwargs):
-        if torch.compiler.is_dynamo_compiling():
-            yield name, whole(parameter, name)
+        if compiling or _running.depth > 0:
+            prefix = args[0] if args else kwargs.get("prefix", "")
+            dtype = module._regraft_dtypes.get(name[len(prefix) + bool(prefix) :])
+            yield name, (whole if compiling else _gather)(parameter, name, dtype)
         else:
-            yield name, _gather(parameter, name) if _running.depth > 0 else parameter
+            yield name, parameter
 
 
 def stored_parameters(model: nn.Module) -> Iterator[tuple[str, nn.Parameter]]:
@@ -147,17 +158,17 @@ def _parameter_property(key: str) -> property:
         if key in module._regraft_gathered:
             return module._regraft_gathered[key]
         if torch.compiler.is_dynamo_compiling():
-            return whole(parameter, module._regraft_names[key])
+            return whole(parameter, module._regraft_names[key], module._regraft_dtypes.get(key))
         if _running.depth > 0 or _private.in_backward():
-            return _gather(parameter, module._regraft_names[key])
+            return _gather(parameter, module._regraft_names[key], module._regraft_dtypes.get(key))
         return parameter
 
     return property(get)
 
 
 @torch.compiler.disable
-def _gather(parameter: torch.Tensor, name: str) -> Any:
-    return whole(parameter, name)
+def _gather(parameter: torch.Tensor, name: str, dtype: torch.dtype | None) -> Any:
+    return whole(parameter, name, dtype)
 
 
 @_private.never_a_frame
@@ -190,12 +201,15 @@ def _gather_own(module: nn.Module) -> dict[str, int]:
     """Returns the version of each gathered copy."""
     table, names = _private.own_parameters(module), vars(module)[_NAMES]
     own = {key: parameter for key in names if (parameter := table.get(key)) is not None}
-    gathered = {key: whole(parameter, names[key]) for key, parameter in own.items()}
+    dtypes = vars(module)[_DTYPES]
+    gathered = {
+        key: whole(parameter, names[key], dtypes.get(key)) for key, parameter in own.items()
+    }
     vars(module)[_GATHERED].update(gathered)
     return {
         key: _private.version(tensor)
         for key, tensor in gathered.items()
-        if is_spread(own[key]) and not tensor.is_inference()
+        if is_copy(tensor, own[key]) and not tensor.is_inference()
     }
 
 
@@ -203,13 +217,22 @@ def _gather_own(module: nn.Module) -> dict[str, int]:
 def _forbid_writes(module: nn.Module, versions: dict[str, int]) -> None:
     for key, before in versions.items():
         if _private.version(vars(module)[_GATHERED][key]) != before:
-            raise written_in_forward(vars(module)[_NAMES][key])
+            raise written_in_forward(
+                vars(module)[_NAMES][key], _private.own_parameters(module)[key]
+            )
 
 
-def written_in_forward(name: str) -> Error:
+def is_copy(handed_out: torch.Tensor, parameter: torch.Tensor) -> bool:
+    return is_spread(parameter) or handed_out.dtype != parameter.dtype
+
+
+def written_in_forward(name: str, parameter: Any) -> Error:
+    kind, remedy = (
+        ("sharded", "replicated") if is_spread(parameter) else ("cast", "in its own dtype")
+    )
     return Error(
-        f"forward writes the sharded parameter {name}, and the write would be lost: "
-        "keep it replicated, or change it between steps"
+        f"forward writes the {kind} parameter {name}, and the write would be lost: "
+        f"keep it {remedy}, or change it between steps"
     )
 
 

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from regraft import _private, _runtime
-from regraft._errors import Error
+from regraft._errors import Error, first_line
 from regraft._roll_call import RollCall
 from regraft._runtime import Endpoint
 
@@ -136,7 +136,8 @@ def _roll_call(group: dist.ProcessGroup, device: str) -> RollCall:
     """On Gloo, an announcement does not wait for a GPU."""
     if group not in _roll_calls:
         twin = _twin(group, device)
-        _roll_calls[group] = RollCall(twin or group, "cpu" if twin else device)
+        on_cpu = twin or "cpu:" in dist.get_backend_config(group)
+        _roll_calls[group] = RollCall(twin or group, "cpu" if on_cpu else device)
     return _roll_calls[group]
 
 
@@ -147,7 +148,14 @@ def _twin(group: dist.ProcessGroup, device: str) -> dist.ProcessGroup | None:
     def make() -> dist.ProcessGroup | None:
         with contextlib.suppress(OSError):  # the threads that this one starts inherit it
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-        return _private.gloo_twin(group, device)
+        try:
+            return _private.gloo_twin(group, device)
+        except RuntimeError as error:
+            raise Error(
+                "the ranks could not connect through Gloo, which regraft needs beside NCCL: set "
+                "GLOO_SOCKET_IFNAME to a network interface on which they reach each other, as "
+                f"NCCL_SOCKET_IFNAME is for NCCL ({first_line(error)})"
+            ) from error
 
     if group not in _twins:
         with ThreadPoolExecutor(1) as thread:

@@ -7,9 +7,9 @@ from typing import Any
 from regraft import _private
 from regraft._engine import Footprint, Module
 from regraft._executors import ForeignProgram
-from regraft._intents import intents
+from regraft._intents import has_fixed_sizes, intents
 from regraft._rulebook import Course
-from regraft._runtime import Program
+from regraft._runtime import Endpoint, Program
 from regraft._terms import Size, TensorType, Word
 
 Sizes = tuple[int, ...]
@@ -34,7 +34,10 @@ class Plan:
         saved_names = native.saved()
         self.program = native if foreign is None else foreign(module, name, saved_names)
         nodes = module.nodes(name)
-        self.intents = intents(nodes, module.collectives(name), label)
+        collectives = module.collectives(name)
+        self.intents = intents(nodes, collectives, label)
+        fixed = foreign is None and all(has_fixed_sizes(nodes[place]) for place in collectives)
+        self._fixed = native if fixed else None
         self.inputs = [n for n in nodes if n.op in ("param", "input") and not n.in_backward]
         types = {value.name: value.type for node in nodes for value in node.results}
         saved = [types[name] for name in saved_names]
@@ -53,6 +56,12 @@ class Plan:
         self.footprint = functools.lru_cache(_REMEMBERED_SIZES)(
             functools.partial(_footprint, course, module, list(self._symbols))
         )
+
+    def stand_in(self, backward: bool, endpoint: Endpoint) -> Callable[[], None] | None:
+        """What runs only its collectives, if they are the same for every batch."""
+        if self._fixed is None:
+            return None
+        return functools.partial(self._fixed.stand_in, backward, endpoint)
 
     def sizes(self, inputs: Sequence[Any]) -> Sizes:
         return tuple(

@@ -24,10 +24,10 @@ from regraft._offload import Residence
 from regraft._peers import Peers
 from regraft._placement import is_spread, padded_bytes, part_shape
 from regraft._plan import Plans, Sizes
-from regraft._roll_call import Intent
+from regraft._roll_call import Answer, Intent
 from regraft._rulebook import Course, Rulebook
 from regraft._runtime import Endpoint
-from regraft._shared_batch import share_batch
+from regraft._shared_batch import SharedBatch
 from regraft._stopwatch import Stopwatch
 
 
@@ -57,10 +57,12 @@ class Planner:
         self._faults = peers.roll.faults
         self.stopwatch: Stopwatch | None = None
         self._calls: list[_Call] = []
-        self._watching = self._unsure = False
+        self._watching = self._unknown = self._unsure = False
+        self._proposal: Answer | None = None
         self._agreement = Agreement(peers.roll, rulebook.budget, 0.0)
         self.adopt(rulebook)
         self._shares_batch = bool(self.layout().tagged("mesh"))
+        self._shared_batch = SharedBatch(peers)
 
     def adopt(self, rulebook: Rulebook) -> None:
         """Plans all graphs again, from their next call."""
@@ -92,6 +94,7 @@ class Planner:
 
     def begin_call(self, plans: Plans, sizes: Sizes, token: torch.Tensor) -> Course:
         """A checkpoint runs a graph twice, and both runs must save the same values."""
+        self._choose_course()
         if self._watching:
             self._calls.append(_Call(plans, sizes, weakref.ref(token)))
         unsure, self._unsure = self._unsure, False
@@ -118,13 +121,16 @@ class Planner:
             (trains and reduces) or one_batch or any(map(is_spread, self.parameters().values()))
         )
         with roll.telling_of_failure() if shared else contextlib.nullcontext():
-            if one_batch and not _private.in_backward():
-                share_batch(self.peers, arguments)
+            checks = one_batch and not _private.in_backward()
+            contents = self._shared_batch.begin(arguments) if checks else None
             self._arrange()
             with self._training_step(model, arguments) if trains else contextlib.nullcontext():
                 yield
-                if shared:
-                    roll.announce(Intent(f"the end of forward{self.label}"))
+                end = Intent(f"the end of forward{self.label}")
+                if contents is not None:
+                    self._shared_batch.compare(end, contents())
+                elif shared:
+                    roll.announce(end)
 
     @contextlib.contextmanager
     def _training_step(self, model: nn.Module, arguments: object) -> Iterator[None]:
@@ -132,9 +138,8 @@ class Planner:
             self.stopwatch.next_step()
         self.residence.expect_optimizer(self.layout())
         self._accumulating = self.accumulation.begin_step()
-        cautious = Course(self.rulebook, self._accumulating)
         if self.rulebook.budget == "min":
-            self._follow(cautious)
+            self._follow(Course(self.rulebook, self._accumulating))
             yield
             return
         self._calls = [call for call in self._calls if call.token() is not None]
@@ -149,18 +154,27 @@ class Planner:
             torch.is_autocast_enabled(self.peers.device),
         )
         sizes += [held, trained, len(self._calls)]
-        unknown = self._agreement.settle(doubt=not self._batches.covers(form, sizes))
-        self._follow(cautious if unknown else self._agreed(self._agreement.envelope()))
-        self._watching, self._unsure = True, unknown and self._saves
+        # The answer travels while Dynamo looks for the graph.
+        self._proposal = self._agreement.propose(doubt=not self._batches.covers(form, sizes))
+        self._watching = True
         try:
             yield
+            self._choose_course()
         finally:
             self._watching = self._unsure = False
-            self._course = self._agreed()
+            self._proposal, self._course = None, self._agreed()
         self._note_need()
-        if unknown:
+        if self._unknown:
             self._agreement.settle()
         self._batches.add(form, sizes)
+
+    def _choose_course(self) -> None:
+        proposal, self._proposal = self._proposal, None
+        if proposal is not None:
+            self._unknown = self._agreement.settle(proposal)
+            cautious = Course(self.rulebook, self._accumulating)
+            self._follow(cautious if self._unknown else self._agreed(self._agreement.envelope()))
+            self._unsure = self._unknown and self._saves
 
     def _lean(self, effort: float) -> Course:
         return Course(self.rulebook, self._accumulating, None, effort if self._saves else None)

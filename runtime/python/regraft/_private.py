@@ -33,7 +33,7 @@ from torch.fx.passes.fake_tensor_prop import FakeTensorProp
 from torch.fx.traceback import preserve_node_meta
 from torch.optim import Optimizer
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map
 
 from regraft._errors import Unsupported
 
@@ -47,6 +47,7 @@ __all__ = [
     "is_traceable_wrapper_subclass",
     "statically_known_true",
     "tree_leaves",
+    "tree_map",
 ]
 
 Operator = torch._ops.OpOverload

@@ -13,7 +13,7 @@ from regraft._capture_stage import capture_texts
 from regraft._compiler import Tracer
 from regraft._dumps import Dumps
 from regraft._errors import Error, Unsupported
-from regraft._rules import load_rules
+from regraft._rules import ALWAYS_APPLIED, load_rules
 from regraft._translate import Step
 from regraft._writer import file_text
 
@@ -26,7 +26,7 @@ class Recorder(Tracer):
     """A backend that records each graph and then lets it run as it was."""
 
     def __init__(self, model: nn.Module, stage: str) -> None:
-        super().__init__(load_rules(["device_guards"]), Dumps(None), model)
+        super().__init__(load_rules(list(ALWAYS_APPLIED)), Dumps(None), model)
         self._stage = stage
         self._graphs: list[str] = []
         self._declarations: dict[str, str] = {}

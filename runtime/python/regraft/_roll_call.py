@@ -1,19 +1,26 @@
 """Keeps ranks that disagree from hanging, or from mixing up their tensors.
 
 Before a rank starts any collectives, it announces which. It also announces the end of each forward
-and backward pass, and any exception. An announcement is always the same small all-reduce, so ranks
+and backward pass, and any exception. An announcement is always the same small all-gather, so ranks
 at different points still meet in it, and then all raise.
+
+All ranks have heard the same announcements, so all expect the same one next. A rank that comes to
+those very collectives starts them without waiting for the answer. One that comes to anything else
+waits, and if others have gone ahead it stands in for itself, with zeros, so that theirs end.
 """
 
 import contextlib
+import functools
 import hashlib
 import itertools
 import threading
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
+import numpy.typing as npt
 import torch
 import torch.distributed as dist
 
@@ -21,13 +28,19 @@ from regraft import _private
 from regraft._errors import Error, first_line
 
 T = TypeVar("T")
+Figures = npt.NDArray[np.float64]
+"""A row of numbers for each rank."""
+
+# PyTorch 2.14 renamed it.
+_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 
 _MOST_NUMBERS = 6
 _MOST_RANKS_NAMED = 8
 _MOST_SIDES_NAMED = 4
 _ADVICE = (
-    "\nAll must compile the same model with the same rules and options, call the same modules, and "
-    "break the graph at the same places. regraft.report tells why code was not compiled."
+    "\nAll must compile the same model with the same rules and options, call the same modules, "
+    "run the same backward passes, and break the graph at the same places. "
+    "regraft.report tells why code was not compiled."
 )
 
 
@@ -45,6 +58,28 @@ class Intent:
 _FAILURE, _END_OF_BACKWARD = Intent("an exception"), Intent("the end of backward")
 
 
+class Answer:
+    """What the ranks have said in one announcement. Reading it waits for them."""
+
+    def __init__(self, receive: Callable[[], Figures | Error]) -> None:
+        self._outcome = functools.cache(receive)
+
+    def by_rank(self) -> Figures:
+        if isinstance(outcome := self._outcome(), Error):
+            raise Error(str(outcome))
+        return outcome
+
+    def maxima(self) -> list[float]:
+        return self.by_rank().max(0).tolist()  # type: ignore[no-any-return]
+
+
+class _Habit(NamedTuple):
+    """The collectives that followed an announcement the last time."""
+
+    digest: int
+    stand_in: Callable[[], None]
+
+
 class RollCall:
     """Without a group, this process is alone."""
 
@@ -56,18 +91,29 @@ class RollCall:
         """How many announcements have ended in an exception. It is the same on all ranks."""
         self._lock = threading.RLock()  # a GPU's backward has a thread of its own
         self._open_pass: object = None
+        self._unread: Answer | None = None
+        self._last = 0
+        self._habits: dict[int, _Habit] = {}
 
     def announce(self, intent: Intent, numbers: Sequence[float] = ()) -> list[float]:
         """Gives each number's maximum over the ranks."""
-        if self._group is None or not intent.phrases:
-            return list(numbers)
+        return self.post(intent, numbers).maxima()
+
+    def post(self, intent: Intent, numbers: Sequence[float] = ()) -> Answer:
+        """Announces without waiting. The next announcement reads the answer, if nothing has."""
         with self._lock:
-            if not _private.in_backward():
-                self._abandon_pass(self._open_pass)
-            return self._meet(intent, numbers, intent.phrases)
+            self._catch_up(intent)
+            return self._post(intent, numbers, intent.phrases)
+
+    def forget_habits(self) -> None:
+        """They hold programs, which may be those of models that are gone."""
+        self._habits.clear()
+
+    def rank(self) -> int:
+        return 0 if self._group is None else self._group.rank()
 
     def is_first(self) -> bool:
-        return self._group is None or self._group.rank() == 0
+        return self.rank() == 0
 
     def collect(self, subject: str, own: Any) -> list[Any]:
         """Each rank's object, in their order."""
@@ -87,16 +133,32 @@ class RollCall:
         return shared  # type: ignore[no-any-return]
 
     @contextlib.contextmanager
-    def running(self, intent: Intent, sharing: Sequence[int] = ()) -> Iterator[None]:
-        """Around the collectives of the intent. `sharing` are the ranks with this one's batch."""
+    def running(
+        self,
+        intent: Intent,
+        sharing: Sequence[int] = (),
+        stand_in: Callable[[], None] | None = None,
+    ) -> Iterator[None]:
+        """Around the collectives of the intent. `sharing` are the ranks with this one's batch.
+        `stand_in` runs those collectives alone, and the block's results may come from another
+        rank's doing so. Then this raises at its end."""
         if _private.in_backward():
             self._watch_pass()
-        own = intent.own or Intent()
-        highest, lowest = self.announce(intent, [own.digest, -own.digest])
-        if highest != -lowest:
-            self._compare_within(tuple(sharing), own)
+        with self._lock:
+            self._catch_up(intent)
+            before, own = self._last, intent.own or Intent()
+            goes_ahead = before in self._habits and self._habits[before].digest == intent.digest
+            numbers = [min(sharing, default=0), own.digest, stand_in is not None]
+            answer = self._post(intent, numbers, intent.phrases, goes_ahead)
+            if not goes_ahead:
+                if differing_groups(answer.by_rank()[:, :2]):
+                    self._compare_within(tuple(sharing), own)
+                self._habits.pop(before, None)
+                if stand_in and self._group and answer.by_rank()[:, 2].all():
+                    self._habits[before] = _Habit(intent.digest, stand_in)
         with self.telling_of_failure():
             yield
+        answer.by_rank()
 
     def _compare_within(self, sharing: tuple[int, ...], own: Intent) -> None:
         """Other batches have other sizes, and so perhaps other graphs."""
@@ -117,14 +179,16 @@ class RollCall:
             yield
         except Exception as error:
             if self.faults == faults:  # or else they know already
+                self._read_last()  # which raises if a disagreement is the cause
                 self._tell(f"{type(error).__name__}: {first_line(error)}")
             raise
 
     def _tell(self, failure: str) -> None:
         if self._group is not None:
             with self._lock, contextlib.suppress(Error):
+                self._read_last()
                 self._count_fault()
-                self._meet(_FAILURE, (), [f"an exception ({failure})"])
+                self._post(_FAILURE, (), [f"an exception ({failure})"]).by_rank()
 
     def _watch_pass(self) -> None:
         """Autograd calls `finish` after a pass that succeeds, and else only drops it."""
@@ -149,21 +213,51 @@ class RollCall:
         self.faults += 1
         self._open_pass = None
 
-    def _meet(self, intent: Intent, numbers: Sequence[float], shown: Sequence[str]) -> list[float]:
+    def _catch_up(self, intent: Intent) -> None:
+        self._read_last()
+        if intent.phrases and not _private.in_backward():
+            self._abandon_pass(self._open_pass)
+
+    def _read_last(self) -> None:
+        if self._unread is not None:
+            self._unread.by_rank()
+
+    def _post(
+        self,
+        intent: Intent,
+        numbers: Sequence[float],
+        shown: Sequence[str],
+        goes_ahead: bool = False,
+    ) -> Answer:
+        if self._group is None or not intent.phrases:
+            return Answer(lambda: np.array([numbers], np.float64))
         padding = [0.0] * (_MOST_NUMBERS - len(numbers))
-        figures = [intent.digest, -intent.digest, *numbers, *padding]
-        sent = torch.tensor(figures, dtype=torch.float64, device=self._device)
-        try:
-            dist.all_reduce(sent, dist.ReduceOp.MAX, self._group)
-            highest, lowest, *maxima = sent.tolist()
-            if highest == -lowest:
-                return maxima[: len(numbers)]
-            message = _disagreement(dict(enumerate(self._gather(shown))))
-        except RuntimeError as error:
-            message = f"another rank has died, or has not come to {shown[0]}: {first_line(error)}"
-        if intent is not _FAILURE:
-            self._count_fault()
-        raise Error(message)
+        figures = [intent.digest, goes_ahead, *numbers, *padding]
+        sent = torch.tensor([figures], dtype=torch.float64, device=self._device)
+        received = sent.new_empty(self._group.size(), len(figures))
+        work: Any = _all_gather(received, sent, self._group, async_op=True)
+
+        def receive() -> Figures | Error:
+            self._unread = None
+            try:
+                work.wait()
+                rows: Figures = received.numpy(force=True)
+                if (rows[:, 0] == intent.digest).all():
+                    self._last = intent.digest
+                    return rows[:, 2 : 2 + len(numbers)]
+                if rows[:, 1].any() and not goes_ahead:
+                    self._habits[self._last].stand_in()
+                message = _disagreement(dict(enumerate(self._gather(shown))))
+            except RuntimeError as error:
+                message = (
+                    f"another rank has died, or has not come to {shown[0]}: {first_line(error)}"
+                )
+            if intent is not _FAILURE:
+                self._count_fault()
+            return Error(message)
+
+        self._unread = Answer(receive)
+        return self._unread
 
     def _gather(self, own: Any) -> list[Any]:
         if self._group is None:
@@ -171,6 +265,12 @@ class RollCall:
         everyone: list[Any] = [None] * self._group.size()
         dist.all_gather_object(everyone, own, self._group)
         return everyone
+
+
+def differing_groups(figures: Figures) -> list[int]:
+    """Each row is a group's number and then digests. Gives the groups whose rows are not alike."""
+    groups, counts = np.unique(np.unique(figures, axis=0)[:, 0], return_counts=True)
+    return [int(group) for group in groups[counts > 1]]
 
 
 def _disagreement(by_rank: Mapping[int, Sequence[str]]) -> str:

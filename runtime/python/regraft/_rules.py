@@ -15,6 +15,9 @@ from regraft._signatures import declare_by_name
 from regraft._terms import Node, TensorType
 from regraft._writer import GraphWriter, Types, add_parameter, file_text
 
+ALWAYS_APPLIED = ("device_guards", "param_dtype", "attention", "casts")
+"""The sets that `regraft.compile` puts before the user's."""
+
 
 def load_rules(
     sets: list[str], options: Mapping[str, object] | None = None, declare: Declare = declare_by_name

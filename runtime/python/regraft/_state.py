@@ -29,10 +29,18 @@ def adapters_of(model: Any) -> dict[str, State]:
     peft = sys.modules.get("peft")
     if peft is None or not isinstance(model, peft.PeftModel):
         return {}
-    return {
-        name: peft.get_peft_model_state_dict(model, state_of(model), name)
-        for name in model.peft_config
-    }
+    # peft would gather the DTensors that it is shown, so it chooses among stand-ins.
+    state = state_of(model)
+    shown = {key: torch.empty(t.shape, device="meta") for key, t in state.items()}
+    stored = {id(shown[key]): tensor for key, tensor in state.items()}
+
+    def adapter(name: str) -> State:
+        chosen = peft.get_peft_model_state_dict(model, dict(shown), name)
+        if all(id(tensor) in stored for tensor in chosen.values()):
+            return {key: stored[id(tensor)] for key, tensor in chosen.items()}
+        return dict(peft.get_peft_model_state_dict(model, dict(state), name))  # it computes them
+
+    return {name: adapter(name) for name in model.peft_config}
 
 
 def roll_call_of(tensors: Iterable[torch.Tensor]) -> RollCall:

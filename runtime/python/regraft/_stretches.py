@@ -7,14 +7,15 @@ no rule can match across one of those.
 
 import contextlib
 import operator
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
 
 from regraft import _private
+from regraft._translate import rule_tags, set_rule_tags
 
 _HOMES = ("_operator", "math", "torch", "torch.functional", "torch.nn.functional")
 _AUTOGRAD_METHODS = ("backward", "register_hook", "requires_grad_", "retain_grad", "detach_")
@@ -28,6 +29,18 @@ class Stretch:
     parameters: Mapping[Node, str]
     """The nodes of the body that are parameters, with their names."""
     is_outermost: bool
+    written: Collection[int]
+    """The storages that the body writes anywhere."""
+
+    def tags(self, node: Node) -> dict[str, object]:
+        """What rules have said of an earlier value, unless a write may have made that untrue."""
+        value = example(node)
+        lasts = (
+            isinstance(value, torch.Tensor)
+            and _is_simple(value)
+            and _private.storage_id(value) not in self.written
+        )
+        return rule_tags(node) if lasts else {}
 
     def inputs(self) -> list[Node]:
         own = set(self.nodes)
@@ -49,6 +62,7 @@ def stretches(
     """Autocast is as the graph has it at each stretch, which the caller may replace meanwhile."""
     _hoist_sources(body)
     run: dict[Node, None] = {}
+    whole = Stretch(body, [], parameters, outermost, _written_storages(body))
     with contextlib.ExitStack() as all_autocasts:
         autocasts: dict[Node, contextlib.ExitStack] = {}
         for node in list(body.graph.nodes):
@@ -58,7 +72,7 @@ def stretches(
                 run[node] = None
                 continue
             if run:
-                yield Stretch(body, list(run), parameters, outermost)
+                yield replace(whole, nodes=list(run))
                 run = {}
             if node.target is _private.ENTER_AUTOCAST:
                 autocasts[node] = all_autocasts.enter_context(contextlib.ExitStack())
@@ -66,20 +80,26 @@ def stretches(
             elif node.target is _private.EXIT_AUTOCAST and node.args[0] in autocasts:
                 autocasts[node.args[0]].close()
             elif node.target is torch.ops.higher_order.tag_activation_checkpoint:
-                yield from _nested(body, node.args[0], node.args[1:], parameters)
+                yield from _nested(whole, node.args[0], node.args[1:])
             elif node.target is torch.ops.higher_order.cond:
                 for branch in node.args[1:3]:
-                    yield from _nested(body, branch, node.args[3], parameters)
+                    yield from _nested(whole, branch, node.args[3])
 
 
-def _nested(
-    outer: GraphModule, attribute: Any, operands: Any, parameters: Mapping[Node, str]
-) -> Iterator[Stretch]:
-    body = operator.attrgetter(attribute.target)(outer)
-    pairs = zip(body.graph.find_nodes(op="placeholder"), operands, strict=False)
-    return stretches(
-        body, {own: parameters[given] for own, given in pairs if given in parameters}, False
-    )
+def _nested(outer: Stretch, attribute: Any, operands: Any) -> Iterator[Stretch]:
+    body = operator.attrgetter(attribute.target)(outer.body)
+    parameters = {}
+    for own, given in zip(body.graph.find_nodes(op="placeholder"), operands, strict=False):
+        set_rule_tags(own, outer.tags(given) if isinstance(given, Node) else {})
+        if given in outer.parameters:
+            parameters[own] = outer.parameters[given]
+    return stretches(body, parameters, False)
+
+
+def _written_storages(body: GraphModule) -> set[int]:
+    examples = _private.tree_leaves([example(node) for node in body.graph.nodes])
+    tensors = (e for e in examples if isinstance(e, torch.Tensor) and _is_simple(e))
+    return {_private.storage_id(t) for t in tensors if t.is_inference() or _private.version(t) > 0}
 
 
 def _hoist_sources(body: GraphModule) -> None:

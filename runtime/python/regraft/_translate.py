@@ -69,6 +69,17 @@ class Step:
     repeats_draws: bool = False
 
 
+def rule_tags(node: Node) -> dict[str, object]:
+    """What rules of the forward stage have tagged it with. Tracing passes `custom` on."""
+    return dict(node.meta.get("custom", {}).get("regraft", {}))
+
+
+def set_rule_tags(node: Node, tags: Mapping[str, object]) -> None:
+    own = {name: tag for name, tag in tags.items() if name not in ("id", "module", "source")}
+    if own != rule_tags(node):
+        node.meta["custom"] = {**node.meta.get("custom", {}), "regraft": own}
+
+
 def placeholders(graph: GraphModule) -> list[Node]:
     return list(graph.graph.find_nodes(op="placeholder"))
 
@@ -143,7 +154,8 @@ class _Body:
         self.values[node] = add_parameter(self.writer, name, type, name not in self._names.frozen)
 
     def add_input(self, node: Node, stem: str) -> None:
-        self.values[node] = self.writer.add("input", stem, [self._step.types.of(_traced(node))])[0]
+        types = [self._step.types.of(_traced(node))]
+        self.values[node] = self.writer.add("input", stem, types, rule_tags(node))[0]
 
     def add_constants(self, *graphs: GraphModule | None) -> None:
         """Large constants become inputs of forward, also those that only backward uses."""
@@ -252,6 +264,7 @@ class _Body:
         frames = re.findall(r'File "([^"]+)", line (\d+)', node.meta.get("stack_trace") or "")
         lines = [f"{PurePath(file).name}:{line}" for file, line in frames if not is_plumbing(file)]
         tags: dict[str, object] = {
+            **rule_tags(node),
             "module": known[-1] if known else "",
             "source": lines[-1] if lines else "",
         }

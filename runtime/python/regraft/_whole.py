@@ -12,20 +12,20 @@ from regraft._roll_call import Intent
 
 
 @torch.compiler.allow_in_graph
-def whole(parameter: torch.Tensor, name: str) -> torch.Tensor:
-    """The whole parameter, whose gradient is averaged over the ranks.
+def whole(parameter: torch.Tensor, name: str, dtype: torch.dtype | None = None) -> torch.Tensor:
+    """The whole parameter, in `dtype` if there is one, whose gradient is averaged over the ranks.
 
     In Dynamo's graph this call is only a marker, which regraft removes, and the rules then place
     the collectives. `name` ties the compiled graph to this very parameter. Anywhere else it runs.
     """
     if not isinstance(parameter, DTensor):
-        return parameter.view_as(parameter)
+        return parameter.view_as(parameter).to(dtype=dtype)
     rows = part_shape(parameter)[0] if is_sharded(parameter) else None
     mesh, split = parameter.device_mesh, split_of(parameter)
     part = _Whole.apply(parameter.to_local(), name, key_of(mesh), rows)
     if split is not None:
         part = _Joined.apply(part, name, key_of(mesh), split, mesh.get_local_rank(0))
-    return part  # type: ignore[no-any-return]
+    return part.to(dtype=dtype)  # type: ignore[no-any-return]
 
 
 class _Joined(torch.autograd.Function):
