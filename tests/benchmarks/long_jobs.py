@@ -7,7 +7,8 @@ import sys
 import time
 
 import torch
-from training import BATCH, SETS, VOCABULARY, kibibytes, llama
+from systems import SETS, VOCABULARY, llama
+from training import SEQUENCES, kibibytes
 
 import regraft
 
@@ -15,8 +16,8 @@ import regraft
 def stepper(model):
     optimizer = torch.optim.AdamW(model.parameters())
 
-    def step(length=BATCH[1]):
-        ids = torch.randint(VOCABULARY, (BATCH[0], length))
+    def step(length=128):
+        ids = torch.randint(VOCABULARY, (SEQUENCES, length))
         model(input_ids=ids, labels=ids).loss.backward()
         optimizer.step()
         optimizer.zero_grad()
@@ -47,7 +48,7 @@ def report():
     ours, theirs = map(in_new_process, ("regraft", "aot_eager"))
     print(f"\nThe first step ends after {ours:.1f} s, {ours / theirs:.2f} of aot_eager's time.")
     torch.set_num_threads(1)
-    step, levels = stepper(regraft.compile(llama(heads=1), SETS)), []
+    step, levels = stepper(regraft.compile(llama(64, 176, heads=(1, 1)), SETS)), []
     for count in range(1, 501):
         step(4 + count % 20)
         if count % 100 == 0:
@@ -56,7 +57,7 @@ def report():
     del step
     levels = [resident_mebibytes()]
     for _ in range(5):
-        stepper(regraft.compile(llama(heads=4), SETS))(8)
+        stepper(regraft.compile(llama(256, 704, heads=(4, 4)), SETS))(8)
         levels.append(resident_mebibytes())
     print(f"Resident MiB at first, and after each of five models is deleted: {levels}")
 

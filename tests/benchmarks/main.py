@@ -4,7 +4,7 @@ import argparse
 import tempfile
 from pathlib import Path
 
-import kernels
+import kernel_times
 import large_model
 import long_jobs
 import rewriting
@@ -18,6 +18,9 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", choices=PARTS, help="by default all")
     parser.add_argument("--quick", action="store_true", help="no Inductor, and smaller graphs")
+    choices = list(training.WORKLOADS)
+    parser.add_argument("--workload", action="append", choices=choices, help="of training")
+    parser.add_argument("--task", action="append", choices=["time", "memory"], help="of training")
     arguments = parser.parse_args()
     parts = arguments.parts or PARTS
     with tempfile.TemporaryDirectory() as name:
@@ -26,9 +29,9 @@ def main():
         if "large_model" in parts:
             large_model.report(Path(name), [8] if arguments.quick else [8, 32, 80])
         if "kernels" in parts:
-            kernels.report()
-        if "training" in parts:
-            training.report(Path(name))
+            kernel_times.report()
+        for workload in (arguments.workload or choices) * ("training" in parts):
+            training.report(Path(name), workload, arguments.task or ["time", "memory"])
         if "saving" in parts:
             saving.report(Path(name))
         if "long_jobs" in parts:

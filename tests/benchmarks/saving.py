@@ -1,8 +1,7 @@
 """The sets that save memory, on long sequences, beside FSDP2 with and without checkpointing."""
 
-from training import RETURNING, on_two_ranks
+from training import on_two_ranks
 
-LENGTH = 1024
 SYSTEMS = (
     "FSDP2",
     "FSDP2 checkpointed",
@@ -16,7 +15,7 @@ def report(folder):
     print("\n| System | Memory of a rank, MiB | Step, s |\n|---|---|---|")
     first = None
     for system in SYSTEMS:
-        own = on_two_ranks(folder, system, length=LENGTH, **RETURNING)
+        own = on_two_ranks(folder, "memory", "long", [system])
         first = first or own
         if abs(own["loss"] - first["loss"]) > 1e-3:
             raise SystemExit(f"{system} ended at the loss {own['loss']}, not {first['loss']}")

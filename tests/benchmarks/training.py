@@ -1,8 +1,8 @@
-"""Trains one Llama on two Gloo ranks with regraft, DDP and FSDP2, for step time and memory."""
+"""Trains one Llama on two Gloo ranks with regraft and with its peers, for step time and memory."""
 
 import copy
-import functools
 import gc
+import importlib.util
 import json
 import os
 import re
@@ -12,20 +12,36 @@ import subprocess
 import sys
 import time
 from collections import defaultdict
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from torch.distributed.fsdp import fully_shard
-from transformers import LlamaConfig, LlamaForCausalLM
+from systems import SETS, VOCABULARY, System, llama
 
 import regraft
 
-SETS = ["zero3", "schedule"]
-SYSTEMS = ("FSDP2", "DDP", "regraft min", "regraft auto", "regraft auto fuse")
-PLANNED = SYSTEMS[2:4]
-VOCABULARY, BATCH = 8000, (2, 128)
-SKIPPED_STEPS, TIMED_STEPS = 3, 15
+PEERS = ("FSDP2 compiled", "FSDP2", "DDP compiled", "DeepSpeed")
+OURS = ("regraft min fuse", "regraft auto fuse")
+PLANNED = ("regraft min", "regraft auto")
+SEQUENCES, SKIPPED_STEPS = 2, 3
+
+
+@dataclass(frozen=True)
+class Workload:
+    systems: tuple[str, ...]
+    length: int = 128
+    bf16: bool = False
+    timed_steps: int = 15
+
+
+WORKLOADS = {
+    "f32": Workload((*PEERS, *OURS)),
+    "bf16": Workload((*PEERS, *OURS, "regraft min fuse autocast"), bf16=True),
+    "long": Workload((*PEERS, *OURS), length=1024, timed_steps=5),
+    "slow_link": Workload((*PEERS, *OURS)),
+    "predictions": Workload(PLANNED),
+}
 # With this threshold the allocator returns what is freed.
 RETURNING = {"MALLOC_MMAP_THRESHOLD_": "65536"}
 SLOW_LINK = (
@@ -34,29 +50,10 @@ SLOW_LINK = (
 )
 
 
-def llama(heads=8):
-    torch.manual_seed(0)
-    sizes = {"hidden_size": 64 * heads, "intermediate_size": 176 * heads}
-    depth = {"num_hidden_layers": 10, "num_attention_heads": heads}
-    return LlamaForCausalLM(LlamaConfig(vocab_size=VOCABULARY, use_cache=False, **sizes, **depth))
-
-
 class Trainer:
-    def __init__(self, system, model, batch=BATCH):
-        if system == "DDP":
-            model = torch.nn.parallel.DistributedDataParallel(model)
-        elif system.startswith("FSDP2"):
-            if system.endswith("checkpointed"):
-                model.gradient_checkpointing_enable()
-            for part in [*model.model.layers, model]:
-                fully_shard(part)
-        else:
-            _, budget, *more = system.split()
-            regraft.compile(model, SETS + more, options={"memory_budget": budget})
-        self.model, self.optimizer = model, torch.optim.AdamW(model.parameters(), lr=1e-4)
-        if "offload_optimizer" in system:
-            regraft.attach(model, self.optimizer)
-        self.batch = batch
+    def __init__(self, name, model, workload):
+        self.system = System(name, model, dist.init_device_mesh("cpu", (2,)), workload.bf16)
+        self.batch = SEQUENCES, workload.length
         self.generator = torch.Generator().manual_seed(dist.get_rank())
 
     def step(self):
@@ -64,10 +61,7 @@ class Trainer:
         ids = torch.randint(VOCABULARY, self.batch, generator=self.generator)
         dist.barrier()
         start = time.perf_counter()
-        self.loss = self.model(input_ids=ids, labels=ids).loss
-        self.loss.backward()
-        self.optimizer.step()
-        self.optimizer.zero_grad()
+        self.loss = self.system.step({"input_ids": ids, "labels": ids})
         dist.barrier()
         return time.perf_counter() - start
 
@@ -87,32 +81,31 @@ def predict(graph, system, *words):
     return json.loads(subprocess.check_output(words, input=graph, text=True))
 
 
-def captured(model):
-    ids = torch.zeros(BATCH, dtype=torch.int64)
-    return regraft.capture(model, input_ids=ids, labels=ids)
+def captured():
+    ids = torch.zeros(SEQUENCES, WORKLOADS["predictions"].length, dtype=torch.int64)
+    return regraft.capture(llama(), input_ids=ids, labels=ids)
 
 
-def measure_times(folder):
+def measure_times(folder, workload, names):
     """The systems take turns, so that the machine's noise hits all alike."""
     model = llama()
-    trainers = {system: Trainer(system, copy.deepcopy(model)) for system in SYSTEMS}
+    trainers = {name: Trainer(name, copy.deepcopy(model), workload) for name in names}
     seconds = defaultdict(list)
-    for _ in range(SKIPPED_STEPS + TIMED_STEPS):
-        for system, trainer in trainers.items():
-            seconds[system].append(trainer.step())
-    losses = [trainer.loss.item() for trainer in trainers.values()]
-    if max(losses) - min(losses) > 1e-3:
+    for _ in range(SKIPPED_STEPS + workload.timed_steps):
+        for name, trainer in trainers.items():
+            seconds[name].append(trainer.step())
+    losses = [trainer.loss for trainer in trainers.values()]
+    if max(losses) - min(losses) > (3e-2 if workload.bf16 else 1e-3):
         raise SystemExit(f"the systems ended at different losses: {losses}")
     found = {s: {"seconds": statistics.median(own[SKIPPED_STEPS:])} for s, own in seconds.items()}
-    graph = captured(model)
-    for system in PLANNED:
-        trainer, file = trainers[system], folder / "profile.json"
-        with regraft.profile(trainer.model, save=file):
+    for name in (name for name in names if name in PLANNED):
+        trainer, file = trainers[name], folder / "profile.json"
+        with regraft.profile(trainer.system.model, save=file):
             for _ in range(5):
                 trainer.step()
         tuned = [trainer.step() for _ in range(SKIPPED_STEPS + 5)][SKIPPED_STEPS:]
-        predicted = predict(graph, system, "--profile", file)["step_seconds"]
-        found[system]["forecast"] = predicted / statistics.median(tuned)
+        predicted = predict(captured(), name, "--profile", file)["step_seconds"]
+        found[name]["forecast"] = predicted / statistics.median(tuned)
     return found
 
 
@@ -120,35 +113,35 @@ def kibibytes(field):
     return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
 
-def measure_memory(system, length):
+def measure_memory(folder, workload, names):
     """The rise in resident memory, after a narrow model has filled the caches of code."""
-    Trainer(system, llama(heads=1)).step()
+    (name,) = names
+    Trainer(name, llama(64, 176, heads=(1, 1)), workload).step()
     torch.compiler.reset()
     gc.collect()
     floor = kibibytes("VmRSS")
-    trainer = Trainer(system, llama(), (BATCH[0], length))
+    trainer = Trainer(name, llama(), workload)
     for _ in range(SKIPPED_STEPS):
         trainer.step()
     gc.collect()
     Path("/proc/self/clear_refs").write_text("5")
     seconds = trainer.step()
-    return {
-        "bytes": 1024 * (kibibytes("VmHWM") - floor),
-        "seconds": seconds,
-        "loss": trainer.loss.item(),
-    }
+    return {"bytes": 1024 * (kibibytes("VmHWM") - floor), "seconds": seconds, "loss": trainer.loss}
 
 
-def on_two_ranks(folder, task, prefix=(), length=BATCH[1], **variables):
-    variables |= {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
-    words = [*prefix, sys.executable, __file__, folder, task, str(length)]
-    subprocess.run(words, check=True, env=os.environ | variables)
+def on_two_ranks(folder, task, workload, names, prefix=()):
+    """`task` is "time" or "memory"."""
+    variables = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
+    variables |= RETURNING if task == "memory" else {}
+    words = [*prefix, sys.executable, __file__, folder, task, workload, *names]
+    subprocess.run(words, check=True, env=os.environ | variables, stdout=sys.stderr)
     return json.loads((folder / "result.json").read_text())
 
 
-def rank_main(rank, folder, task, length):
+def rank_main(rank, folder, task, workload, *names):
     dist.init_process_group("gloo", (folder / "store").as_uri(), rank=rank, world_size=2)
-    result = measure_times(folder) if task == "time" else measure_memory(task, length)
+    measure = measure_times if task == "time" else measure_memory
+    result = measure(folder, WORKLOADS[workload], names)
     if rank == 0:
         (folder / "result.json").write_text(json.dumps(result))
     dist.barrier()
@@ -162,31 +155,42 @@ def slow_link():
     return prefix if works else None
 
 
-def report(folder):
-    def table(title, figures, key, scale, unit):
-        print(f"\n{title:32}{'of FSDP2':>10}{'of DDP':>8}{'plan over measured':>20}")
-        for system, own in figures.items():
-            fsdp2, ddp = (own[key] / figures[peer][key] for peer in SYSTEMS[:2])
-            forecast = f"{own['forecast']:20.2f}" if "forecast" in own else ""
-            print(
-                f"{system:18}{own[key] / scale:10.0f} {unit:3}{fsdp2:10.2f}{ddp:8.2f}{forecast}",
-                flush=True,
-            )
+def has_bf16_instructions():
+    return re.search(r"\b(avx512_bf16|amx_bf16|bf16)\b", Path("/proc/cpuinfo").read_text())
 
-    times = functools.partial(table, key="seconds", scale=1e-3, unit="ms")
-    times("Step on loopback", on_two_ranks(folder, "time"))
-    if prefix := slow_link():
-        times("Step on a 4 Gbit/s link", on_two_ranks(folder, "time", prefix))
-    else:
+
+def table(title, figures, key, scale, unit):
+    print(f"\n{title:40}{'of the first':>14}{'plan over measured':>20}")
+    first = next(iter(figures.values()))[key]
+    for name, own in figures.items():
+        forecast = f"{own['forecast']:20.2f}" if "forecast" in own else ""
+        cells = f"{own[key] / scale:10.0f} {unit:3}{own[key] / first:14.2f}{forecast}"
+        print(f"{name:26}{cells}", flush=True)
+
+
+def report(folder, workload, tasks=("time", "memory")):
+    names = list(WORKLOADS[workload].systems)
+    if "DeepSpeed" in names and importlib.util.find_spec("deepspeed") is None:
+        print("\nDeepSpeed is not installed, so it is left out.")
+        names.remove("DeepSpeed")
+    prefix = slow_link() if workload == "slow_link" else ()
+    if prefix is None:
         print("\nThe slow link needs unshare, ip, tc and network namespaces, so it is left out.")
-    memory = {system: on_two_ranks(folder, system, **RETURNING) for system in SYSTEMS}
-    graph = captured(llama())
-    for system in PLANNED:
-        memory[system]["forecast"] = predict(graph, system)["peak_bytes"] / memory[system]["bytes"]
-    table("Memory of a rank", memory, "bytes", 2**20, "MiB")
+    elif "time" in tasks and WORKLOADS[workload].bf16 and not has_bf16_instructions():
+        print("\nThis CPU has no bf16 instructions, so the times in bf16 are left out.")
+    elif "time" in tasks:
+        times = on_two_ranks(folder, "time", workload, names, prefix)
+        table(f"Step, {workload}", times, "seconds", 1e-3, "ms")
+    if "memory" in tasks and workload != "slow_link":
+        memory = {name: on_two_ranks(folder, "memory", workload, [name]) for name in names}
+        for name in (name for name in names if name in PLANNED):
+            memory[name]["forecast"] = (
+                predict(captured(), name)["peak_bytes"] / memory[name]["bytes"]
+            )
+        table(f"Memory of a rank, {workload}", memory, "bytes", 2**20, "MiB")
 
 
 if __name__ == "__main__":
-    given = Path(sys.argv[1]), sys.argv[2], int(sys.argv[3])
+    given = Path(sys.argv[1]), *sys.argv[2:]
     (given[0] / "store").unlink(missing_ok=True)
     torch.multiprocessing.start_processes(rank_main, given, 2, start_method="fork")
