@@ -205,15 +205,15 @@ std::unique_ptr<Streams> streams_for(const Routine& routine, const Endpoint& end
   return inline_streams();
 }
 
-Stack run(const Routine& routine, std::optional<Stack> inputs, Endpoint& endpoint,
-          NodeTimer* timer) {
+Stack run(const Routine& routine, std::optional<Stack> inputs, Endpoint& endpoint, NodeTimer* timer,
+          const std::set<std::string>& cleared = {}) {
   // The graph already holds its backward and its casts, and some gradients are written in Python.
   const c10::AutoGradMode no_gradients(false);
   const at::AutoDispatchBelowAutograd no_autograd;
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
   Context context{endpoint};
   try {
-    return routine.run(context, *streams_for(routine, endpoint), std::move(inputs), timer);
+    return routine.run(context, *streams_for(routine, endpoint), std::move(inputs), timer, cleared);
   } catch (...) {
     if (context.resume_draws) context.resume_draws();
     endpoint.gathered.clear();
@@ -235,8 +235,9 @@ Program::Values Program::forward(Values inputs, Endpoint& endpoint, NodeTimer* t
   return run(*forward_, std::move(inputs), endpoint, timer);
 }
 
-Program::Values Program::backward(Values inputs, Endpoint& endpoint, NodeTimer* timer) const {
-  return run(*backward_, std::move(inputs), endpoint, timer);
+Program::Values Program::backward(Values inputs, Endpoint& endpoint, NodeTimer* timer,
+                                  const std::set<std::string>& cleared) const {
+  return run(*backward_, std::move(inputs), endpoint, timer, cleared);
 }
 
 void Program::stand_in(bool backward, Endpoint& endpoint) const {

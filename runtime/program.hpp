@@ -6,6 +6,7 @@
 #include <functional>
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -40,8 +41,10 @@ class Program {
   Values forward(Values inputs, Endpoint& endpoint, NodeTimer* timer = nullptr) const;
 
   /// Takes those saved values and then the inputs of backward. Gives the gradients in the order of
-  /// the `grad` lines. Pass the only reference to a value, and it is freed at its last use.
-  Values backward(Values inputs, Endpoint& endpoint, NodeTimer* timer = nullptr) const;
+  /// the `grad` lines. Pass the only reference to a value, and it is freed at its last use. The
+  /// values that `cleared` names are set to zero as soon as they are computed.
+  Values backward(Values inputs, Endpoint& endpoint, NodeTimer* timer = nullptr,
+                  const std::set<std::string>& cleared = {}) const;
 
   /// Runs only the collectives of forward or of backward, on zeros, for ranks that wait in them.
   /// Their operands must have fixed sizes.

@@ -97,8 +97,10 @@ void poison(const at::Tensor& tensor) {
 /// compute lane touch the registers and the context.
 class Run {
  public:
-  Run(const Routine& routine, Context& context, Streams& streams, std::optional<Stack> arguments)
+  Run(const Routine& routine, Context& context, Streams& streams, std::optional<Stack> arguments,
+      const std::set<std::string>& cleared)
       : routine_(routine),
+        cleared_(cleared),
         context_(context),
         streams_(streams),
         registers_(routine.registers),
@@ -159,6 +161,9 @@ class Run {
       execute(instruction, context_, stack_);
       if (instruction.variadic) flatten(stack_);
       store(stack_, instruction.results, registers_, instruction.text);
+      for (const Destination& result : instruction.results)
+        if (cleared_.contains(result.name) && registers_[result.target].toTensor().defined())
+          registers_[result.target].toTensor().zero_();
       if (!instruction.transfer) return;
       const std::scoped_lock alone(mutex_);
       transfers_[*instruction.transfer] = std::exchange(context_.prepared, {});
@@ -211,6 +216,7 @@ class Run {
   }
 
   const Routine& routine_;
+  const std::set<std::string>& cleared_;
   Context& context_;
   Streams& streams_;
   Stack registers_, stack_;
@@ -224,8 +230,8 @@ class Run {
 }  // namespace
 
 Stack Routine::run(Context& context, Streams& streams, std::optional<Stack> arguments,
-                   NodeTimer* timer) const {
-  Run run(*this, context, streams, std::move(arguments));
+                   NodeTimer* timer, const std::set<std::string>& cleared) const {
+  Run run(*this, context, streams, std::move(arguments), cleared);
   for (const StreamStep& step : steps) {
     const bool timed = timer != nullptr && step.node;
     if (timed)

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -66,9 +67,9 @@ struct Routine {
 
   /// With a timer, it measures each instruction. After an exception it still runs the remaining
   /// collectives, so that no other rank waits for this one for ever. Without arguments it runs
-  /// nothing but the collectives.
+  /// nothing but the collectives. It sets the results that `cleared` names to zero.
   Stack run(Context& context, Streams& streams, std::optional<Stack> arguments,
-            NodeTimer* timer = nullptr) const;
+            NodeTimer* timer = nullptr, const std::set<std::string>& cleared = {}) const;
 };
 
 }  // namespace regraft::impl::runtime

@@ -35,7 +35,7 @@ file(REMOVE ${package}/built_against.txt)
 if(REGRAFT_RUNTIME)
   # It is only loaded after PyTorch, so it needs no path to PyTorch's libraries.
   find_library(REGRAFT_torch_python_LIBRARY torch_python HINTS ${torch_folder}/lib REQUIRED)
-  regraft_extension(_runtime runtime_module.cpp)
+  regraft_extension(_runtime gradient_watch.cpp runtime_module.cpp)
   target_link_libraries(_runtime PRIVATE regraft_runtime ${REGRAFT_torch_python_LIBRARY})
   if(REGRAFT_HAS_NCCL AND REGRAFT_TORCH_CUDA_LIBRARY)
     target_link_libraries(_runtime PRIVATE regraft_nccl ${REGRAFT_NCCL_LIBRARY})

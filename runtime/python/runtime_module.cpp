@@ -1,11 +1,13 @@
 // regraft._runtime: the executor and the collectives, on Python's tensors.
 #include <c10/core/GradMode.h>
+#include <pybind11/functional.h>
 #include <pybind11/stl.h>
 #include <torch/csrc/Dtype.h>
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/utils/pybind.h>
 
 #include "binding.hpp"
+#include "gradient_watch.hpp"
 #include "kernels/operators.hpp"
 #include "runtime/collectives.hpp"
 #include "runtime/kernel.hpp"
@@ -58,14 +60,14 @@ auto released(const auto& body) {
 }
 
 /// Empties `arguments`, so that a value that only it held is freed at its last use.
-template <auto Phase>
+template <auto Phase, typename... Others>
 py::list run_phase(const Program& program, const py::list& arguments, Endpoint& endpoint,
-                   NodeTimer* timer) {
+                   NodeTimer* timer, const Others&... others) {
   Program::Values inputs;
   for (const py::handle argument : arguments) inputs.push_back(from_python(argument));
   arguments.attr("clear")();
   const Program::Values outputs =
-      released([&] { return (program.*Phase)(std::move(inputs), endpoint, timer); });
+      released([&] { return (program.*Phase)(std::move(inputs), endpoint, timer, others...); });
   py::list results;
   for (const c10::IValue& output : outputs) results.append(to_python(output));
   return results;
@@ -149,10 +151,10 @@ Endpoint make_endpoint(std::map<std::string, std::string> names,
   return made;
 }
 
-/// From now on autograd takes a write to either tensor for a write to both.
-void share_version(const at::Tensor& part, const at::Tensor& owner) {
-  if (part.is_inference() || owner.is_inference()) return;
-  part.unsafeGetTensorImpl()->set_version_counter(owner.unsafeGetTensorImpl()->version_counter());
+/// From now on autograd counts the writes to `tensor` with those to `owner`.
+void share_version(const at::Tensor& tensor, const at::Tensor& owner) {
+  if (tensor.is_inference() || owner.is_inference()) return;
+  tensor.unsafeGetTensorImpl()->set_version_counter(owner.unsafeGetTensorImpl()->version_counter());
 }
 
 const Graph& graph_of(const Module& module, const std::string& name) {
@@ -201,6 +203,7 @@ PYBIND11_MODULE(_runtime, module) {
   translate_errors();
   regraft::impl::kernels::register_operators();
   module.def("share_version", share_version);
+  module.def("watch_gradient", watch_gradient);
   module.def("stream_text", stream_text);
 #ifdef REGRAFT_NCCL
   module.def("nccl_unique_id", [] { return py::bytes(regraft::impl::runtime::nccl_unique_id()); });
@@ -239,7 +242,8 @@ PYBIND11_MODULE(_runtime, module) {
       .def(py::init(&make_program), py::arg("module"), py::arg("graph"), py::arg("check_results"),
            py::arg("device") = py::none())
       .def("forward", run_phase<&Program::forward>, py::arg("inputs"), py::arg("endpoint"), timer)
-      .def("backward", run_phase<&Program::backward>, py::arg("inputs"), py::arg("endpoint"), timer)
+      .def("backward", run_phase<&Program::backward, std::set<std::string>>, py::arg("inputs"),
+           py::arg("endpoint"), timer, py::arg("cleared") = std::set<std::string>())
       .def("stand_in",
            [](const Program& self, bool backward, Endpoint& endpoint) {
              released([&] { self.stand_in(backward, endpoint); });
