@@ -14,6 +14,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.utils._pytree import tree_map_only
 
 import regraft
 
@@ -107,6 +108,47 @@ def train_like_one_process(
     return model
 
 
+def compiled(model, rules=("zero3",), **options):
+    return regraft.compile(model, rules, options=(SHARD_ALL if "zero3" in rules else {}) | options)
+
+
+def seeded(rank, step):
+    return torch.Generator().manual_seed(100 * rank + step)
+
+
+def steps(model, ranks, loss, optimizer=None, count=3):
+    """Takes the batches of these ranks. Weight decay tells a zero gradient from None."""
+    optimizer = optimizer or torch.optim.SGD(model.parameters(), 0.1, 0.9, weight_decay=0.1)
+    for step in range(count):
+        for rank in ranks:
+            (loss(model, seeded(rank, step)) / len(ranks)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def like_one_process(
+    build, loop, rules=("zero3", "schedule"), options=None, tolerance=2e-5, sharing=1, **others
+):
+    """`loop(model, ranks)` takes the batches of those ranks, and may give values to compare.
+    Returns the compiled model."""
+    rank, world = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+    torch.manual_seed(0)
+    reference = copy.deepcopy(model := build())
+    expected = loop(reference, range(world // sharing))
+    options = (SHARD_ALL if "zero3" in rules else {}) | (options or {})
+    regraft.compile(model, rules=rules, options=options, **others)
+    assert_same(loop(model, [rank // sharing]), expected, tolerance)
+    assert_same_weights(model, reference, tolerance)
+    return model
+
+
+def assert_same(actual, expected, tolerance=2e-5):
+    def plain(values):
+        return tree_map_only(torch.Tensor, lambda t: whole(t).detach().clone(), values)
+
+    torch.testing.assert_close(plain(actual), plain(expected), atol=tolerance, rtol=tolerance)
+
+
 def assert_same_weights(model, reference, tolerance=2e-5):
     actual = {name: whole(parameter) for name, parameter in model.named_parameters()}
     expected = dict(reference.named_parameters())
@@ -120,9 +162,4 @@ def collectives(model):
 
 
 def whole(parameter):
-    if parameter.is_cuda and dist.is_initialized() and dist.get_backend() == "gloo":
-        # DTensor's own gather crashes there.
-        parts = [None] * dist.get_world_size()
-        dist.all_gather_object(parts, parameter.to_local().detach().cpu())
-        return (torch.cat(parts) if parameter.placements[0].is_shard() else parts[0]).cuda()
     return parameter.full_tensor() if hasattr(parameter, "full_tensor") else parameter

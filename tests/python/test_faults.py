@@ -11,7 +11,7 @@ from torch import nn
 
 import regraft
 from models import WIDTH, Pair, squared
-from ranks import SHARD_ALL, on_ranks, start_ranks, train_like_one_process, whole
+from ranks import SHARD_ALL, compiled, on_ranks, start_ranks, train_like_one_process, whole
 from regraft import _entry, _executable, _roll_call
 
 SCHEDULED = ["zero3", "schedule"]
@@ -32,10 +32,6 @@ def all_raise(work, *parts, device="cpu"):
 
 def step(model):
     squared(model, None).backward()
-
-
-def compiled(model, rules=("zero3",), **options):
-    return regraft.compile(model, rules, options=({} if "ddp" in rules else SHARD_ALL) | options)
 
 
 def disagree_at_compile(folder):

@@ -12,12 +12,12 @@ from typing import TypeGuard
 import torch
 from torch import nn
 from torch.distributed.tensor import DTensor, Partial
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from regraft import _private
 from regraft._errors import Error
-from regraft._placement import is_sharded, local_part, padded_rows, shard_position
+from regraft._placement import is_partial, is_sharded, local_part, padded_rows, shard_position
 from regraft._runtime import Endpoint
+from regraft._sharded import stamp
 
 
 class Accumulation:
@@ -29,18 +29,15 @@ class Accumulation:
         self._used = False
         self._sums: dict[str, torch.Tensor] | None = None
         """During a backward pass, in which autograd must not add to them."""
-        self._versions: list[int] = []
+        self._stamps: list[tuple[int, int]] = []
 
     @contextlib.contextmanager
     def holding(self) -> Iterator[None]:
         self._depth += 1
         self._used = True
-        # A fused optimizer leaves the versions of its parameters as they were.
-        hook = register_optimizer_step_pre_hook(lambda *_: self._endpoint.forget_gathered())
         try:
             yield
         finally:
-            hook.remove()
             self._depth -= 1
             self._endpoint.forget_gathered()
 
@@ -56,17 +53,25 @@ class Accumulation:
         # A hook on a gradient must see each step's mean, as it does without no_sync.
         if self._depth == 0 or any(map(_private.has_gradient_hooks, parameters)):
             return "finish" if any(_is_own_sum(p.grad) for p in parameters) else None
-        if (versions := [_private.version(p) for p in parameters]) != self._versions:
-            self._endpoint.forget_gathered()
-            self._versions = versions
         return "hold"
 
+    def notice_writes(self) -> None:
+        """Before each graph, as what was gathered for an earlier one may be out of date."""
+        if self._depth == 0:
+            return
+        if (stamps := list(map(stamp, self._parameters().values()))) != self._stamps:
+            self._endpoint.forget_gathered()
+            self._stamps = stamps
+
     @contextlib.contextmanager
-    def lending_sums(self, held: Collection[str], finished: Collection[str]) -> Iterator[None]:
+    def lending_sums(
+        self, held: Collection[str], finished: Collection[str], unused: Collection[str]
+    ) -> Iterator[set[str]]:
         """Around a graph's backward, which adds to the sums of `held` and takes those of
-        `finished`. It computes every gradient, also those that this pass is not to accumulate."""
+        `finished`. It computes every gradient, also those of `unused` weights and those that this
+        pass is not to accumulate. Gives the unused weights that have no sum either."""
         if not self._used:
-            yield
+            yield set(unused)
             return
         if self._sums is None:
             self._sums = {}
@@ -84,12 +89,15 @@ class Accumulation:
                 and _private.fate_of_gradient(parameter) == "accumulated"
             ):
                 sums[name], parameter.grad = local_part(own), None
-        self._endpoint.exchange_deferred({name: sums.pop(name) for name in wanted if name in sums})
+        lent = {name: sums.pop(name) for name in wanted if name in sums}
+        without_gradient = set(unused) - lent.keys()
+        self._endpoint.exchange_deferred(lent)
+        del lent
         try:
-            yield
+            yield without_gradient
         finally:
             left = self._endpoint.exchange_deferred({})
-        sums |= {name: left[name] for name in wanted if name in left}
+        sums |= {name: left[name] for name in wanted if name in left.keys() - without_gradient}
 
     @torch.no_grad()
     def _publish(self) -> None:
@@ -106,7 +114,7 @@ class Accumulation:
 
 
 def _is_own_sum(gradient: torch.Tensor | None) -> TypeGuard[DTensor]:
-    return isinstance(gradient, DTensor) and gradient.placements[-1].is_partial()
+    return isinstance(gradient, DTensor) and is_partial(gradient)
 
 
 def _add_mean(own: torch.Tensor, mean: torch.Tensor) -> None:

@@ -2,7 +2,6 @@
 
 import inspect
 import os
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
@@ -18,12 +17,10 @@ from torch.optim import Optimizer
 from regraft import _modules
 from regraft._compiler import Compiler, Report
 from regraft._devices import default_device_type, take_own_gpu
-from regraft._distribute import describe_model, distribute_model
 from regraft._dumps import Dumps, Folder
 from regraft._entry import Entry
 from regraft._errors import Error
 from regraft._executors import GraphCompiler, UsersCompilers, inductor
-from regraft._hardware import device_memory
 from regraft._layouts import Layouts
 from regraft._literals import to_word
 from regraft._offload import step_in_chunks
@@ -31,16 +28,16 @@ from regraft._peers import Peers, peers_of
 from regraft._planner import Planner
 from regraft._profile import File, profiling, read_profile
 from regraft._recorder import Recorder, leaving_no_trace
-from regraft._roll_call import Intent
 from regraft._rule_set import RuleSets, set_names
 from regraft._rulebook import Course, Rulebook
 from regraft._rules import ALWAYS_APPLIED, load_rules, read_layout
+from regraft._setup import Setup
+from regraft._sharded import ShardedTensor
 
 M = TypeVar("M", bound=nn.Module)
 Opt = TypeVar("Opt", bound=Optimizer)
 
 _EXECUTORS = {"native": None, "inductor": inductor}
-_NATIVE_TAGS = ("mesh", "offloaded")
 
 
 def compile(
@@ -56,8 +53,8 @@ def compile(
 ) -> M:
     """Shards the model in place as the rules say, and makes its calls run their rewritten graphs.
 
-    All ranks must call this alike. Build the optimizer afterwards: the parameters are new DTensors,
-    which start from rank 0's values. `mesh` defaults to all ranks, or to this process alone where
+    All ranks must call this alike. The parameters become DTensors that behave as whole tensors, and
+    start from rank 0's values. `mesh` defaults to all ranks, or to this process alone where
     there is no process group. `dump` is a folder for each stage's graph before and after its rules.
     `profile` is a file that `regraft.profile` saved. The transport "nccl" calls NCCL itself, and
     not through PyTorch's process group.
@@ -70,40 +67,9 @@ def compile(
         take_own_gpu(model, mesh, peers.roll)
     measured = read_profile(peers, profile)
     with peers.roll.telling_of_failure():
-        dumps = Dumps(dump)
-        sets = [*ALWAYS_APPLIED, *set_names(rules)]
-        device = None if mesh is None else mesh.device_type
-        for extra in ([], ["ddp"]):  # parameters that no rule places must still stay in step
-            rulebook = Rulebook(sets + extra, _completed(options or {}, peers), measured)
-            layouts = Layouts((unplaced := read_layout(rulebook.given, model, device)).text())
-            layout = layouts.of(Course(rulebook))
-            if peers.count == 1 or None not in layout.placements.values():
-                break
-        if dump is not None:
-            with dumps.around("layout", unplaced):
-                rulebook.given.rewrite(unplaced, None, None)
-        if executor != "native" and any(map(layout.tagged, _NATIVE_TAGS)):
-            raise Error("only the native executor can offload, or split the work on a batch")
-        if layout.tagged("group") and not layout.splits:
-            warnings.warn(
-                "tensor_parallel splits no weight, so each rank does all the work: see that "
-                "column_modules and row_modules name modules whose sizes divide",
-                stacklevel=2,
-            )
-    peers.roll.announce(describe_model(model, layout))
-    peers.roll.announce(Intent(f"the transport {transport}"))
-    endpoint = peers.new_nccl_endpoint(mesh) if transport == "nccl" else None
-    if mesh is not None:
-        distribute_model(model, peers.turned(mesh) if layout.tagged("group") else mesh, layout)
-    memory = device_memory(peers, model)
-    with peers.roll.telling_of_failure():
-        if rulebook.budget == "auto":
-            rulebook = rulebook.amended({"device_memory": memory}, rulebook.profile)
-        planner = Planner(rulebook, layouts, peers, model, endpoint)
-    peers.roll.announce(Intent("the end of regraft.compile"))
-    compiler = Compiler(planner, dumps, model, _EXECUTORS[executor])
-    peers.roll.forget_habits()
-    _modules.adopt(model, Entry(model, compiler, spread=mesh is not None), layout.dtypes)
+        setup = Setup(peers, mesh, Dumps(dump), _EXECUTORS[executor])
+        sets, completed = [*ALWAYS_APPLIED, *set_names(rules)], _completed(options or {}, peers)
+    setup.start(model, sets, completed, measured, transport)
     return model
 
 
@@ -233,7 +199,7 @@ def _check_arguments(
     if any(map(_modules.is_adopted, model.modules())):
         raise Error("this model, or a part of it, is already compiled")
     for name, parameter in model.named_parameters():
-        if isinstance(parameter, DTensor):
+        if isinstance(parameter, DTensor) and not isinstance(parameter, ShardedTensor):
             raise Error(f"the parameter {name} is already distributed")
 
 

@@ -14,7 +14,9 @@ from torch import nn
 from torch.fx import GraphModule
 
 from regraft import _private
+from regraft._boundary import Boundary
 from regraft._capture_stage import apply_capture_rules, bodies
+from regraft._compiled_graph import CompiledGraph
 from regraft._dumps import Dumps
 from regraft._engine import Module, Rules
 from regraft._errors import Error, Unsupported
@@ -25,10 +27,10 @@ from regraft._guards import noting_devices
 from regraft._logical import check_inputs, make_logical
 from regraft._modules import stored_parameters
 from regraft._oracle import infer_types
-from regraft._placement import local_parts
 from regraft._plan import Plan, Plans
 from regraft._planner import Planner
 from regraft._replays import save_copies
+from regraft._rerun import PlainGraph
 from regraft._rulebook import Course
 from regraft._rules import check_placements
 from regraft._stretches import stretches
@@ -64,20 +66,24 @@ class Tracer:
         self, graph: GraphModule, inputs: Sequence[object], finish: Callable[[Step], Executable]
     ) -> Callable[..., Any]:
         """Edits `graph`. Raises `Unsupported` for one that regraft cannot express."""
-        names, logical = self._prepare(graph, inputs)
+        names, boundary = self._bound(graph, inputs)
+        plain = PlainGraph(graph, self._noting_reruns())
+        logical = self._prepare(graph, inputs, names)
         for stretch in self._stretches(graph, names) if may_match(self._rules, graph) else ():
             self._rewrite_forward(stretch)
+        built: list[Executable] = []
 
         def build(*halves: Any) -> Executable:
             name = f"step{self._steps or ''}"
-            executable = finish(translate(name, names, self._rules.is_standard, *halves))
+            built.append(finish(translate(name, names, self._rules.is_standard, *halves)))
             self._steps += 1
-            return executable
+            return built[-1]
 
         def partition(
             joint: GraphModule, joint_inputs: Any, *, num_fwd_outputs: int, **options: Any
         ) -> Any:
             written = _private.written_inputs(joint)
+            plain.written = [i for i, n in enumerate(placeholders(joint)) if n.name in written]
             forward, backward = self._partition(
                 joint, joint_inputs, num_fwd_outputs=num_fwd_outputs, **options
             )
@@ -90,14 +96,21 @@ class Tracer:
 
         with noting_devices(list(bodies(graph))):
             compiled = _private.differentiate(graph, logical, partition, runner, compile_inference)
-        return functools.partial(_call_with_local_parts, compiled, list(names.parameters))
+        return CompiledGraph(compiled, built[0], plain, boundary, list(names.parameters))
 
-    def _prepare(self, graph: GraphModule, inputs: Sequence[object]) -> tuple[Names, list[object]]:
-        """Takes the graph through the capture stage. Gives the inputs to trace it with."""
+    def _noting_reruns(self) -> Callable[[str], None]:
+        return lambda cause: None
+
+    def _bound(self, graph: GraphModule, inputs: Sequence[object]) -> tuple[Names, Boundary]:
+        """Leaves in the graph only what can be compiled."""
         names = self._names(graph, inputs)
         check_inputs(graph, inputs, names.parameters)
+        return names, Boundary(graph)
+
+    def _prepare(self, graph: GraphModule, inputs: Sequence[object], names: Names) -> list[object]:
+        """Takes the graph through the capture stage. Gives the inputs to trace it with."""
         apply_capture_rules(graph, self._rewrite_capture)
-        return names, make_logical(graph, inputs, names.parameters)
+        return make_logical(graph, inputs, names.parameters)
 
     def _names(self, graph: GraphModule, inputs: Sequence[object]) -> Names:
         model = self._model() or nn.Module()
@@ -164,7 +177,7 @@ class Compiler(Tracer):
         self.__name__ = "regraft"
         self.planner = planner
         self._executables: list[Executable] = []
-        self._uncompiled: list[str] = []
+        self._uncompiled: dict[str, None] = {}
 
     def __call__(
         self, graph: GraphModule, inputs: Sequence[object], **settings: object
@@ -182,10 +195,14 @@ class Compiler(Tracer):
             # Dynamo then runs this function uncompiled, and tries the functions that it calls.
             raise _private.SkipFrame(str(reason)) from None
 
+    def _noting_reruns(self) -> Callable[[str], None]:
+        place, notes = left_by_regraft(""), self._uncompiled
+        return lambda cause: notes.setdefault(place + cause)
+
     def note_uncompiled(self, note: str) -> bool:
         """Whether that is news."""
-        if new := note not in self._uncompiled:
-            self._uncompiled.append(note)
+        new = note not in self._uncompiled
+        self._uncompiled[note] = None
         return new
 
     def report(self) -> Report:
@@ -203,7 +220,7 @@ class Compiler(Tracer):
         if self.compile_phase is not None:
             check_foreign(step, self.compile_phase)
             foreign = functools.partial(
-                ForeignProgram, types=types, compile_phase=self.compile_phase
+                ForeignProgram, types=types, compile_phase=self.compile_phase, traced_in=traced_in
             )
 
         def oracle(op: str, arguments: list[Any]) -> list[str] | str | None:
@@ -228,15 +245,6 @@ def _warn_of_refusals(fired: dict[str, int], refusals: list[str]) -> dict[str, i
     for refusal in refusals:
         warnings.warn(refusal, stacklevel=1)
     return fired
-
-
-def _call_with_local_parts(
-    compiled: Callable[..., Any], parameters: Sequence[int], *given: Any
-) -> Any:
-    arguments = list(given)
-    for position, part in zip(parameters, local_parts([given[i] for i in parameters]), strict=True):
-        arguments[position] = part
-    return compiled(*arguments)
 
 
 def _input_name(source: str, value: object) -> str:

@@ -27,6 +27,9 @@ class Dumps:
         except OSError as error:
             raise Error(f"cannot make the folder {self._folder}: {error.strerror}") from error
 
+    def is_active(self) -> bool:
+        return self._folder is not None
+
     @contextlib.contextmanager
     def around(self, stage: str, module: Module) -> Iterator[None]:
         """The first file is written at once, as it is most wanted when rewriting fails."""

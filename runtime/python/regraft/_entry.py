@@ -1,12 +1,13 @@
 """Takes the calls of one model through Dynamo."""
 
+import functools
 import gc
 import itertools
 import types
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import nn
@@ -24,32 +25,66 @@ _COMPILATIONS_PER_MODULE = 8
 _copies = itertools.count()
 
 
-class Entry:
-    """It belongs to its model, and owns all that was compiled for it."""
+class Renewing(Protocol):
+    """Each gives the model a new entry."""
 
-    def __init__(self, model: nn.Module, backend: Callable[..., Any], spread: bool = False) -> None:
-        self.backend = backend
+    def renew(self, model: nn.Module, compiler: Compiler) -> None: ...
+    def start_copy(self, model: nn.Module, original: Compiler) -> None: ...
+
+
+class Entry:
+    """It belongs to its model, and owns all that was compiled for it while its parameters were
+    these."""
+
+    def __init__(
+        self, model: nn.Module, backend: Callable[..., Any], setup: Renewing | None = None
+    ) -> None:
+        self.backend, self._setup = backend, setup
         self.compiled: list[Callable[..., Any]] = []
         self._compiler = backend if isinstance(backend, Compiler) else None
-        self._spread = spread
         options = self._compiler.planner.rulebook.given.options() if self._compiler else {}
         self._input_dtype = from_word(word) if (word := options.get("param_dtype")) else None
+        self._parameters = dict(_modules.stored_parameters(model))  # so that no id is used again
+        self._structure, self._additions = _structure(model), _additions().count
         # Each module of a class compiles that class's code anew, as its parameters are its own.
         self._limit = _COMPILATIONS_PER_MODULE * len(list(model.modules()))
         frame = _own_copy(_modules.call_plainly)
         self._call = _private.compile_apart(frame, _weak_backend(weakref.ref(self)), self._limit)
         weakref.finalize(self, _private.forget_compilations, frame).atexit = False  # type: ignore[misc]
 
+    def for_call(self, model: nn.Module) -> Callable[..., Any]:
+        """What takes this call of the model."""
+        assert self._setup is not None and self._compiler is not None
+        changed = _structure(model) != self._structure
+        if _private.is_transformed() or (changed and _private.in_functional_call()):
+            self._compiler.note_uncompiled("the model's call: it is one of torch.func's")
+            return _modules.call_plainly
+        if changed:
+            self._setup.renew(model, self._compiler)
+        return _modules.entry_of(model)  # type: ignore[no-any-return]
+
+    def notice_additions(self, model: nn.Module) -> None:
+        """As `for_call` does, but at no cost unless some module has been given a new member."""
+        if self._additions != _additions().count:
+            self._additions = _additions().count
+            self.for_call(model)
+
+    def start_copy(self, model: nn.Module, made: nn.Module) -> None:
+        """If the model has changed, so has its copy."""
+        assert self._setup is not None and self._compiler is not None
+        self._setup.start_copy(made, self._compiler)
+        if _structure(model) != self._structure:
+            _modules.entry_of(made)._structure = []
+
     def __call__(self, model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         compiler = self._compiler
         if self._input_dtype is not None:
             args, kwargs = _cast_floats((args, kwargs), self._input_dtype)
         step = compiler.planner.step(model, (args, kwargs)) if compiler else nullcontext()
-        for name, parameter in _modules.stored_parameters(model) if compiler else ():
-            if self._spread and not isinstance(parameter, DTensor):
-                raise Error(f"the parameter {name} was added after regraft.compile")
-            if parameter.is_meta:
-                raise Error(f"the parameter {name} is on the meta device: call regraft.load first")
+        with _private.as_plain_tensors():
+            meta = [name for name, parameter in self._parameters.items() if parameter.is_meta]
+        if meta and compiler:
+            raise Error(f"the parameter {meta[0]} is on the meta device: call regraft.load first")
         _modules.unproxy_forwards(model)
         traced, left = _private.frames_traced(), LeftByDynamo()
         try:
@@ -65,6 +100,36 @@ class Entry:
                     if compiler is not None:
                         compiler.note_uncompiled(note)
                 gc.collect()  # tracing leaves cycles, through which the model would outlive `del`
+
+
+def _structure(model: nn.Module) -> list[object]:
+    """All that the layout and the adopted modules depend on."""
+    return [
+        (
+            id(module),
+            key,
+            id(p),
+            _private.placing_of(p) if isinstance(p, DTensor) else (p.shape, p.dtype),
+        )
+        for module in model.modules()
+        for key, p in _private.own_parameters(module).items()
+        if p is not None
+    ]
+
+
+class _Additions:
+    """Counts the parameters and modules that any module is given."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        nn.modules.module.register_module_parameter_registration_hook(self._note)
+        nn.modules.module.register_module_module_registration_hook(self._note)
+
+    def _note(self, *_: object) -> None:
+        self.count += 1
+
+
+_additions = functools.cache(_Additions)
 
 
 def _cast_floats(arguments: Any, dtype: torch.dtype) -> Any:

@@ -32,6 +32,6 @@ class Unsupported(Exception):
     """A graph holds something that regraft cannot express, so it runs uncompiled."""
 
 
-def first_line(error: Exception | str) -> str:
+def first_line(error: BaseException | str) -> str:
     """PyTorch's messages go on for pages."""
     return str(error).partition("\n")[0]

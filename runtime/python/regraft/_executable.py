@@ -1,9 +1,11 @@
 """Runs a rewritten graph on the native executor, under AOTAutograd's calling convention."""
 
+import contextlib
 import itertools
 import operator
 import weakref
-from collections.abc import Callable, Sequence
+import zlib
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -14,6 +16,9 @@ from regraft import _private
 from regraft._placement import pad
 from regraft._plan import Plan, Plans, Sizes
 from regraft._planner import Planner
+from regraft._rerun import Arrival
+from regraft._runtime import NodeTimer
+from regraft._tangents import Tangents, sources_of_gradients, tangents_of
 from regraft._terms import TensorType
 from regraft._translate import Step, outputs, placeholders
 
@@ -45,6 +50,15 @@ class Executable:
         self._overflow: dict[int, list[Any]] = {}
         """By a token's serial number, what a plan has saved beyond the slots."""
         self._serials = itertools.count()
+        weights = {
+            source: node.arguments[0]
+            for source, node in zip(step.sources, self.plan.inputs, strict=True)
+            if node.op == "param"
+        }
+        arguments = range(len(step.sources) - len(step.constants))
+        self._input_names = [weights.get(position, f"input {position}") for position in arguments]
+        self._gradient_sources: list[Tangents] = []
+        self._arrival = Arrival()
 
     def forward(self, arguments: list[Any]) -> list[Any]:
         for position, rows in self._padded_rows.items():
@@ -59,7 +73,8 @@ class Executable:
             self._planner.begin_call(self._plans, sizes, token), sizes
         )
         plan = self.plan = self._plans.all[number]
-        results = self._run(plan, inputs, sizes, backward=False)
+        with self._running(plan, sizes, backward=False) as (timer, _):
+            results = plan.program.forward(inputs, self._planner.endpoint, timer)
         count = len(results) - plan.saved_count
         saved = results[count:]
         for index in plan.saved_numbers:  # autograd saves only tensors
@@ -74,35 +89,65 @@ class Executable:
     def infer(self, arguments: list[Any]) -> list[Any]:
         return self.forward(arguments)[: -self._slots]
 
+    def expect(self, arrival: Arrival) -> None:
+        """Just before `backward`."""
+        self._arrival = arrival
+
     def backward(self, arguments: list[Any]) -> list[Any]:
+        arrival, self._arrival = self._arrival, Arrival()
+        gradients: list[Any] = [None] * (len(self._sources) - len(self._constants))
+        if arrival.superseded:
+            return gradients
         number, serial, *sizes = arguments[self._slots - 1].tolist()
         plan, last = self._plans.all[number], self._slots - 1
         arguments[min(plan.saved_count, last) : self._slots] = self._overflow.get(serial, [])
         for index in plan.saved_numbers:
             arguments[index] = arguments[index].item()
-        with self._planner.accumulation.lending_sums(plan.held, plan.finished):
-            results = self._run(plan, arguments, tuple(sizes), backward=True)
-        gradients: list[Any] = [None] * (len(self._sources) - len(self._constants))
+        unused = self._unused(arrival.absent)
+        with self._planner.accumulation.lending_sums(plan.held, plan.finished, unused) as idle:
+            results, idle_everywhere = self._run_backward(
+                plan, arguments, tuple(sizes), arrival.absent, idle
+            )
         for position, gradient in itertools.compress(
             zip(self._gradients, results, strict=True), plan.gives
         ):
             held = self._held_rows.get(position)
-            gradients[position] = gradient if held is None else gradient[:held]
+            if not idle_everywhere or self._input_names[position] not in idle_everywhere:
+                gradients[position] = gradient if held is None else gradient[:held]
         return gradients
 
-    def _run(self, plan: Plan, inputs: list[Any], sizes: Sizes, backward: bool) -> list[Any]:
+    def _unused(self, absent: Tangents) -> list[str]:
+        """The inputs whose gradients come from absent tangents alone."""
+        pairs = zip(self._input_names, self._gradient_sources, strict=True) if absent else ()
+        return [name for name, sources in pairs if sources and sources <= absent]
+
+    def _run_backward(
+        self, plan: Plan, inputs: list[Any], sizes: Sizes, absent: Tangents, idle: set[str]
+    ) -> tuple[list[Any], set[str]]:
+        """Also gives those of the `idle` inputs that no other rank has a gradient for."""
+        digest = zlib.crc32("\n".join(sorted(idle)).encode())
+        with self._running(plan, sizes, backward=True, remark=digest) as (timer, remarks):
+            endpoint = self._planner.endpoint
+            results = plan.program.backward(inputs, endpoint, timer, plan.cleared(absent))
+        if len(set(remarks())) > 1:
+            idle = set.intersection(*self._planner.peers.roll.collect("the unused weights", idle))
+        return results, idle
+
+    @contextlib.contextmanager
+    def _running(
+        self, plan: Plan, sizes: Sizes, backward: bool, remark: int = 0
+    ) -> Iterator[tuple[NodeTimer | None, Callable[[], list[float]]]]:
         planner, intent = self._planner, plan.intents[backward]
-        run = plan.program.backward if backward else plan.program.forward
         stand_in = plan.stand_in(backward, planner.endpoint)
         with (
-            planner.peers.roll.running(intent, planner.peers.model_ranks, stand_in)
+            planner.peers.roll.running(intent, planner.peers.model_ranks, stand_in, remark)
             if intent.phrases
-            else nullcontext(),
+            else nullcontext(list) as remarks,
             planner.stopwatch.timing(plan, sizes, backward)
             if planner.stopwatch
             else nullcontext() as timer,
         ):
-            return run(inputs, planner.endpoint, timer)
+            yield timer, remarks
 
     def stand_ins(
         self, forward: GraphModule, backward: GraphModule, output_count: int
@@ -118,7 +163,8 @@ class Executable:
             ]
 
         returned = examples(outputs(forward)[:output_count]) + saved
-        tangents = [node for node in placeholders(backward) if node.name.startswith("tangents")]
+        tangents = tangents_of(backward)
+        self._gradient_sources = sources_of_gradients(backward)
         return (
             _stand_in(self.forward, examples(placeholders(forward)), returned),
             _stand_in(self.backward, saved + examples(tangents), examples(outputs(backward))),

@@ -1,7 +1,7 @@
 """Runs rewritten graphs on other compilers, behind the native program's interface."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +15,7 @@ from regraft._fx_collectives import communicating
 from regraft._fx_graph import Phase
 from regraft._oracle import fake_value
 from regraft._runtime import Endpoint, NodeTimer
+from regraft._terms import Node
 from regraft._translate import Step
 from regraft._writer import Types
 
@@ -25,14 +26,15 @@ CompilePhase = Callable[[Phase, str, Types], Run]
 
 
 def inductor(phase: Phase, kind: str, types: Types) -> Run:
-    """It compiles at the first call, as a plan may be made when tracing is long over."""
+    """It compiles at the first call, as a plan may be made when tracing is long over. It draws
+    PyTorch's own random numbers."""
     if phase.repeats_draws:
         raise Error("only the native executor can recompute a random draw")
 
     @functools.cache
     def compiled() -> Callable[..., Any]:
         phase.graph.recompile()  # Dynamo passes over code that FX wrote while it was tracing
-        return torch.compile(phase.graph, backend="inductor")
+        return torch.compile(phase.graph, backend="inductor", options={"fallback_random": True})
 
     return lambda inputs: compiled()(*inputs)
 
@@ -67,24 +69,43 @@ class UsersCompilers:
 
 class ForeignProgram:
     def __init__(
-        self, module: Module, name: str, saved: list[str], types: Types, compile_phase: CompilePhase
+        self,
+        module: Module,
+        name: str,
+        saved: list[str],
+        types: Types,
+        compile_phase: CompilePhase,
+        traced_in: _private.FakeTensorMode,
     ) -> None:
+        self._module, self._name, self._saved = module, name, saved
+        self._types, self._compile_phase, self._traced_in = types, compile_phase, traced_in
         trains = any(node.in_backward for node in module.nodes(name))
-        self._phases = []
-        for kind in ("forward", "backward") if trains else ("inference",):
-            phase = Phase(module, name, kind == "backward", saved)
-            self._phases.append((phase.calls, compile_phase(phase, kind, types)))
+        self._forward = self._compile("forward" if trains else "inference")
+        self._backwards = {frozenset[str](): self._compile("backward")} if trains else {}
 
     def forward(self, inputs: list[Any], endpoint: Endpoint, timer: NodeTimer | None) -> list[Any]:
-        return self._run(0, inputs, endpoint)
+        return _run(*self._forward, inputs, endpoint)
 
-    def backward(self, inputs: list[Any], endpoint: Endpoint, timer: NodeTimer | None) -> list[Any]:
-        return self._run(1, inputs, endpoint)
+    def backward(
+        self,
+        inputs: list[Any],
+        endpoint: Endpoint,
+        timer: NodeTimer | None,
+        cleared: frozenset[str],
+    ) -> list[Any]:
+        if cleared not in self._backwards:
+            self._backwards[cleared] = self._compile("backward", cleared)
+        return _run(*self._backwards[cleared], inputs, endpoint)
 
-    def _run(self, direction: int, inputs: list[Any], endpoint: Endpoint) -> list[Any]:
-        calls, run = self._phases[direction]
-        given = inputs.copy()
-        inputs.clear()
-        # The graph already holds its backward and its casts.
-        with communicating(calls, endpoint), torch.no_grad(), _private.without_autocast():
-            return list(run(given))
+    def _compile(self, kind: str, cleared: Collection[str] = ()) -> tuple[list[Node], Run]:
+        phase = Phase(self._module, self._name, kind == "backward", self._saved, cleared)
+        with self._traced_in:
+            return phase.calls, self._compile_phase(phase, kind, self._types)
+
+
+def _run(calls: list[Node], run: Run, inputs: list[Any], endpoint: Endpoint) -> list[Any]:
+    given = inputs.copy()
+    inputs.clear()
+    # The graph already holds its backward and its casts.
+    with communicating(calls, endpoint), torch.no_grad(), _private.without_autocast():
+        return list(run(given))

@@ -1,7 +1,7 @@
 """Turns one direction of a rewritten graph into an FX graph."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
@@ -21,6 +21,7 @@ TAGS = "regraft_tags"
 
 SYM_FUNCTIONS = {f"sym.{name}": target for target, name in reversed(SYM_OPERATORS.items())}
 SYM_FUNCTIONS["sym.trunc"] = torch.sym_int
+_ZEROS_LIKE = torch.ops.aten.zeros_like.default
 _NATIVE_ONLY = (
     "comm.offload",
     "comm.fetch",
@@ -33,10 +34,15 @@ _NATIVE_ONLY = (
 
 class Phase:
     """Forward gives its outputs and then the saved values. Backward takes those and then its
-    inputs, and gives the gradients."""
+    inputs, and gives the gradients. Zeros stand for the values that `cleared` names."""
 
     def __init__(
-        self, module: Module, name: str, backward: bool, saved: Sequence[str] = ()
+        self,
+        module: Module,
+        name: str,
+        backward: bool,
+        saved: Sequence[str] = (),
+        cleared: Collection[str] = (),
     ) -> None:
         self._module, self._graph, self._root = module, Graph(), torch.nn.Module()
         self._values: dict[str, Any] = {}
@@ -66,6 +72,8 @@ class Phase:
                 self._values.update(
                     zip((value.name for value in node.results), self._call(node), strict=True)
                 )
+                for value in (value.name for value in node.results if value.name in cleared):
+                    self._values[value] = self._add(_ZEROS_LIKE, self._values[value])
         outputs += [self._values[name] for name in saved if not backward]
         if any(isinstance(output, tuple) for output in outputs):
             raise Error("only the native executor can wait in backward for what forward started")

@@ -19,17 +19,9 @@ from regraft._distribute import from_first_rank
 from regraft._errors import Error
 from regraft._files import read_input
 from regraft._initialise import initial_values, is_adapter
-from regraft._placement import (
-    expose_writes,
-    is_sharded,
-    local_part,
-    padded_rows,
-    part_index,
-    part_shape,
-    shard_position,
-    split_of,
-)
+from regraft._placement import local_part, own_index, part_to_keep
 from regraft._roll_call import Intent
+from regraft._sharded import ShardedTensor, rebind
 from regraft._state import ADAPTER_WEIGHTS, INDEX, WEIGHTS, adapters_of, roll_call_of, state_of
 
 _PEFT_PARTS = re.compile(
@@ -144,25 +136,19 @@ def _check_shape(folder: object, name: str, tensor: torch.Tensor, source: Any) -
 
 def _fill(tensor: torch.Tensor, source: Any, device: str) -> None:
     """The object stays the same, as an optimizer or another module may hold it."""
-    local, index, share = local_part(tensor), [], None
-    if isinstance(tensor, DTensor):
-        index = part_index(tensor.shape, split_of(tensor), tensor.device_mesh)
-    if isinstance(tensor, DTensor) and is_sharded(tensor):
-        rank, ranks = shard_position(tensor.device_mesh)
-        share = padded_rows(part_shape(tensor)[0], ranks)
-        start = index[0].start + rank * share
-        index[0] = slice(start, start + len(local))
     if tensor.is_meta:
-        padded = local.shape if share is None else (share, *local.shape[1:])
-        buffer = torch.zeros(padded, dtype=local.dtype, device=device)
-        local = buffer if share is None else buffer[: len(local)].detach()
-        made = _private.placed_like(tensor, local) if isinstance(tensor, DTensor) else local
-        if isinstance(tensor, nn.Parameter):
-            made = nn.Parameter(made, tensor.requires_grad)
-            _private.copy_gradient_hooks(tensor, made)
-        vars(made).update(vars(tensor))
-        torch.utils.swap_tensors(tensor, made)
-        expose_writes(tensor)
-        local = local_part(tensor)
-    if local.numel() > 0:
-        local.copy_(source[tuple(index) or ...])
+        _give_storage(tensor, device)
+    if local_part(tensor).numel() > 0:
+        local_part(tensor).copy_(source[own_index(tensor) or ...])
+
+
+def _give_storage(tensor: torch.Tensor, device: str) -> None:
+    made = torch.zeros_like(local_part(tensor), device=device)
+    if isinstance(tensor, ShardedTensor):
+        rebind(tensor, _private.placed_like(tensor, part_to_keep(made, tensor)))
+        return
+    if isinstance(tensor, nn.Parameter):
+        made = nn.Parameter(made, tensor.requires_grad)
+        _private.copy_gradient_hooks(tensor, made)
+    vars(made).update(vars(tensor))
+    torch.utils.swap_tensors(tensor, made)

@@ -11,11 +11,13 @@ from torch.distributed.tensor import DTensor
 from torch.fx import GraphModule, Node
 
 from regraft import _private
+from regraft._boundary import example, storage
 from regraft._capture_stage import bodies
 from regraft._errors import Unsupported
-from regraft._modules import is_copy, written_in_forward
-from regraft._translate import outputs, placeholders
+from regraft._translate import placeholders
 from regraft._whole import whole
+
+_CHANGES_OF_THE_OBJECT = ("set_", "shallow_copy_data_", "requires_grad_")
 
 
 def check_inputs(
@@ -25,29 +27,35 @@ def check_inputs(
     for position, value in enumerate(inputs):
         if position not in parameters and _private.is_traceable_wrapper_subclass(value):
             raise Unsupported(f"an input is a {type(value).__name__}")
+    stored = {node for i, node in enumerate(placeholders(graph)) if i in parameters}
     for body in bodies(graph):
+        markers: dict[int | None, Node] = {}
         for node in body.graph.nodes:
-            spread = any(isinstance(_example(operand), DTensor) for operand in node.all_input_nodes)
+            spread = any(isinstance(example(operand), DTensor) for operand in node.all_input_nodes)
             if node.target is whole:
-                _check_marker(node)
+                markers[storage(node)] = node
             elif spread and not isinstance(node.target, _private.HigherOrderOperator):
                 raise Unsupported("a parameter is used as a DTensor, not as its module's attribute")
+            if marker := markers.get(storage(node) or 0):
+                _check_writes(marker, node, stored)
 
 
-def _check_marker(marker: Node) -> None:
+def _check_writes(marker: Node, alias: Node, stored: set[Node]) -> None:
+    """A graph can write only what the model holds, and only so that autograd sees it."""
     parameter, name, _ = marker.args
-    example = _example(marker)
-    if example.is_inference() or _private.version(example) == 0:
-        return
-    if is_copy(example, _example(parameter)):
-        raise written_in_forward(str(name), _example(parameter))
+    changed = getattr(alias.target, "__name__", alias.target) in _CHANGES_OF_THE_OBJECT
+    value = example(alias)
+    if not changed and storage(alias) and not value.is_inference() and _private.version(value) > 0:
+        is_held = parameter in stored and storage(parameter) == storage(marker)
+        changed = not is_held or _private.version(value) != _private.version(example(marker))
+    if changed:
+        raise Unsupported(f"it writes the parameter {name}")
 
 
 def make_logical(
     graph: GraphModule, inputs: Sequence[object], parameters: Mapping[int, str]
 ) -> list[object]:
     """Removes the markers, and returns the inputs to trace the graph with."""
-    _copy_returned_parameters(graph, parameters)
     for body in bodies(graph):
         for marker in body.graph.find_nodes(op="call_function", target=whole):
             _remove_marker(marker)
@@ -69,33 +77,12 @@ def make_logical(
 def _remove_marker(marker: Node) -> None:
     """Only its cast stays, if it has one."""
     (parameter,) = marker.all_input_nodes
-    example, stored = _example(marker), _example(parameter).dtype
-    if example.dtype == stored:
-        parameter.meta["example_value"] = example
+    value, stored = example(marker), example(parameter).dtype
+    if value.dtype == stored:
+        parameter.meta["example_value"] = value
         marker.replace_all_uses_with(parameter)
         marker.graph.erase_node(marker)
     else:
-        with _private.fake_mode_of([example]):
-            parameter.meta["example_value"] = example.to(stored)
-        marker.op, marker.target, marker.args = "call_method", "to", (parameter, example.dtype)
-
-
-def _copy_returned_parameters(graph: GraphModule, parameters: Mapping[int, str]) -> None:
-    """AOTAutograd would rebuild a returned view from its input, which at run time is the shard."""
-    arguments = placeholders(graph)
-    sources = [arguments[position] for position in parameters]
-    sources += graph.graph.find_nodes(op="call_function", target=whole)
-    examples = [e for source in sources if not isinstance(e := _example(source), DTensor)]
-    output = graph.graph.output_node()
-    for node in dict.fromkeys(node for node in outputs(graph) if isinstance(node, Node)):
-        returned = _example(node)
-        if not isinstance(returned, torch.Tensor):
-            continue
-        if any(_private.shares_storage(returned, example) for example in examples):
-            with graph.graph.inserting_before(output):
-                output.replace_input_with(node, graph.graph.call_method("clone", (node,)))
-
-
-def _example(node: object) -> torch.Tensor:
-    assert isinstance(node, Node)
-    return node.meta.get("example_value")  # type: ignore[return-value]
+        with _private.fake_mode_of([value]):
+            parameter.meta["example_value"] = value.to(stored)
+        marker.op, marker.target, marker.args = "call_method", "to", (parameter, value.dtype)

@@ -3,11 +3,11 @@
 Each module gets a subclass of the same name, with a property for each of its parameters. While
 Dynamo traces, the property leaves a marker. In code that runs uncompiled it really gathers, once
 for each call of the module. Outside forward and backward it gives the stored parameter, so that
-`state_dict` never communicates and a write to `weight.data` is never lost. `parameters()` does
-the same in forward.
+`state_dict` never communicates. `parameters()` does the same in forward.
 """
 
 import contextlib
+import copy
 import functools
 import inspect
 import threading
@@ -20,19 +20,24 @@ import torch
 from torch import nn
 
 from regraft import _private
-from regraft._errors import Error
+from regraft._buffers import has_running_statistics
 from regraft._export import save_pretrained
-from regraft._placement import is_spread
+from regraft._generation import generating_together
+from regraft._sharded import Copy, ShardedTensor
 from regraft._whole import whole
 
 _NAMES = "_regraft_names"
 _DTYPES = "_regraft_dtypes"
-_GATHERED = "_regraft_gathered"
+_COPIES = "_regraft_copies"
 _ENTRY = "_regraft_entry"
+_ROOT = "_regraft_root"
 
 
 class _Running(threading.local):
-    depth = 0
+    def __init__(self) -> None:
+        self.depth = 0
+        self.copies: dict[int, Copy] = {}
+        """Of the modules that are being called, by the id of the parameter."""
 
 
 _running = _Running()
@@ -68,24 +73,30 @@ def call_plainly(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
 def adopt(model: nn.Module, entry: Callable[..., Any], dtypes: Mapping[str, torch.dtype]) -> None:
     """From now on a call of the model goes to `entry(model, *args, **kwargs)`. `dtypes` are those
     that parameters are handed out in, where that is not their own."""
-    names = {id(parameter): name for name, parameter in model.named_parameters()}
+    names = {id(parameter): name for name, parameter in stored_parameters(model)}
     # A batch norm takes narrow inputs, but only weights of its running statistics' dtype.
-    norms = [m for m in model.modules() if "running_mean" in dict(m.named_buffers(recurse=False))]
-    kept = {id(parameter) for norm in norms for parameter in norm.parameters(recurse=False)}
+    norms = filter(has_running_statistics, model.modules())
+    kept = {id(p) for norm in norms for p in _private.own_parameters(norm).values()}
     by_id = {key: dtypes[name] for key, name in names.items() if name in dtypes and key not in kept}
     for module in model.modules():
-        if module is not model and next(module.parameters(), None) is None:
+        if module is not model and next(stored_parameters(module), None) is None:
             continue
         table = _private.own_parameters(module)
         own = {
             key: names[id(parameter)] for key, parameter in table.items() if parameter is not None
         }
-        below = module.named_parameters(remove_duplicate=False) if by_id else ()
+        below = nn.Module.named_parameters(module, remove_duplicate=False) if by_id else ()
         casts = {path: by_id[id(parameter)] for path, parameter in below if id(parameter) in by_id}
-        vars(module).update({_NAMES: own, _DTYPES: casts, _GATHERED: {}})
-        base: Any = type(module)
-        module.__class__ = _subclass(base, tuple(own), module is model)
+        vars(module).pop(_ENTRY, None)
+        vars(module).update({_NAMES: own, _DTYPES: casts, _COPIES: {}, _ROOT: weakref.ref(model)})
+        # Another library's subclass of ours stays, as it may look for its own base.
+        if type(module) is original_class(module) or _is_our_class(type(module)):
+            module.__class__ = _subclass(original_class(module), tuple(own), module is model)
     vars(model)[_ENTRY] = entry
+
+
+def _is_our_class(kind: type) -> bool:
+    return "_regraft_original" in vars(kind)
 
 
 @functools.cache
@@ -96,13 +107,36 @@ def _subclass(base: Any, keys: tuple[str, ...], is_root: bool) -> type[nn.Module
         "_regraft_original": base,
         "named_parameters": _named_parameters,
         "__new__": lambda _, *args, **kwargs: base(*args, **kwargs),  # as slicing a container asks
-        "__reduce_ex__": _refuse_copy,
+        "__reduce_ex__": _reduce,
+        "__deepcopy__": _deepcopy,
     }
     if hasattr(base, "save_pretrained"):
         members["save_pretrained"] = _saving_whole(base.save_pretrained)
+    members |= generating_together(base)
     if is_root or keys:
         members[_private.CALL_METHOD] = _call_root if is_root else _call_owner
-    return type(base)(base.__name__, (base,), members)  # type: ignore[no-any-return]
+    bases = (_Converting,) if base is nn.Module else (base, _Converting)
+    return type(base)(base.__name__, bases, members)  # type: ignore[no-any-return]
+
+
+def _convert(module: nn.Module, change: Callable[[Any], Any], *args: Any, **kwargs: Any) -> Any:
+    """PyTorch would swap each DTensor for a new object, which it cannot once Dynamo has seen it."""
+    table = _private.own_parameters(module)
+    sharded = {key: p for key, p in table.items() if isinstance(p, ShardedTensor)}
+    with torch.no_grad():
+        for parameter in sharded.values():
+            gradient, parameter.grad = parameter.grad, None
+            parameter.data = change(parameter)
+            parameter.grad = None if gradient is None else change(gradient)
+    table.update(dict.fromkeys(sharded))
+    try:
+        return getattr(super(_Converting, module), _private.APPLY_METHOD)(change, *args, **kwargs)
+    finally:
+        table.update(sharded)
+
+
+_Converting: Any = type("Module", (nn.Module,), {_private.APPLY_METHOD: _convert})
+"""It comes last before `nn.Module`, so that a class's own conversion sees all its parameters."""
 
 
 def unproxy_forwards(model: nn.Module) -> None:
@@ -139,14 +173,13 @@ def _named_parameters(module: Any, *args: Any, **kwargs: Any) -> Iterator[tuple[
         if compiling or _running.depth > 0:
             prefix = args[0] if args else kwargs.get("prefix", "")
             dtype = module._regraft_dtypes.get(name[len(prefix) + bool(prefix) :])
-            yield name, (whole if compiling else _gather)(parameter, name, dtype)
+            yield name, (whole if compiling else hand_out)(parameter, name, dtype)
         else:
             yield name, parameter
 
 
-def stored_parameters(model: nn.Module) -> Iterator[tuple[str, nn.Parameter]]:
-    """The model's own parameter objects, also while it runs."""
-    return original_class(model).named_parameters(model)
+stored_parameters = _private.named_parameters
+"""A model's own parameter objects, also while it runs."""
 
 
 def _parameter_property(key: str) -> property:
@@ -154,90 +187,95 @@ def _parameter_property(key: str) -> property:
     def get(module: Any) -> Any:
         parameter = _private.own_parameters(module).get(key)
         if parameter is None:
-            return module.__getattr__(key)
-        if key in module._regraft_gathered:
-            return module._regraft_gathered[key]
+            return vars(module)[key] if key in vars(module) else module.__getattr__(key)
+        name, dtype = module._regraft_names[key], module._regraft_dtypes.get(key)
         if torch.compiler.is_dynamo_compiling():
-            return whole(parameter, module._regraft_names[key], module._regraft_dtypes.get(key))
+            if key in module._regraft_copies:
+                return whole(module._regraft_copies[key].whole, name, None)
+            return whole(parameter, name, dtype)
         if _running.depth > 0 or _private.in_backward():
-            return _gather(parameter, module._regraft_names[key], module._regraft_dtypes.get(key))
+            return hand_out(parameter, name, dtype)
         return parameter
 
-    return property(get)
+    def put(module: nn.Module, value: object) -> None:
+        """What is no longer a parameter, as after pruning."""
+        vars(module)[key] = value
+
+    return property(get, put, lambda module: vars(module).pop(key))
 
 
 @torch.compiler.disable
-def _gather(parameter: torch.Tensor, name: str, dtype: torch.dtype | None) -> Any:
-    return whole(parameter, name, dtype)
+def hand_out(parameter: torch.Tensor, name: str, dtype: torch.dtype | None) -> Any:
+    """What uncompiled code gets for a parameter, or for the copy of one that a graph was given."""
+    held = _running.copies.get(id(parameter))
+    held = held or next((c for c in _running.copies.values() if c.whole is parameter), None)
+    held = held or _copy(parameter, name, dtype)
+    return parameter if held is None else held.hand_out()
+
+
+def _copy(parameter: torch.Tensor, name: str, dtype: torch.dtype | None) -> Copy | None:
+    if not isinstance(parameter, ShardedTensor) and dtype in (None, parameter.dtype):
+        return None
+    with torch.enable_grad():  # which forward may turn on
+        return Copy(parameter, getattr(parameter, "regraft_name", None) or name, dtype)
 
 
 @_private.never_a_frame
 def _call_root(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     if torch.compiler.is_dynamo_compiling():
         return call_plainly(model, *args, **kwargs)
+    entry = entry_of(model).for_call(model)
     with running():
-        return entry_of(model)(model, *args, **kwargs)
+        return entry(model, *args, **kwargs)
 
 
 @_private.never_a_frame
 def _call_owner(module: Any, /, *args: Any, **kwargs: Any) -> Any:
     call = getattr(module._regraft_original, _private.CALL_METHOD)
-    if torch.compiler.is_dynamo_compiling() or module._regraft_gathered:
+    if torch.compiler.is_dynamo_compiling() or module._regraft_copies:
         return call(module, *args, **kwargs)
     # Gathering now, not at each access, keeps the ranks in step in loops that depend on the data.
-    versions = _gather_own(module)
+    held = _gather_own(module)
     _running.depth += 1
     try:
-        result = call(module, *args, **kwargs)
-        _forbid_writes(module, versions)
-        return result
+        return call(module, *args, **kwargs)
     finally:
         _running.depth -= 1
-        module._regraft_gathered.clear()
+        _running.copies = held
+        module._regraft_copies.clear()
 
 
 @torch.compiler.disable
-def _gather_own(module: nn.Module) -> dict[str, int]:
-    """Returns the version of each gathered copy."""
-    table, names = _private.own_parameters(module), vars(module)[_NAMES]
-    own = {key: parameter for key in names if (parameter := table.get(key)) is not None}
-    dtypes = vars(module)[_DTYPES]
-    gathered = {
-        key: whole(parameter, names[key], dtypes.get(key)) for key, parameter in own.items()
-    }
-    vars(module)[_GATHERED].update(gathered)
-    return {
-        key: _private.version(tensor)
-        for key, tensor in gathered.items()
-        if is_copy(tensor, own[key]) and not tensor.is_inference()
-    }
+def _gather_own(module: nn.Module) -> dict[int, Copy]:
+    """Gives the copies that were held before."""
+    held, own = _running.copies, vars(module)
+    # A wrapper such as peft's adds parameters and then calls the model's `forward` directly.
+    if _running.depth == 0 and (root := own[_ROOT]()) is not None and entry_of(root) is not None:
+        entry_of(root).notice_additions(root)
+    table, copies = _private.own_parameters(module), {}
+    for key, name in own[_NAMES].items():
+        if (parameter := table.get(key)) is not None:
+            made = held.get(id(parameter)) or _copy(parameter, name, own[_DTYPES].get(key))
+            copies |= {key: made} if made else {}
+    own[_COPIES].update(copies)
+    _running.copies = held | {id(made.stored): made for made in copies.values()}
+    return held
 
 
-@torch.compiler.disable
-def _forbid_writes(module: nn.Module, versions: dict[str, int]) -> None:
-    for key, before in versions.items():
-        if _private.version(vars(module)[_GATHERED][key]) != before:
-            raise written_in_forward(
-                vars(module)[_NAMES][key], _private.own_parameters(module)[key]
-            )
+def _plain_state(module: nn.Module) -> dict[str, Any]:
+    state: Any = module.__getstate__()
+    return {key: value for key, value in state.items() if not key.startswith("_regraft_")}
 
 
-def is_copy(handed_out: torch.Tensor, parameter: torch.Tensor) -> bool:
-    return is_spread(parameter) or handed_out.dtype != parameter.dtype
+def _reduce(module: nn.Module, protocol: object) -> Any:
+    """A pickle holds the plain model."""
+    return object.__new__, (original_class(module),), _plain_state(module)
 
 
-def written_in_forward(name: str, parameter: Any) -> Error:
-    kind, remedy = (
-        ("sharded", "replicated") if is_spread(parameter) else ("cast", "in its own dtype")
-    )
-    return Error(
-        f"forward writes the {kind} parameter {name}, and the write would be lost: "
-        f"keep it {remedy}, or change it between steps"
-    )
-
-
-def _refuse_copy(module: nn.Module, protocol: object) -> Any:
-    raise Error(
-        f"a compiled {type(module).__name__} cannot be copied or pickled: "
-        "copy the model before regraft.compile, or save its state_dict"
-    )
+def _deepcopy(module: nn.Module, memo: dict[int, Any]) -> nn.Module:
+    """A compiled model's copy is compiled alike. Nothing communicates."""
+    made = memo[id(module)] = object.__new__(original_class(module))
+    made.__setstate__(copy.deepcopy(_plain_state(module), memo))
+    if entry_of(module) is not None:
+        entry_of(module).start_copy(module, made)
+    return made

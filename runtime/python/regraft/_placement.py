@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Shard
+from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 from regraft import _private
 from regraft._runtime import share_version
@@ -53,6 +53,24 @@ def is_spread(parameter: torch.Tensor) -> bool:
     return isinstance(parameter, DTensor) and any(p.is_shard() for p in parameter.placements)
 
 
+def is_partial(tensor: DTensor) -> bool:
+    """Whether it is the mean of what the ranks hold, as a gradient is under `no_sync`."""
+    return tensor.placements[-1].is_partial()
+
+
+def fitting(
+    placements: Sequence[Placement], shape: Sequence[int], mesh: DeviceMesh
+) -> list[Placement]:
+    """Without the sharding and the split that this shape does not allow."""
+
+    def fits(axis: int, placement: Placement) -> bool:
+        if not isinstance(placement, Shard) or placement.dim >= len(shape):
+            return False
+        return axis == mesh.ndim - 1 or shape[placement.dim] % mesh.size(axis) == 0
+
+    return [p if fits(axis, p) else Replicate() for axis, p in enumerate(placements)]
+
+
 def split_of(parameter: torch.Tensor) -> int | None:
     """The dimension along which tensor parallelism has divided it, before any sharding."""
     first = parameter.placements[:-1] if isinstance(parameter, DTensor) else ()
@@ -81,9 +99,34 @@ def local_part(parameter: torch.Tensor) -> torch.Tensor:
     return _private.stored_part(parameter) if isinstance(parameter, DTensor) else parameter
 
 
-def expose_writes(parameter: torch.Tensor) -> None:
-    """Backward saves the local part, and a write to a DTensor does not count as one to its part."""
-    share_version(local_part(parameter), parameter)
+def own_index(tensor: torch.Tensor) -> tuple[slice, ...]:
+    """Where this rank's part lies in the whole."""
+    if not isinstance(tensor, DTensor):
+        return ()
+    index = part_index(tensor.shape, split_of(tensor), tensor.device_mesh)
+    if is_sharded(tensor):
+        rank, ranks = shard_position(tensor.device_mesh)
+        first, last = index[0].start, index[0].stop
+        share = padded_rows(last - first, ranks)
+        index[0] = slice(min(first + rank * share, last), min(first + (rank + 1) * share, last))
+    return tuple(index)
+
+
+def own_part(whole: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    return whole[own_index(like)]
+
+
+def part_to_keep(part: torch.Tensor, like: DTensor) -> torch.Tensor:
+    """A copy. A shard lies at the start of a buffer that is as large as every other rank's."""
+    if not is_sharded(like):
+        return part.clone(memory_format=torch.contiguous_format)
+    share = padded_rows(part_shape(like)[0], shard_position(like.device_mesh)[1])
+    return part.new_zeros(share, *part.shape[1:])[: len(part)].copy_(part).detach()
+
+
+def share_writes(tensor: torch.Tensor, part: torch.Tensor) -> None:
+    """From now on autograd takes a write to the part for one to the DTensor."""
+    share_version(tensor, part)
 
 
 def padded_bytes(parameter: torch.Tensor) -> int:

@@ -10,6 +10,7 @@ from regraft._executors import ForeignProgram
 from regraft._intents import has_fixed_sizes, intents
 from regraft._rulebook import Course
 from regraft._runtime import Endpoint, Program
+from regraft._tangents import Tangents, values_to_clear
 from regraft._terms import Size, TensorType, Word
 
 Sizes = tuple[int, ...]
@@ -51,6 +52,8 @@ class Plan:
         self.finished = {node.arguments[1] for node in nodes if node.op == "comm.add_deferred"}
         self.gives = [node.arguments[1].name not in held for node in nodes if node.op == "grad"]
         """For each `grad` line, whether it has a gradient for autograd."""
+        self.cleared = functools.cache(functools.partial(_values_to_clear, module, name))
+        """What backward must set to zero when these tangents are absent."""
         self._symbols = _places_of_symbols([node.results[0].type for node in self.inputs])
         self._course = course
         self.footprint = functools.lru_cache(_REMEMBERED_SIZES)(
@@ -100,6 +103,10 @@ class Plans:
 
     def of(self, course: Course, sizes: Sizes) -> Plan:
         return self.all[self.number(course, sizes)]
+
+
+def _values_to_clear(module: Module, name: str, absent: Tangents) -> frozenset[str]:
+    return values_to_clear(module.nodes(name), absent) if absent else frozenset()
 
 
 def _footprint(course: Course, module: Module, symbols: list[str], sizes: Sizes) -> Footprint:

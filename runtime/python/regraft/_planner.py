@@ -16,6 +16,7 @@ from torch import nn
 
 from regraft import _private
 from regraft._accumulation import Accumulation
+from regraft._buffers import Buffers
 from regraft._engine import Envelope, least_effort, step_memory
 from regraft._envelope import Agreement, Batches, describe_batch
 from regraft._layouts import Layout, Layouts
@@ -46,14 +47,17 @@ class Planner:
         peers: Peers,
         model: nn.Module | None,
         endpoint: Endpoint | None = None,
+        label: str | None = None,
     ) -> None:
+        """`label` tells this model's collectives from another's. By default it is numbered."""
         self.peers, self.layouts = peers, layouts
         self._model = weakref.ref(model) if model is not None else lambda: None
         self.endpoint = endpoint or peers.new_endpoint()
         self.accumulation = Accumulation(self.endpoint, self.parameters)
         self.residence = Residence(rulebook.given.options().get("offload_dir", ""))
-        number = next(peers.roll.models)
-        self.label = f" in model {number}" * (number > 1)
+        number = next(peers.roll.models) if label is None else 0
+        self.label = label or f" in model {number}" * (number > 1)
+        self._buffers = Buffers(peers, self._model)
         self._faults = peers.roll.faults
         self.stopwatch: Stopwatch | None = None
         self._calls: list[_Call] = []
@@ -81,6 +85,12 @@ class Planner:
         self._course = self._last = self._agreed()
         self._arrange()
 
+    def follow_layouts(self, layouts: Layouts) -> None:
+        """Those of the model's new parameters."""
+        self.layouts = layouts
+        self.endpoint.forget_gathered()
+        self.adopt(self.rulebook)
+
     def parameters(self) -> dict[str, nn.Parameter]:
         return dict(stored_parameters(self._model() or nn.Module()))
 
@@ -95,6 +105,7 @@ class Planner:
     def begin_call(self, plans: Plans, sizes: Sizes, token: torch.Tensor) -> Course:
         """A checkpoint runs a graph twice, and both runs must save the same values."""
         self._choose_course()
+        self.accumulation.notice_writes()
         if self._watching:
             self._calls.append(_Call(plans, sizes, weakref.ref(token)))
         unsure, self._unsure = self._unsure, False
@@ -120,7 +131,9 @@ class Planner:
         shared = (
             (trains and reduces) or one_batch or any(map(is_spread, self.parameters().values()))
         )
-        with roll.telling_of_failure() if shared else contextlib.nullcontext():
+        with roll.calling_model() if shared else contextlib.nullcontext():
+            if shared and not model.training and not _private.in_backward():
+                self._buffers.share()
             checks = one_batch and not _private.in_backward()
             contents = self._shared_batch.begin(arguments) if checks else None
             self._arrange()
@@ -131,6 +144,9 @@ class Planner:
                     self._shared_batch.compare(end, contents())
                 elif shared:
                     roll.announce(end)
+        if shared and self.peers.count > 1 and not _private.in_backward():
+            self._buffers.due |= model.training
+            roll.after_next_backward(self._buffers.share)
 
     @contextlib.contextmanager
     def _training_step(self, model: nn.Module, arguments: object) -> Iterator[None]:
@@ -146,7 +162,8 @@ class Planner:
         parameters = self.parameters()
         form, sizes = describe_batch(arguments)
         held = sum(parameter.grad is not None for parameter in parameters.values())
-        trained = sum(parameter.requires_grad for parameter in parameters.values())
+        with _private.as_plain_tensors():
+            trained = sum(parameter.requires_grad for parameter in parameters.values())
         form = (
             form,
             self._accumulating,
@@ -210,7 +227,11 @@ class Planner:
 
     def _resident_bytes(self, course: Course, deferring: set[str]) -> int:
         """Parameters, optimizer state, and the gradients of earlier steps."""
-        layout, total = self.layouts.of(course), 0.0
+        with _private.as_plain_tensors():
+            return self._count_resident_bytes(self.layouts.of(course), deferring)
+
+    def _count_resident_bytes(self, layout: Layout, deferring: set[str]) -> int:
+        total = 0.0
         for name, parameter in self.parameters().items():
             own = padded_bytes(parameter)
             has_state = parameter.requires_grad and name not in layout.state_offloaded

@@ -1,7 +1,10 @@
 """Every use of PyTorch's private interfaces. tests/python/test_private.py checks each one."""
 
 import contextlib
+import dataclasses
 import datetime
+import functools
+import inspect
 import logging
 import re
 import traceback
@@ -18,20 +21,32 @@ import torch.distributed as dist
 from torch import nn
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.eval_frame import skip_code
-from torch._dynamo.exc import BackendCompilerFailed, SkipFrame, exceptions_allowed_to_be_fallback
+from torch._dynamo.exc import (
+    BackendCompilerFailed,
+    SkipFrame,
+    exceptions_allowed_to_be_fallback,
+    unimplemented,
+)
+from torch._dynamo.source import AttrSource
+from torch._dynamo.variables import ConstantVariable
+from torch._dynamo.variables.misc import DebuggingVariable, LoggingLoggerVariable, RandomVariable
 from torch._functorch.partitioners import default_partition
 from torch._guards import detect_fake_mode
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._library.autograd import Info, make_autograd_impl
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
 from torch.autograd import forward_ad
-from torch.distributed.tensor import DTensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Placement, Replicate
+from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.fx import Graph, GraphModule, Interpreter, Node
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.fx.passes.fake_tensor_prop import FakeTensorProp
 from torch.fx.traceback import preserve_node_meta
+from torch.nn.utils import stateless
 from torch.optim import Optimizer
+from torch.optim.optimizer import _foreach_supported_types as optimizer_types
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from torch.utils._pytree import tree_leaves, tree_map
 
@@ -101,11 +116,23 @@ def is_custom_operator(target: object) -> bool:
 
 CALL_METHOD = "_call_impl"
 """What `Module.__call__` calls. It runs the hooks and `forward`."""
+APPLY_METHOD = "_apply"
+"""What `to`, `half` and the like call, with a function that converts one tensor."""
 
 
 def own_parameters(module: nn.Module) -> dict[str, nn.Parameter | None]:
     """The module's table of parameters itself, which no property hides."""
     return module._parameters
+
+
+def named_parameters(model: nn.Module) -> Iterator[tuple[str, nn.Parameter]]:
+    """The stored objects, whatever the model's class hands out."""
+    return nn.Module.named_parameters(model)
+
+
+def own_persistent_buffers(module: nn.Module) -> dict[str, torch.Tensor]:
+    unsaved = module._non_persistent_buffers_set
+    return {k: b for k, b in module._buffers.items() if b is not None and k not in unsaved}
 
 
 def copy_gradient_hooks(source: torch.Tensor, target: torch.Tensor) -> None:
@@ -115,12 +142,54 @@ def copy_gradient_hooks(source: torch.Tensor, target: torch.Tensor) -> None:
         target.register_post_accumulate_grad_hook(hook)
 
 
+def backward_pass() -> int:
+    """The number of the one that is running, or -1."""
+    return torch._C._current_graph_task_id()
+
+
 def in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
+    return backward_pass() != -1
+
+
+def will_run(node: Any) -> bool:
+    """Whether the running backward pass needs the gradient that goes to this autograd node."""
+    try:
+        return node is not None and torch._C._will_engine_execute_node(node)
+    except RuntimeError:  # it is a leaf's, which `autograd.grad` returns
+        return True
 
 
 def has_gradient_hooks(tensor: torch.Tensor) -> bool:
-    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+    """Of the user's."""
+    hooks = (tensor._backward_hooks or {}).values()
+    own = (hook.__module__ == "regraft" for hook in hooks)
+    return not all(own) or bool(tensor._post_accumulate_grad_hooks)
+
+
+def add_own_hook(tensor: torch.Tensor, hook: Callable[[Any], Any]) -> None:
+    hook.__module__ = "regraft"
+    torch.Tensor.register_hook(tensor, hook)
+
+
+def is_transformed() -> bool:
+    """Whether this runs under one of `torch.func`'s transforms, or in forward-mode autograd."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def in_functional_call() -> bool:
+    """Whether `torch.func` has put other tensors in the place of a model's."""
+    frames = traceback.walk_stack(inspect.currentframe())
+    return any(frame.f_code is stateless._functional_call.__code__ for frame, _ in frames)
+
+
+as_plain_tensors = torch._C.DisableTorchFunctionSubclass
+"""A context in which the `__torch_function__` of a tensor's class is passed over."""
+
+
+def allow_foreach(kind: type) -> None:
+    """Optimizers and clipping choose their faster functions for these tensors, as for DTensors."""
+    torch.utils._foreach_utils._foreach_supported_types.append(kind)
+    optimizer_types.append(kind)
 
 
 def fate_of_gradient(leaf: torch.Tensor) -> Literal["accumulated", "returned", "dropped"]:
@@ -206,8 +275,62 @@ def stored_part(tensor: DTensor) -> torch.Tensor:
 
 
 def placed_like(tensor: DTensor, part: torch.Tensor) -> DTensor:
-    """What `from_local` gives, in a twentieth of its time."""
-    return DTensor(part, tensor._spec, requires_grad=False)
+    """What `from_local` gives, in a twentieth of its time, and of the tensor's class."""
+    return _placed(type(tensor), tensor._spec, part)
+
+
+def placer(tensor: DTensor) -> Callable[[torch.Tensor], DTensor]:
+    """`placed_like`, without keeping the tensor."""
+    return functools.partial(_placed, type(tensor), tensor._spec)
+
+
+def _placed(kind: Any, spec: Any, part: torch.Tensor) -> DTensor:
+    if part.dtype != spec.tensor_meta.dtype:
+        spec = dataclasses.replace(spec, tensor_meta=spec.tensor_meta._replace(dtype=part.dtype))
+    return kind.__new__(kind, part, spec, requires_grad=False)  # type: ignore[no-any-return]
+
+
+def new_dtensor(
+    kind: type,
+    part: torch.Tensor,
+    mesh: DeviceMesh,
+    placements: Sequence[Placement],
+    shape: Sequence[int],
+) -> DTensor:
+    strides = torch.empty(shape, device="meta").stride() if shape else ()
+    meta = TensorMeta(torch.Size(shape), strides, part.dtype)
+    return _placed(kind, DTensorSpec(mesh, tuple(placements), meta), part)
+
+
+def replicated_like(tensor: DTensor, value: torch.Tensor) -> DTensor:
+    mesh = tensor.device_mesh
+    return new_dtensor(type(tensor), value, mesh, [Replicate()] * mesh.ndim, value.shape)
+
+
+def are_placed_alike(a: DTensor, b: DTensor) -> bool:
+    """And have one shape."""
+    x, y = a._spec, b._spec
+    return x is y or (x.shape == y.shape and x.placements == y.placements and x.mesh == y.mesh)
+
+
+def placing_of(tensor: DTensor) -> object:
+    """It is equal for tensors of one shape, dtype and placement."""
+    return tensor._spec
+
+
+def take_data(tensor: DTensor, new: DTensor) -> None:
+    """As `tensor.data = new`, which would leave a DTensor its old part."""
+    with as_plain_tensors():
+        made = placed_like(new, new._local_tensor)
+        made.__class__ = type(tensor)
+        if tensor.is_meta == new.is_meta:
+            torch.Tensor.data.__set__(tensor, made)  # type: ignore[attr-defined]
+        else:
+            hooks = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+            torch._C._swap_tensor_impl(tensor, made.requires_grad_(tensor.requires_grad))
+            if tensor.requires_grad:
+                tensor._backward_hooks, tensor._post_accumulate_grad_hooks = hooks
+    tensor._local_tensor, tensor._spec = new._local_tensor, new._spec
 
 
 def timeout(group: dist.ProcessGroup, device: str) -> datetime.timedelta:
@@ -258,6 +381,14 @@ def never_a_frame(function: F) -> F:
     return function
 
 
+def never_compiled(function: F) -> F:
+    """Nor is anything that it calls. Unlike `torch.compiler.disable`, this costs a call nothing."""
+    skip = torch._dynamo.types.FrameAction.SKIP
+    strategy = torch._dynamo.types.FrameExecStrategy(skip, skip)
+    torch._C._dynamo.eval_frame.set_code_exec_strategy(function.__code__, strategy)
+    return function
+
+
 def forget_compilations(function: Callable[..., Any]) -> None:
     """Dynamo's guards outlive their code, in finalizers of classes that have nothing left to do."""
     torch._dynamo.eval_frame.reset_code(function.__code__)  # type: ignore[attr-defined]
@@ -267,6 +398,19 @@ def forget_compilations(function: Callable[..., Any]) -> None:
             checker = getattr(guards, "guard_manager", None)
             if checker is not None and checker.cache_entry is None and not is_tracing():
                 finalizer.detach()
+
+
+def calls_custom_function(graph: GraphModule) -> bool:
+    """Whether Dynamo has traced an autograd Function into it, with a backward of the first order."""
+    return any(
+        getattr(node.target, "__name__", "") == "autograd_function_apply"
+        for node in graph.graph.nodes
+    )
+
+
+def is_asked_for_example(function: object) -> bool:
+    """Whether Dynamo is running its node on fake tensors, only to learn the result's type."""
+    return getattr(torch._dynamo.utils.get_current_node(), "target", None) is function
 
 
 def is_tracing() -> bool:
@@ -310,11 +454,8 @@ def mark_dynamic(tensor: torch.Tensor, dimension: int) -> None:
     torch._dynamo.maybe_mark_dynamic(tensor, dimension)
 
 
-# PyTorch 2.11 has only a global recompile limit, which counts all models together. It also prints a
-# traceback at each compilation, as its metrics try to sort the logging functions that we ignore.
+# PyTorch 2.11 has only a global recompile limit, which counts all models together.
 _OLD_DYNAMO = torch.__version__ < "2.14"
-if _OLD_DYNAMO:
-    torch._dynamo.utils._get_dynamo_config_for_logging = lambda: None
 
 
 def compile_apart(
@@ -327,17 +468,18 @@ def compile_apart(
 
 @contextlib.contextmanager
 def dynamo_settings(recompile_limit: int) -> Iterator[None]:
-    """For the length of one call: logging does not break graphs, a new hook is noticed, a device
-    guard keeps its region, and our errors stay our own."""
+    """For the length of one call: logging is put off until the graph has run, Python's and NumPy's
+    generators break the graph, a new hook is noticed, a device guard keeps its region, and our
+    errors stay our own."""
     config = torch._dynamo.config
-    levels = ("debug", "info", "warning", "warning_once", "info_once")
-    loggers = {getattr(logging.Logger, level) for level in levels if hasattr(logging.Logger, level)}
     by_version: dict[str, Any] = {"recompile_limit": recompile_limit} if _OLD_DYNAMO else {}
     if reorders_guards():
         by_version["canonicalize_output_graph_node_order"] = False
+    before = LoggingLoggerVariable.call_method, RandomVariable.__init__
+    LoggingLoggerVariable.call_method, RandomVariable.__init__ = _defer_logging, _refuse_generator  # type: ignore[method-assign]
     try:
         with config.patch(
-            ignore_logging_functions=config.ignore_logging_functions | loggers,
+            use_numpy_random_stream=True,
             accumulated_recompile_limit=config.accumulated_recompile_limit + 64 * recompile_limit,
             skip_nnmodule_hook_guards=False,
             **by_version,
@@ -347,6 +489,36 @@ def dynamo_settings(recompile_limit: int) -> Iterator[None]:
         if type(failure.inner_exception).__module__ == "regraft":
             raise failure.inner_exception from None
         raise
+    finally:
+        LoggingLoggerVariable.call_method, RandomVariable.__init__ = before  # type: ignore[method-assign]
+
+
+_call_logger = LoggingLoggerVariable.call_method
+_LEVELS = logging.getLevelNamesMapping()
+
+
+def _defer_logging(logger: Any, tx: Any, name: str, args: Any, kwargs: Any) -> Any:
+    """Dynamo's own way to do so loses the calls in inlined functions. A tensor in a message that
+    is written breaks the graph, as the graph may still change it."""
+    level = _LEVELS.get(name.removesuffix("_once").upper())
+    if level is None or kwargs or logger.source is None:
+        return _call_logger(logger, tx, name, args, kwargs)
+    is_written = logger.value.isEnabledFor(level) or not tx.output.is_root_tracer()
+    if is_written and not all(argument.is_python_constant() for argument in args):
+        return _call_logger(logger, tx, name, args, kwargs)
+    method = DebuggingVariable(getattr(logger.value, name), source=AttrSource(logger.source, name))
+    tx.output.root_tx.debug_locals.append((method, list(args)))
+    return ConstantVariable.create(None)
+
+
+def _refuse_generator(*_: object, **__: object) -> None:
+    """Dynamo would repeat at every call what it drew while it traced."""
+    unimplemented(
+        gb_type="Python's random generator",
+        context="",
+        explanation="Python's random generator is drawn from",
+        hints=[],
+    )
 
 
 def module_ids(node: Node) -> list[int]:
@@ -422,9 +594,10 @@ def differentiate(
     compile_inference: Callable[..., Callable[[list[Any]], Any]],
 ) -> Callable[..., Any]:
     """Runs AOTAutograd. Its cache knows nothing of rule files, we reuse no saved buffer, and a
-    graph's inputs cannot be generators."""
+    graph's inputs cannot be generators. Backward has forward's dtypes, not autocast's."""
     off = ("enable_autograd_cache", "donated_buffer", "graphsafe_rng_functionalization")
-    with torch._functorch.config.patch(dict.fromkeys(off, False)):
+    settings = dict.fromkeys(off, False) | {"backward_pass_autocast": "off"}
+    with torch._functorch.config.patch(settings):
         compiler = aot_autograd(
             fw_compiler=compile_part,
             bw_compiler=compile_part,
@@ -494,6 +667,10 @@ def propagate_fakes(graph: GraphModule, inputs: Sequence[object]) -> None:
 
 def without_autocast() -> contextlib.AbstractContextManager[object]:
     return torch._C._DisableAutocast()
+
+
+GOES_ON_METHOD = "_has_unfinished_sequences"
+"""What transformers' `generate` asks before each token."""
 
 
 def build_from_config(architecture: Any, config: Any, dtype: torch.dtype) -> Any:

@@ -38,7 +38,9 @@ class Recorder(Tracer):
                 if self._stage == "capture":
                     self._graphs += capture_texts(graph, len(self._graphs))
                 elif self._stage == "forward":
-                    for stretch in self._stretches(graph, self._prepare(graph, inputs)[0]):
+                    names, _ = self._bound(graph, inputs)
+                    self._prepare(graph, inputs, names)
+                    for stretch in self._stretches(graph, names):
                         self._note(stretch.step)
                 else:
                     self.trace(graph, inputs, self._record)

@@ -13,6 +13,7 @@ import contextlib
 import functools
 import hashlib
 import itertools
+import signal
 import threading
 import weakref
 from collections import defaultdict
@@ -40,8 +41,14 @@ _MOST_SIDES_NAMED = 4
 _ADVICE = (
     "\nAll must compile the same model with the same rules and options, call the same modules, "
     "run the same backward passes, and break the graph at the same places. "
-    "regraft.report tells why code was not compiled."
+    "regraft.report tells why code was not compiled. All must also read or write a sharded tensor "
+    "if one does, as by saving it or printing its norm."
 )
+_LEFT_OUT = (
+    "\nA rank has left out this backward pass, as when its loss raises, and waits in its next call "
+    "of the model. To go on, call zero_grad and take the next batch."
+)
+_LOST = "another rank has died"
 
 
 class Intent:
@@ -62,10 +69,10 @@ class Answer:
     """What the ranks have said in one announcement. Reading it waits for them."""
 
     def __init__(self, receive: Callable[[], Figures | Error]) -> None:
-        self._outcome = functools.cache(receive)
+        self.outcome = functools.cache(receive)
 
     def by_rank(self) -> Figures:
-        if isinstance(outcome := self._outcome(), Error):
+        if isinstance(outcome := self.outcome(), Error):
             raise Error(str(outcome))
         return outcome
 
@@ -80,6 +87,14 @@ class _Habit(NamedTuple):
     stand_in: Callable[[], None]
 
 
+class _Place(NamedTuple):
+    """Where a rank is when the ranks disagree."""
+
+    phrases: Sequence[str]
+    in_backward: bool
+    may_wait: bool
+
+
 class RollCall:
     """Without a group, this process is alone."""
 
@@ -89,11 +104,15 @@ class RollCall:
         self.models = itertools.count(1)
         self.faults = 0
         """How many announcements have ended in an exception. It is the same on all ranks."""
+        self._raised = 0
+        """How many of those this rank has raised or told."""
         self._lock = threading.RLock()  # a GPU's backward has a thread of its own
         self._open_pass: object = None
         self._unread: Answer | None = None
-        self._last = 0
+        self._last = self._before_last = 0
         self._habits: dict[int, _Habit] = {}
+        self._calls = 0
+        self._after_backward: dict[Callable[[], None], None] = {}
 
     def announce(self, intent: Intent, numbers: Sequence[float] = ()) -> list[float]:
         """Gives each number's maximum over the ranks."""
@@ -108,6 +127,22 @@ class RollCall:
     def forget_habits(self) -> None:
         """They hold programs, which may be those of models that are gone."""
         self._habits.clear()
+
+    def after_next_backward(self, work: Callable[[], None]) -> None:
+        """All ranks do it once, after the next backward pass that has collectives."""
+        if self._group is not None:
+            self._after_backward[work] = None
+
+    @contextlib.contextmanager
+    def calling_model(self) -> Iterator[None]:
+        """As `telling_of_failure`. If other ranks are in a backward pass that this one has left
+        out, as when its loss has raised, they raise and this one waits for their next call."""
+        self._calls += 1
+        try:
+            with self.telling_of_failure():
+                yield
+        finally:
+            self._calls -= 1
 
     def rank(self) -> int:
         return 0 if self._group is None else self._group.rank()
@@ -138,27 +173,44 @@ class RollCall:
         intent: Intent,
         sharing: Sequence[int] = (),
         stand_in: Callable[[], None] | None = None,
-    ) -> Iterator[None]:
+        remark: int = 0,
+    ) -> Iterator[Callable[[], list[float]]]:
         """Around the collectives of the intent. `sharing` are the ranks with this one's batch.
         `stand_in` runs those collectives alone, and the block's results may come from another
-        rank's doing so. Then this raises at its end."""
+        rank's doing so. Then this raises at its end. Gives what reads each rank's `remark`."""
         if _private.in_backward():
             self._watch_pass()
-        with self._lock:
-            self._catch_up(intent)
-            before, own = self._last, intent.own or Intent()
-            goes_ahead = before in self._habits and self._habits[before].digest == intent.digest
-            numbers = [min(sharing, default=0), own.digest, stand_in is not None]
-            answer = self._post(intent, numbers, intent.phrases, goes_ahead)
-            if not goes_ahead:
-                if differing_groups(answer.by_rank()[:, :2]):
-                    self._compare_within(tuple(sharing), own)
-                self._habits.pop(before, None)
-                if stand_in and self._group and answer.by_rank()[:, 2].all():
-                    self._habits[before] = _Habit(intent.digest, stand_in)
-        with self.telling_of_failure():
+        with self.telling_of_failure(), self._deferring_interrupts():
+            with self._lock:
+                self._catch_up(intent)
+                habit, own = self._habits.get(self._last), intent.own or Intent()
+                goes_ahead = habit is not None and habit.digest == intent.digest
+                numbers = [min(sharing, default=0), own.digest, stand_in is not None, remark]
+                answer = self._post(intent, numbers, intent.phrases, goes_ahead)
+                if not goes_ahead:
+                    if differing_groups(answer.by_rank()[:, :2]):
+                        self._compare_within(tuple(sharing), own)
+                    self._habits.pop(self._before_last, None)
+                    if stand_in and self._group and answer.by_rank()[:, 2].all():
+                        self._habits[self._before_last] = _Habit(intent.digest, stand_in)
+            yield lambda: answer.by_rank()[:, 3].tolist()
+            answer.by_rank()
+
+    @contextlib.contextmanager
+    def _deferring_interrupts(self) -> Iterator[None]:
+        """Once the other ranks have heard of a collective, this one must not leave it out."""
+        handler, received = signal.getsignal(signal.SIGINT), list[Any]()
+        on_main = threading.current_thread() is threading.main_thread()
+        if self._group is None or not on_main or not callable(handler):
             yield
-        answer.by_rank()
+            return
+        signal.signal(signal.SIGINT, lambda *arguments: received.append(arguments))
+        try:
+            yield
+        finally:
+            signal.signal(signal.SIGINT, handler)
+            if received:
+                handler(*received[0])
 
     def _compare_within(self, sharing: tuple[int, ...], own: Intent) -> None:
         """Other batches have other sizes, and so perhaps other graphs."""
@@ -174,21 +226,29 @@ class RollCall:
     @contextlib.contextmanager
     def telling_of_failure(self) -> Iterator[None]:
         """The other ranks must come to an announcement after this block, or fail in it too."""
-        faults = self.faults
+        raised = self._raised
         try:
             yield
-        except Exception as error:
-            if self.faults == faults:  # or else they know already
+        except BaseException as error:
+            if self._raised == raised:  # or else they know already
                 self._read_last()  # which raises if a disagreement is the cause
-                self._tell(f"{type(error).__name__}: {first_line(error)}")
+                lost = self._tell(f"{type(error).__name__}: {first_line(error)}".rstrip(": "))
+                if lost and isinstance(error, RuntimeError):
+                    raise Error(f"{_LOST}: {first_line(error)}") from error
             raise
 
-    def _tell(self, failure: str) -> None:
-        if self._group is not None:
-            with self._lock, contextlib.suppress(Error):
+    def _tell(self, failure: str) -> bool:
+        """Whether that fails too, as another rank is gone."""
+        if self._group is None:
+            return False
+        try:
+            with self._lock:
                 self._read_last()
                 self._count_fault()
                 self._post(_FAILURE, (), [f"an exception ({failure})"]).by_rank()
+        except Error as error:
+            return str(error).startswith(_LOST)
+        return False
 
     def _watch_pass(self) -> None:
         """Autograd calls `finish` after a pass that succeeds, and else only drops it."""
@@ -200,6 +260,9 @@ class RollCall:
             if self._open_pass is mark:
                 self._open_pass = None
                 self.announce(_END_OF_BACKWARD)
+                due, self._after_backward = self._after_backward, {}
+                for work in due:
+                    work()
 
         weakref.finalize(finish, self._abandon_pass, mark).atexit = False  # type: ignore[misc]
         _private.after_backward(finish)
@@ -211,7 +274,8 @@ class RollCall:
 
     def _count_fault(self) -> None:
         self.faults += 1
-        self._open_pass = None
+        self._raised += 1
+        self._open_pass, self._last = None, 0
 
     def _catch_up(self, intent: Intent) -> None:
         self._read_last()
@@ -237,21 +301,29 @@ class RollCall:
         received = sent.new_empty(self._group.size(), len(figures))
         work: Any = _all_gather(received, sent, self._group, async_op=True)
 
+        in_backward = _private.in_backward()
+        may_wait = self._calls > 0 and not (in_backward or goes_ahead or intent is _FAILURE)
+
         def receive() -> Figures | Error:
             self._unread = None
             try:
-                work.wait()
-                rows: Figures = received.numpy(force=True)
-                if (rows[:, 0] == intent.digest).all():
-                    self._last = intent.digest
-                    return rows[:, 2 : 2 + len(numbers)]
-                if rows[:, 1].any() and not goes_ahead:
-                    self._habits[self._last].stand_in()
-                message = _disagreement(dict(enumerate(self._gather(shown))))
+                with self._deferring_interrupts():
+                    work.wait()
+                    rows: Figures = received.numpy(force=True)
+                    if (rows[:, 0] == intent.digest).all():
+                        self._before_last, self._last = self._last, intent.digest
+                        return rows[:, 2 : 2 + len(numbers)]
+                    if rows[:, 1].any() and not goes_ahead:
+                        self._habits[self._last].stand_in()
+                    places = self._gather(_Place(shown, in_backward, may_wait))
             except RuntimeError as error:
-                message = (
-                    f"another rank has died, or has not come to {shown[0]}: {first_line(error)}"
-                )
+                message = f"{_LOST}, or has not come to {shown[0]}: {first_line(error)}"
+            else:
+                left_out = _has_left_out_backward(places)
+                message = _disagreement(dict(enumerate(p.phrases for p in places)), left_out)
+                if left_out and may_wait:
+                    self.faults, self._last = self.faults + 1, 0
+                    return self._post(intent, numbers, shown).outcome()
             if intent is not _FAILURE:
                 self._count_fault()
             return Error(message)
@@ -273,7 +345,13 @@ def differing_groups(figures: Figures) -> list[int]:
     return [int(group) for group in groups[counts > 1]]
 
 
-def _disagreement(by_rank: Mapping[int, Sequence[str]]) -> str:
+def _has_left_out_backward(places: Sequence[_Place]) -> bool:
+    """Whether some ranks call a model, and all others are in backward."""
+    kinds = {(place.in_backward, place.may_wait) for place in places}
+    return kinds == {(True, False), (False, True)}
+
+
+def _disagreement(by_rank: Mapping[int, Sequence[str]], left_out: bool = False) -> str:
     steps = itertools.zip_longest(*by_rank.values(), fillvalue="nothing more at this point")
     sides = defaultdict(list)
     for rank, phrase in zip(
@@ -282,7 +360,8 @@ def _disagreement(by_rank: Mapping[int, Sequence[str]]) -> str:
         sides[phrase].append(rank)
     lines = [f"\n  {_ranks(ranks)} to {phrase}" for phrase, ranks in sides.items()]
     raised = any(phrase.startswith(_FAILURE.phrases) for phrase in sides)
-    return "the ranks disagree:" + "".join(lines[:_MOST_SIDES_NAMED]) + _ADVICE * (not raised)
+    advice = _LEFT_OUT if left_out else _ADVICE * (not raised)
+    return "the ranks disagree:" + "".join(lines[:_MOST_SIDES_NAMED]) + advice
 
 
 def _ranks(ranks: Sequence[int]) -> str:

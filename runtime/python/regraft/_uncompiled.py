@@ -52,6 +52,6 @@ def _is_ours(frame: FrameSummary) -> bool:
 
 
 def _note(frame: FrameSummary, reason: str) -> str:
-    if _is_ours(frame):
+    if _is_ours(frame) or not frame.filename:
         return f"the model's call: {reason}"
     return f"{PurePath(frame.filename).name}:{frame.lineno}: in {frame.name}: {reason}"

@@ -1,13 +1,23 @@
-"""How code that is not compiled gets a parameter whole."""
+"""How code that is not compiled gets a parameter whole, and averages its gradient."""
 
 from typing import Any
 
 import torch
 from torch.distributed.tensor import DTensor
 
+from regraft import _private
 from regraft._errors import Error
 from regraft._peers import key_of, peers_by_key
-from regraft._placement import is_sharded, pad, padded_rows, part_shape, split_of
+from regraft._placement import (
+    is_partial,
+    is_sharded,
+    local_part,
+    pad,
+    padded_rows,
+    part_index,
+    part_shape,
+    split_of,
+)
 from regraft._roll_call import Intent
 
 
@@ -18,42 +28,81 @@ def whole(parameter: torch.Tensor, name: str, dtype: torch.dtype | None = None) 
     In Dynamo's graph this call is only a marker, which regraft removes, and the rules then place
     the collectives. `name` ties the compiled graph to this very parameter. Anywhere else it runs.
     """
+    if _private.is_asked_for_example(whole):
+        return _example(parameter, dtype or parameter.dtype)
     if not isinstance(parameter, DTensor):
         return parameter.view_as(parameter).to(dtype=dtype)
-    rows = part_shape(parameter)[0] if is_sharded(parameter) else None
-    mesh, split = parameter.device_mesh, split_of(parameter)
-    part = _Whole.apply(parameter.to_local(), name, key_of(mesh), rows)
-    if split is not None:
-        part = _Joined.apply(part, name, key_of(mesh), split, mesh.get_local_rank(0))
-    return part.to(dtype=dtype)  # type: ignore[no-any-return]
+    return _Unshard.apply(parameter, name).to(dtype=dtype)  # type: ignore[no-any-return]
 
 
-class _Joined(torch.autograd.Function):
-    """The ranks have one batch, so each computes the whole gradient and keeps its part."""
+def _example(parameter: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Dynamo then takes the marker for a leaf, as the plain model's parameter is."""
+    if isinstance(parameter, DTensor):
+        made = local_part(parameter).new_empty(parameter.shape, dtype=dtype)
+    else:
+        made = parameter.detach().to(dtype)
+    return made.requires_grad_(parameter.requires_grad)
+
+
+def reshard(own: torch.Tensor, like: torch.Tensor, name: str) -> torch.Tensor:
+    """The mean of the ranks' own whole tensors, placed like the other."""
+    if not isinstance(like, DTensor):
+        return own
+    return _Reshard.apply(own, _Placing(like, name))  # type: ignore[no-any-return]
+
+
+class _Placing:
+    """All that gathering and averaging need to know of a DTensor, without its values."""
+
+    def __init__(self, tensor: DTensor, name: str) -> None:
+        self.name, self.mesh, self.split = name, tensor.device_mesh, split_of(tensor)
+        self.partial, self.place = is_partial(tensor), _private.placer(tensor)
+        self.rows = part_shape(tensor)[0] if is_sharded(tensor) else None
+        self.held = None if self.rows is None else len(local_part(tensor))
+
+
+class _Unshard(torch.autograd.Function):
+    """Each of the two functions is the other's backward, so they have derivatives of any order."""
 
     @staticmethod
-    def forward(context: Any, part: torch.Tensor, name: str, mesh: str, dim: int, rank: int) -> Any:
-        context.place = dim, rank * part.size(dim), part.size(dim)
-        return _join(part, name, mesh, dim)
+    def forward(context: Any, tensor: DTensor, name: str) -> torch.Tensor:
+        placing = context.placing = _Placing(tensor, name)
+        context.set_materialize_grads(False)
+        local = part = local_part(tensor).detach()
+        if local.is_meta and not _private.is_fake(local):
+            return local.new_empty(tensor.shape)
+        if all(placement.is_replicate() for placement in tensor.placements):
+            return local
+        mesh, part = key_of(placing.mesh), part.to(placing.mesh.device_type)
+        if placing.partial:
+            part = _average(part, name, mesh, None, placing.split is not None)
+        if placing.rows is not None:
+            part = _gather(part, name, mesh, placing.rows)
+        if placing.split is not None:
+            part = _join(part, name, mesh, placing.split)
+        return part.to(local.device)
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(context: Any, gradient: torch.Tensor) -> Any:
-        return gradient.narrow(*context.place).contiguous(), None, None, None, None
+    def backward(context: Any, gradient: torch.Tensor | None) -> Any:
+        return None if gradient is None else _Reshard.apply(gradient, context.placing), None
 
 
-class _Whole(torch.autograd.Function):
+class _Reshard(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, local: torch.Tensor, name: str, mesh: str, rows: int | None) -> Any:
-        context.arguments = name, mesh, None if rows is None else len(local)
-        return local.view_as(local) if rows is None else _gather(local, name, mesh, rows)
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(context: Any, gradient: torch.Tensor) -> Any:
-        if gradient.is_sparse:
+    def forward(context: Any, own: torch.Tensor, placing: _Placing) -> DTensor:
+        context.placing = placing
+        if own.is_sparse:
             raise Error("regraft cannot average a sparse gradient: use sparse=False")
-        return _average(gradient, *context.arguments), None, None, None
+        if placing.split is not None:  # the ranks have one batch, so each keeps its part
+            own = own[tuple(part_index(own.shape, placing.split, placing.mesh))]
+        mesh, is_part = key_of(placing.mesh), placing.split is not None
+        return placing.place(_average(own.contiguous(), placing.name, mesh, placing.held, is_part))
+
+    @staticmethod
+    def backward(context: Any, gradient: torch.Tensor) -> Any:
+        if not isinstance(gradient, DTensor):
+            gradient = _Reshard.apply(gradient, context.placing)
+        return _Unshard.apply(gradient, f"the gradient of {context.placing.name}"), None
 
 
 # As operators, these stay right when another compiler traces through them.
@@ -77,15 +126,20 @@ def _join(part: torch.Tensor, name: str, mesh: str, dim: int) -> torch.Tensor:
 
 
 @torch.library.custom_op("regraft::average", mutates_args=())
-def _average(gradient: torch.Tensor, name: str, mesh: str, held: int | None) -> torch.Tensor:
+def _average(
+    gradient: torch.Tensor, name: str, mesh: str, held: int | None, is_part: bool
+) -> torch.Tensor:
+    """Ranks that share a batch average it too, or their replicas would drift apart by rounding."""
     peers = peers_by_key(mesh)
     op = "comm.all_reduce" if held is None else "comm.reduce_scatter"
     with peers.roll.running(Intent(f"{op} of the gradient of {name} in uncompiled code")):
         if held is None:
-            return peers.endpoint.all_reduce(gradient, True, peers.data_group)
+            return peers.endpoint.all_reduce(gradient, True, peers.data_group if is_part else "all")
         shard = peers.endpoint.reduce_scatter(gradient, True, peers.shard_group)
         if peers.replicas > 1:
             shard = peers.endpoint.all_reduce(shard, True, "replicate")
+        if peers.shard_group == "data" and not is_part:
+            shard = peers.endpoint.all_reduce(shard, True, "model")
         return shard[:held]
 
 
@@ -100,5 +154,7 @@ def _join_fake(part: torch.Tensor, name: str, mesh: str, dim: int) -> torch.Tens
 
 
 @_average.register_fake
-def _average_fake(gradient: torch.Tensor, name: str, mesh: str, held: int | None) -> torch.Tensor:
+def _average_fake(
+    gradient: torch.Tensor, name: str, mesh: str, held: int | None, is_part: bool
+) -> torch.Tensor:
     return gradient.new_empty(gradient.shape if held is None else (held, *gradient.shape[1:]))
