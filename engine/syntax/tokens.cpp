@@ -28,6 +28,12 @@ constexpr std::array kUnits = std::to_array<Unit>({
     {"TB", 1'000'000'000'000},
 });
 
+std::string lowered(std::string_view text) {
+  std::string lower(text);
+  std::ranges::transform(lower, lower.begin(), [](unsigned char c) { return std::tolower(c); });
+  return lower;
+}
+
 bool is_word_byte(char byte) {
   const auto code = static_cast<unsigned char>(byte);
   return std::isalnum(code) != 0 || byte == '_' || code >= 0x80;
@@ -69,6 +75,22 @@ Term read_number(Where token) {
   const double bytes = std::round(real * static_cast<double>(unit->bytes));
   if (!(std::fabs(bytes) < 0x1p63)) throw Fault(token, "this size does not fit in 64 bits");
   return static_cast<std::int64_t>(bytes);
+}
+
+Term read_size(std::string_view text) {
+  const std::size_t digits = text.find_last_of("0123456789.") + 1;
+  std::string number(text.substr(0, digits));
+  std::erase(number, '_');
+  const std::string typed = lowered(text.substr(digits));
+  for (const Unit& unit : kUnits) {
+    const std::string name = lowered(unit.name);
+    if (name == typed || (!typed.empty() && name == typed + 'b'))
+      return read_number(concat(number, unit.name));
+  }
+  // A bare 1.5 is no size: its unit was forgotten.
+  const Term bare = read_number(number + typed);
+  const bool whole = bare.is<double>() && bare.as<double>() == std::floor(bare.as<double>());
+  return whole ? read_number(number + 'B') : bare;
 }
 
 std::string read_string(Where token) {

@@ -81,6 +81,27 @@ TEST_CASE("options are typed and checked") {
   CHECK_CONTAINS(error_of([&] { load(text, {{"world", "0"}}); }), "option 'world' cannot be 0");
 }
 
+TEST_CASE("a size is read as people type it") {
+  const auto size = [](const std::string& typed) {
+    return load("option limit: bytes = 0", {{"limit", typed}})->options.at("limit");
+  };
+  for (const char* typed : {"60GB", "60gb", "60Gb", "60G", "60 g", "60000m", "0.06T", "6e7k",
+                            "6e10", "60_000_000_000", "60000000000b"}) {
+    CAPTURE(typed);
+    CHECK(size(typed) == Term(std::int64_t{60'000'000'000}));
+  }
+  for (const char* typed : {"1.5GiB", "1.5gib", "1.5GIB", "1.5Gi", "1536 mi"}) {
+    CAPTURE(typed);
+    CHECK(size(typed) == Term(std::int64_t{3} << 29));
+  }
+  for (const char* typed : {"G", "1.5", "60i", "60gg", "60bb", "-1g", "1,5G", "inf", "1e30"}) {
+    CAPTURE(typed);
+    CHECK_CONTAINS(error_of([&] { size(typed); }), "option 'limit' takes bytes");
+  }
+  CHECK_CONTAINS(error_of([] { load("option seconds: float = 0", {{"seconds", "5m"}}); }),
+                 "option 'seconds' takes float");
+}
+
 TEST_CASE("use splices rules in once, and brings the public definitions") {
   const std::pair<std::string, std::string> library{
       "lib.rules", "def yes() = true\ndef _own() = true" + rule("b")};
