@@ -1,8 +1,12 @@
 """Tensor and sequence parallelism on live models."""
 
 import copy
+import dataclasses
+import random
 import re
+import types
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -12,7 +16,14 @@ from torch import nn
 import regraft
 from conftest import slow
 from models import VOCABULARY, llama, padded_tokens
-from ranks import SHARD_ALL, assert_same_weights, on_ranks, train_like_one_process, whole
+from ranks import (
+    SHARD_ALL,
+    assert_same_weights,
+    collectives,
+    on_ranks,
+    train_like_one_process,
+    whole,
+)
 
 
 def even_llama():
@@ -144,3 +155,114 @@ def own_modules_on_a_mesh():
 
 def test_dropout_accumulation_and_uncompiled_code_on_a_mesh():
     on_ranks(4, own_modules_on_a_mesh)
+
+
+@torch.library.custom_op("tests::unsteady", mutates_args=())
+def unsteady(x: torch.Tensor) -> torch.Tensor:
+    return x.clone()
+
+
+@torch.library.custom_op("tests::jitter", mutates_args=())
+def jitter(x: torch.Tensor) -> torch.Tensor:
+    """As atomics do, but far more. The mean of two neighbouring ranks is x."""
+    return x * (0.75, 1.25)[dist.get_rank() % 2]
+
+
+unsteady.register_fake(torch.empty_like)
+jitter.register_fake(torch.empty_like)
+unsteady.register_autograd(lambda context, gradient: jitter(gradient))
+
+
+class Copies(nn.Module):
+    def __init__(self, between):
+        super().__init__()
+        self.first, self.between = nn.Linear(5, 5), between
+        self.up_proj, self.down_proj = nn.Linear(5, 6), nn.Linear(6, 5)
+
+    def forward(self, x):
+        return self.down_proj(self.up_proj(self.between(self.first(x))).tanh())
+
+
+def copies_stay_alike(shape, rule_sets):
+    mesh, batches = dist.init_device_mesh("cpu", shape), dist.get_world_size() // 2
+    for rules in rule_sets:
+        torch.manual_seed(0)
+        reference = Copies(torch.clone)
+        model = copy.deepcopy(reference)
+        model.between = unsteady
+        # The biases stay whole.
+        options = {"min_shard_bytes": 32} if "zero" in rules else {}
+        regraft.compile(model, rules.split(), mesh, options)
+        for trained, own in ((reference, range(batches)), (model, [dist.get_rank() // 2])):
+            optimizer = torch.optim.SGD(trained.parameters(), 0.02)
+            for count in (1, 1, 3, 3):  # only a step that is known has room for buckets
+                for batch in own:
+                    *early, last = torch.randn(count, 3, 5, generator=torch.manual_seed(batch))
+                    with regraft.no_sync(model):
+                        for x in early:
+                            (trained(x).square().sum() / len(own)).backward()
+                    (trained(last).square().sum() / len(own)).backward()
+                optimizer.step()
+                optimizer.zero_grad()
+        assert_same_weights(model, reference)
+        for parameter in map(whole, model.parameters()):
+            first = parameter.detach().clone()
+            dist.broadcast(first, 0)
+            assert torch.equal(parameter, first)
+        assert ("all_reduce_many" in collectives(model)) == ("schedule" in rules)
+
+
+@pytest.mark.parametrize(
+    ("shape", "rule_sets"),
+    [
+        ((2,), ["tensor_parallel schedule"]),
+        ((2, 2), ["tensor_parallel zero3 schedule", "tensor_parallel zero1"]),
+        slow((2, 2), ["tensor_parallel ddp schedule", "sequence_parallel zero3"]),
+    ],
+)
+def test_copies_stay_alike_where_gradients_differ(shape, rule_sets):
+    on_ranks(2 ** len(shape), copies_stay_alike, shape, rule_sets)
+
+
+class Noisy(Copies):
+    def __init__(self, seed):
+        super().__init__(torch.clone)
+        self.torch, self.python = torch.Generator().manual_seed(seed), random.Random(seed)
+        self.numpy = np.random.default_rng(seed)
+        for seeding in (torch.manual_seed, random.seed, np.random.seed):
+            seeding(seed)
+
+    @torch.compiler.disable
+    def noise(self, given):
+        numbers = [source.random() for source in (random, np.random, self.python, self.numpy)]
+        draws = [torch.rand((), generator=source) for source in (None, self.torch, given)]
+        return sum(numbers) + sum(draws)
+
+    def forward(self, x, given=None, other=None):
+        return super().forward(x * self.noise(given))
+
+
+@dataclasses.dataclass(slots=True)
+class Batch:
+    scale: float
+
+
+def with_other_seeds_and_inputs():
+    rank, x, results = dist.get_rank(), torch.ones(3, 5), []
+    for seed, prepare in (
+        (0, lambda m: m),
+        (rank, lambda m: regraft.compile(m, "tensor_parallel")),
+    ):
+        torch.manual_seed(0)
+        model, given = prepare(Noisy(seed)), torch.Generator().manual_seed(seed)
+        results.append([model(x, given) for _ in range(2)])
+    torch.testing.assert_close(*results)
+    held = types.SimpleNamespace(labels=torch.tensor(rank))
+    for other in (rank, str(rank), np.full(2, rank), {"batch": Batch(rank / 2)}, held):
+        with pytest.raises(regraft.Error, match="were given different inputs"):
+            model(x, other=other)
+    model(x, other=types.SimpleNamespace(labels=torch.tensor(0), rank=rank))
+
+
+def test_ranks_with_one_batch_share_every_generator_and_compare_every_input():
+    on_ranks(2, with_other_seeds_and_inputs)
