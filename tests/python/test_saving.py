@@ -1,6 +1,8 @@
 """Recomputation and the three offloads, on live models."""
 
+import contextlib
 import copy
+import functools
 import re
 import resource
 from pathlib import Path
@@ -151,10 +153,10 @@ def on_a_full_disk(folder):
     expected = [whole(p - p.grad) for p in model.parameters()]
     limit_files(4 if dist.get_rank() == 0 else resource.RLIM_INFINITY)
     full = f"cannot offload .* to {folder}: File too large"
-    with pytest.raises(regraft.Error, match=full):
+    with pytest.raises(regraft.Error, match=full) as raised:
         squared(model, torch.Generator())
-    limit_files(4)
-    with pytest.raises(regraft.Error, match=full):
+    assert "error:" not in str(raised.value)
+    with pytest.raises(regraft.Error, match=f"^the step is complete, but on rank 0: {full}"):
         optimizer.step()
     limit_files(resource.RLIM_INFINITY)
     torch.testing.assert_close([whole(p) for p in model.parameters()], expected)
@@ -166,13 +168,67 @@ def test_a_full_disk_is_an_error_that_loses_nothing(tmp_path):
     on_ranks(2, on_a_full_disk, tmp_path)
 
 
+def in_the_same_chunks(folder):
+    """The second rank's shards are shorter or empty. An optimizer may communicate by chunks."""
+    chunks = []
+
+    class Noting(torch.optim.Adam):
+        def _init_group(self, group, *lists):
+            chunks.append([parameter.shape for parameter in group["params"]])
+            return super()._init_group(group, *lists)
+
+    sizes = [WIDTH, 1, 3, 1, 2, 1, 64, 3, WIDTH]
+    model = nn.Sequential(*map(nn.Linear, sizes, sizes[1:]))
+    options = LEAST | SHARD_ALL | {"offload_dir": folder}
+    regraft.compile(model, ["zero3", "offload_parameters"], options=options)
+    for parameter in model.parameters():
+        parameter.grad = torch.ones_like(parameter)
+    optimizer = regraft.attach(model, Noting(model.parameters()))
+    optimizer.step()
+    dist.all_gather_object(everyones := [None, None], chunks)
+    assert everyones[0] == everyones[1]
+    assert 1 < len(chunks) < 16
+
+
+def test_ranks_with_uneven_shards_step_the_same_chunks(tmp_path):
+    on_ranks(2, in_the_same_chunks, tmp_path)
+
+
+@pytest.mark.filterwarnings("ignore:optimizer contains a parameter group with duplicate")
+@pytest.mark.parametrize("fails", [False, True])
+def test_each_parameter_is_stepped_as_often_as_it_is_listed(fails, monkeypatch):
+    def exhausted(*_):
+        raise RuntimeError("out of pinned memory")
+
+    reference = Pair()
+    model = regraft.compile(copy.deepcopy(reference), ["offload_optimizer"], options=LEAST)
+    if fails:
+        monkeypatch.setattr("regraft._offload.Relocation", exhausted)
+    for each in (reference, model):
+        optimizer = torch.optim.SGD([*each.parameters(), each.a.weight], 0.1)
+        if each is model:
+            regraft.attach(model, optimizer)
+        squared(each, torch.Generator()).backward()
+        told = pytest.raises(regraft.Error, match="complete, but on rank 0: out of pinned")
+        with told if fails and each is model else contextlib.nullcontext():
+            optimizer.step()
+    assert_same_weights(model, reference)
+
+
 def test_attaching_is_checked():
     class Counting(torch.optim.SGD):
         def step(self):
             pass
 
+    class Disguised(torch.optim.SGD):
+        step = functools.wraps(torch.optim.SGD.step)(lambda self: None)
+
     model = regraft.compile(Pair(), ["offload_optimizer"], options=LEAST)
-    for optimizer in (Counting, torch.optim.LBFGS):
+    patched = torch.optim.SGD(model.parameters())
+    patched.step = lambda: None
+    with pytest.raises(regraft.Error, match="step has been replaced"):
+        regraft.attach(model, patched)
+    for optimizer in (Counting, Disguised, torch.optim.LBFGS):
         with pytest.raises(regraft.Error, match=f"cannot step a {optimizer.__name__} in chunks"):
             regraft.attach(model, optimizer(model.parameters()))
     with pytest.warns(UserWarning, match="until you call regraft.attach"):
@@ -194,7 +250,7 @@ def test_parameters_that_share_a_buffer_are_all_updated():
         torch.manual_seed(0)
         model, flat = Pair(), torch.randn(2, WIDTH, WIDTH)
         model.a.weight, model.b.weight = map(nn.Parameter, flat)
-        model.b.bias = nn.Parameter(model.a.bias.data)
+        model.a.bias, model.b.bias = map(nn.Parameter, torch.randn(WIDTH + 1).unfold(0, WIDTH, 1))
         return model
 
     reference, model = build(), regraft.compile(build(), ["offload_parameters"], options=LEAST)
