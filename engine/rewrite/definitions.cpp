@@ -112,6 +112,7 @@ void check_root(const std::vector<Step>& steps, Where where, bool in_alternative
 Term read_option(std::string_view type, std::string text) {
   if (type == "str") return text;
   std::erase(text, ' ');
+  if (type == "bytes") return read_size(text);
   if (type != "bool") return read_number(text);
   std::ranges::transform(text, text.begin(), [](unsigned char c) { return std::tolower(c); });
   if (text == "true" || text == "1" || text == "yes" || text == "on") return true;

@@ -30,6 +30,13 @@ inline pybind11::tuple to_python(const std::vector<Diagnostic>& diagnostics) {
   return all;
 }
 
+/// An exception's type says what the command's "regraft: error: " does.
+inline std::string message_of(const Error& error) {
+  const std::string text = error.what();
+  const std::string prefix = render({});
+  return text.starts_with(prefix) ? text.substr(prefix.size()) : text;
+}
+
 /// Makes the engine's errors reach Python as regraft.Error.
 inline void translate_errors() {
   pybind11::register_local_exception_translator([](std::exception_ptr thrown) {
@@ -37,7 +44,7 @@ inline void translate_errors() {
       std::rethrow_exception(std::move(thrown));
     } catch (const Error& error) {
       const pybind11::object type = pybind11::module_::import("regraft._errors").attr("Error");
-      const pybind11::object raised = type(lenient(error.what()));
+      const pybind11::object raised = type(lenient(message_of(error)));
       raised.attr("diagnostics") = to_python(error.diagnostics());
       pybind11::set_error(type, raised);
     }

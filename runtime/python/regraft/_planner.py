@@ -54,7 +54,7 @@ class Planner:
         self._model = weakref.ref(model) if model is not None else lambda: None
         self.endpoint = endpoint or peers.new_endpoint()
         self.accumulation = Accumulation(self.endpoint, self.parameters)
-        self.residence = Residence(rulebook.given.options().get("offload_dir", ""))
+        self.residence = Residence(rulebook.given.options().get("offload_dir", ""), peers.roll)
         number = next(peers.roll.models) if label is None else 0
         self.label = label or f" in model {number}" * (number > 1)
         self._buffers = Buffers(peers, self._model)
@@ -135,7 +135,7 @@ class Planner:
             if shared and not model.training and not _private.in_backward():
                 self._buffers.share()
             checks = one_batch and not _private.in_backward()
-            contents = self._shared_batch.begin(arguments) if checks else None
+            contents = self._shared_batch.begin(model, arguments) if checks else None
             self._arrange()
             with self._training_step(model, arguments) if trains else contextlib.nullcontext():
                 yield

@@ -35,7 +35,7 @@ class SharedBatch:
     def begin(self, model: nn.Module, arguments: object) -> Callable[[], int]:
         """Each rank takes its group's first generators. Gives what reads the checksum."""
         peers, leaves = self._peers, list(_leaves(arguments))
-        contents = _checksum([x for x in leaves if isinstance(x, torch.Tensor)], peers.device)
+        contents = checksum([x for x in leaves if isinstance(x, torch.Tensor)], peers.device)
         held = [value for module in model.modules() for value in vars(module).values()]
         sources = list(_sources_of_draws(peers.device, [*leaves, *held]))
         form = zlib.crc32(ascii([len(sources), *map(_known_on_the_host, leaves)]).encode())
@@ -127,7 +127,7 @@ def _known_on_the_host(leaf: object) -> object:
     return leaf if isinstance(leaf, numbers.Number | np.generic | str | bytes) else None
 
 
-def _checksum(tensors: list[torch.Tensor], device: str) -> Callable[[], int]:
+def checksum(tensors: list[torch.Tensor], device: str) -> Callable[[], int]:
     """Of 48 bits. Each word is scrambled with its position, so that order counts."""
     total = torch.zeros((), dtype=torch.int64, device=device)
     for tensor in tensors:
