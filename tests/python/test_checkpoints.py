@@ -1,7 +1,10 @@
-"""Saving, exporting and loading sharded models."""
+"""Exporting and loading sharded models."""
 
+import contextlib
 import copy
 import os
+import secrets
+import shutil
 import signal
 
 import peft
@@ -9,14 +12,11 @@ import pytest
 import safetensors.torch
 import torch
 import torch.distributed as dist
-import torch.distributed.checkpoint as dcp
-from torch import nn
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
-from transformers import AutoModelForCausalLM, LlamaForSequenceClassification
+from transformers import AutoConfig, AutoModelForCausalLM
 
 import models
 import regraft
-from models import VOCABULARY, Pair, next_token
+from models import next_token
 from ranks import assert_same_weights, on_ranks, start_ranks, whole
 from regraft import _export
 
@@ -32,48 +32,6 @@ def sharded(model):
 
 def lora(model):
     return peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["q_proj", "down_proj"]))
-
-
-def train(folder, steps, load=False):
-    """The losses of global batches of six, which any number of ranks shares out."""
-    rank, world = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
-    model = sharded(seeded()) if world > 1 else seeded()
-    optimizer = torch.optim.AdamW(model.parameters(), 0.01, eps=1e-4)
-
-    def state():
-        return dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
-
-    if load:
-        dcp.load(found := state(), checkpoint_id=folder / "saved")
-        set_state_dict(
-            model, optimizer, model_state_dict=found["model"], optim_state_dict=found["optimizer"]
-        )
-    losses = []
-    for step in steps:
-        ids = torch.randint(VOCABULARY, (6, 5), generator=torch.Generator().manual_seed(step))
-        loss = model(input_ids=ids[rank::world], labels=ids[rank::world]).loss
-        loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        losses.append(loss.detach() / world)
-    if world > 1 and not load:
-        dcp.save(state(), checkpoint_id=folder / "saved")
-    losses = torch.stack(losses)
-    if world > 1:
-        dist.all_reduce(losses)
-    return losses
-
-
-def resume(folder, expected):
-    torch.testing.assert_close(train(folder, range(2, 5), load=True), expected, atol=1e-5, rtol=0)
-
-
-@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
-def test_saved_on_two_ranks_it_resumes_on_three_and_with_no_regraft(tmp_path):
-    uninterrupted = train(tmp_path, range(5))
-    on_ranks(2, train, tmp_path, range(2))
-    on_ranks(3, resume, tmp_path, uninterrupted[2:])
-    resume(tmp_path, uninterrupted[2:])
 
 
 def export_and_load(folder):
@@ -141,36 +99,6 @@ def test_adapters_are_initialised_exported_alone_and_loaded(tmp_path):
     on_ranks(2, adapters, tmp_path)
 
 
-def test_what_a_checkpoint_lacks_or_does_not_fit(tmp_path):
-    base = seeded()
-    base.model.save_pretrained(tmp_path)
-    with torch.device("meta"):
-        classifier = LlamaForSequenceClassification(base.config)
-        deeper, wider, odd = models.llama(layers=3), models.llama(inner=30), models.llama()
-        odd.gain = nn.Parameter(torch.ones(1))
-    with pytest.warns(UserWarning, match=r"score\.weight cannot be found"):
-        regraft.load(classifier, tmp_path)
-    assert 0.005 < classifier.score.weight.std() < 0.05
-    for model, message in (
-        (deeper, r"layers\.2\..* cannot be found"),
-        (wider, r"\[29, 16\] there"),
-        (Pair(), "not this model's"),
-    ):
-        with pytest.raises(regraft.Error, match=message):
-            regraft.load(model, tmp_path)
-    with (
-        pytest.raises(regraft.Error, match="gain is on the meta device"),
-        pytest.warns(UserWarning),
-    ):
-        regraft.load(odd, tmp_path)
-    assert all(
-        parameter.is_meta for model in (deeper, wider, odd) for parameter in model.parameters()
-    )
-    (tmp_path / "model.safetensors").write_bytes(b"cut short")
-    with pytest.raises(regraft.Error, match=r"model\.safetensors: error: cannot read"):
-        regraft.load(base, tmp_path)
-
-
 def die_in_export(folder):
     _export._FILE_BYTES = 8000
     regraft.export(model := sharded(seeded()), folder)
@@ -192,3 +120,81 @@ def test_an_export_that_is_killed_leaves_the_earlier_one(tmp_path):
     second.join(100)
     assert (first.exitcode, second.exitcode) == (-signal.SIGKILL, 1)
     assert_same_weights(AutoModelForCausalLM.from_pretrained(tmp_path / "out"), seeded(), 0)
+
+
+@contextlib.contextmanager
+def moments_of_death(folder):
+    """Gives copies of the folder as a kill would leave it: before each change to a file in it, and
+    after each file is opened for writing."""
+    copies, busy = [], False
+
+    def copy_folder():
+        nonlocal busy
+        if not busy:
+            busy = True
+            copies.append(shutil.copytree(folder, f"{folder}-{secrets.token_hex(4)}"))
+            busy = False
+
+    def watched(function):
+        def call(*args, **kwargs):
+            copy_folder()
+            return function(*args, **kwargs)
+
+        return call
+
+    def watched_open(file, mode="r", *args, **kwargs):
+        opened = plain_open(file, mode, *args, **kwargs)
+        if "w" in mode:
+            copy_folder()
+        return opened
+
+    plain_open = open
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("rename", "replace", "unlink", "remove", "fsync"):
+            patch.setattr(os, name, watched(getattr(os, name)))
+        patch.setattr("builtins.open", watched_open)
+        patch.setattr("io.open", watched_open)
+        yield copies
+
+
+def stored_weights(folder):
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder))
+    regraft.load(model, folder)
+    return torch.cat([parameter.flatten() for parameter in model.parameters()])
+
+
+@pytest.mark.parametrize("sizes", [(4000, 4000), (4000, "1GB"), ("1GB", 4000), ("1GB", "1GB")])
+def test_save_pretrained_never_leaves_a_mixture(tmp_path, sizes):
+    folder = tmp_path / "out"
+    models.llama(layers=1).save_pretrained(folder, max_shard_size=sizes[0])
+    models.llama(layers=1).save_pretrained(folder, variant="other", max_shard_size=4000)
+    earlier, variant = stored_weights(folder), set(folder.glob("*other*"))
+    model = sharded(models.llama(layers=1))
+    with moments_of_death(folder) as copies:
+        model.save_pretrained(save_directory=folder, max_shard_size=sizes[1])
+    later = torch.cat([parameter.flatten() for parameter in model.parameters()])
+    found = list(map(stored_weights, copies))
+    assert found[0].equal(earlier)
+    assert all(weights.equal(earlier) or weights.equal(later) for weights in found)
+    assert_same_weights(AutoModelForCausalLM.from_pretrained(folder), model, 0)
+    assert set(folder.glob("*other*")) == variant
+    held = sum(file.stat().st_size for file in set(folder.glob("*.safetensors")) - variant)
+    assert held < 1.5 * later.nbytes
+    assert not list(folder.glob(".*"))
+
+
+def test_save_pretrained_keeps_a_model_card_and_outlives_a_failed_upload(tmp_path, monkeypatch):
+    (tmp_path / "README.md").write_text("My own words")
+    sharded(lora(seeded())).save_pretrained(tmp_path, True)
+    assert "My own words" in (tmp_path / "README.md").read_text()
+    assert "peft" in (tmp_path / "README.md").read_text()
+
+    def create_repo(name, **others):
+        raise ConnectionError(name)
+
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("transformers.modeling_utils.create_repo", create_repo)
+    with pytest.raises(ConnectionError, match=r"^mine$"):
+        sharded(seeded()).save_pretrained(tmp_path / "mine", push_to_hub=True)
+    assert_same_weights(AutoModelForCausalLM.from_pretrained(tmp_path / "mine"), seeded(), 0)

@@ -1,13 +1,15 @@
 """Writes a model's weights as a folder that transformers or peft loads."""
 
+import collections
 import contextlib
 import copy
+import functools
+import inspect
 import json
 import os
-import re
 import secrets
-import tempfile
-from collections.abc import Callable, Iterator
+import shutil
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +17,7 @@ import safetensors.torch
 import torch
 from torch import nn
 
+from regraft._drafts import draft_of, scratch_in, writing
 from regraft._errors import Error
 from regraft._placement import is_spread, local_part
 from regraft._roll_call import Intent
@@ -23,14 +26,17 @@ from regraft._state import (
     INDEX,
     WEIGHTS,
     State,
+    adapter_folder,
     adapters_of,
+    require_values,
     roll_call_of,
     state_of,
+    untied,
 )
 from regraft._whole import whole
 
 _FILE_BYTES = 2 * 2**30
-_PART = re.compile(r"model-.*\d{5}\.safetensors")
+_MODEL_CARD = "README.md"
 
 
 def export(model: nn.Module, folder: str | os.PathLike[str]) -> None:
@@ -41,39 +47,79 @@ def export(model: nn.Module, folder: str | os.PathLike[str]) -> None:
     """
     if not isinstance(model, nn.Module):
         raise Error(f"regraft.export takes a torch.nn.Module, not a {type(model).__name__}")
-    adapters = adapters_of(model)
-    with _together(state_of(model), all_come=True) as first:
-        for name, state in adapters.items():
-            with _Draft(Path(folder, name * (name != "default")), first) as draft:
-                draft.write(ADAPTER_WEIGHTS, dict(_gathered(state, first)))
-                draft.describe(_for_inference(model.peft_config[name]))  # type: ignore[index]
-        if not adapters:
-            with _Draft(Path(folder), first) as draft:
-                _write_parts(draft, _gathered(_untied(state_of(model)), first))
+    export_with(model, Path(folder), lambda draft: None)
+
+
+def export_with(model: Any, folder: Path, write_more: Callable[[Path], None]) -> None:
+    """What the first rank's `write_more` writes enters the folder with the weights."""
+    state, adapters = state_of(model), adapters_of(model)
+    with _together(state, all_come=True) as first:
+        if not first:
+            for part in adapters.values() or [untied(state)]:
+                collections.deque(_gathered(part, keep=False), maxlen=0)
+            return
+        with draft_of(folder) as draft, writing(folder):
+            for name, adapter in adapters.items():
+                _for_inference(model.peft_config[name]).save_pretrained(adapter_folder(draft, name))
+                _write(adapter_folder(draft, name) / ADAPTER_WEIGHTS, dict(_gathered(adapter)))
+            if not adapters:
+                _write_parts(draft, _gathered(untied(state)))
                 for config in _configurations(model):
-                    draft.describe(config)
+                    config.save_pretrained(draft)
+            write_more(draft)
 
 
 def save_pretrained(
     original: Callable[..., Any], model: nn.Module, *args: Any, **kwargs: Any
 ) -> Any:
-    """The model's own method, on the first rank and with whole weights."""
-    if kwargs.get("state_dict") is not None:
-        return original(model, *args, **kwargs)
+    """The model's own method, on the first rank, with whole weights and by way of a draft."""
+    save = functools.partial(original, model)
+    folder, named = _arguments(save, args, kwargs)
+    if named.get("state_dict") is not None:
+        return _save_drafted(save, folder, named)
     state = state_of(model)
     saved = {id(t) for part in adapters_of(model).values() or [state] for t in part.values()}
     with _together(state, all_come=any(map(is_spread, state.values()))) as first:
-        needed = {name: tensor for name, tensor in _untied(state).items() if id(tensor) in saved}
+        needed = {name: tensor for name, tensor in untied(state).items() if id(tensor) in saved}
         wholes = {id(state[name]): tensor for name, tensor in _gathered(needed, first)}
-        kwargs["state_dict"] = {name: wholes.get(id(t), t) for name, t in state.items()}
-        return original(model, *args, **kwargs) if first else None
+        named["state_dict"] = {name: wholes.get(id(t), t) for name, t in state.items()}
+        return _save_drafted(save, folder, named) if first else None
+
+
+def _arguments(
+    save: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
+) -> tuple[Path, dict[str, Any]]:
+    """The folder, and all others by name. An override that takes `*args` passes them on."""
+    signature = inspect.signature(save)
+    signature.bind(*args, **kwargs)
+    names = [p.name for p in signature.parameters.values() if p.kind is p.POSITIONAL_OR_KEYWORD]
+    names = names or ["save_directory"]
+    if len(args) > len(names):
+        raise Error("give save_pretrained's arguments after the folder by their names")
+    named = dict(zip(names, args, strict=False)) | kwargs
+    return Path(named.pop(names[0])), named
+
+
+def _save_drafted(save: Callable[..., Any], folder: Path, named: dict[str, Any]) -> Any:
+    def save_in(draft: Path) -> Any:
+        if (folder / _MODEL_CARD).is_file():  # which peft brings up to date
+            shutil.copy(folder / _MODEL_CARD, draft)
+        state = copy.copy(named["state_dict"])  # which transformers empties
+        return save(str(draft), **named | {"state_dict": state})
+
+    place = draft_of if named.get("is_main_process", True) else scratch_in
+    if not named.get("push_to_hub"):
+        with place(folder) as draft, writing(folder):
+            return save_in(draft)
+    _save_drafted(save, folder, named | {"push_to_hub": False})  # an upload may fail
+    with scratch_in(folder) as draft:
+        return save_in(draft)
 
 
 @contextlib.contextmanager
 def _together(state: State, all_come: bool) -> Iterator[bool]:
     """Tells whether this is the first rank. If all come, they leave when it is done."""
-    if meta := next((name for name, tensor in state.items() if tensor.is_meta), None):
-        raise Error(f"{meta} is on the meta device, and has no values to save")
+    require_values(state)
     roll = roll_call_of(state.values())
     if not all_come:
         yield roll.is_first()
@@ -83,12 +129,7 @@ def _together(state: State, all_come: bool) -> Iterator[bool]:
     roll.announce(Intent("the end of saving"))
 
 
-def _untied(state: State) -> State:
-    first_names = {id(tensor): name for name, tensor in reversed(state.items())}
-    return {name: tensor for name, tensor in state.items() if first_names[id(tensor)] == name}
-
-
-def _gathered(state: State, keep: bool) -> Iterator[tuple[str, torch.Tensor]]:
+def _gathered(state: State, keep: bool = True) -> Iterator[tuple[str, torch.Tensor]]:
     for name, tensor in state.items():
         with torch.no_grad():
             full = whole(tensor, name) if is_spread(tensor) else local_part(tensor)
@@ -96,69 +137,19 @@ def _gathered(state: State, keep: bool) -> Iterator[tuple[str, torch.Tensor]]:
             yield name, full.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
 
 
-class _Draft:
-    """Files that enter a folder only when all are written. Unless `active`, it does nothing."""
-
-    def __init__(self, folder: Path, active: bool) -> None:
-        self._folder, self._active = folder, active
-
-    def __enter__(self) -> "_Draft":
-        if self._active:
-            with self._writing():
-                self._folder.mkdir(parents=True, exist_ok=True)
-                self._scratch = tempfile.TemporaryDirectory(prefix=".regraft-", dir=self._folder)
-                self._path = Path(self._scratch.name)
-        return self
-
-    def __exit__(self, failure: object, *_: object) -> None:
-        if self._active:
-            with self._writing(), self._scratch:
-                if failure is None:
-                    self._publish()
-
-    def write(self, name: str, content: State | str) -> None:
-        if self._active:
-            with self._writing():
-                if isinstance(content, str):
-                    (self._path / name).write_text(content)
-                else:
-                    safetensors.torch.save_file(content, self._path / name, {"format": "pt"})
-
-    def describe(self, config: Any) -> None:
-        if self._active:
-            with self._writing():
-                config.save_pretrained(self._path)
-
-    def _publish(self) -> None:
-        """Loaders take the single file if there is one, and else the index. So the folder changes
-        from the old weights to the new in one rename or one removal."""
-        names = sorted(os.listdir(self._path), key=lambda name: name in (WEIGHTS, INDEX))
-        for name in names:
-            with (self._path / name).open("rb") as file:
-                os.fsync(file.fileno())
-            (self._path / name).replace(self._folder / name)
-        if ADAPTER_WEIGHTS not in names:
-            parts = filter(_PART.fullmatch, os.listdir(self._folder))
-            for name in (WEIGHTS, INDEX, *parts):
-                if name not in names:
-                    (self._folder / name).unlink(missing_ok=True)
-
-    @contextlib.contextmanager
-    def _writing(self) -> Iterator[None]:
-        try:
-            yield
-        except (OSError, safetensors.SafetensorError) as error:
-            raise Error(f"{self._folder}: error: cannot write the weights: {error}") from error
+def _write(file: Path, state: State) -> None:
+    safetensors.torch.save_file(state, file, {"format": "pt"})
 
 
-def _write_parts(draft: _Draft, tensors: Iterator[tuple[str, torch.Tensor]]) -> None:
+def _write_parts(draft: Path, tensors: Iterator[tuple[str, torch.Tensor]]) -> None:
     """The parts have names that no earlier export has used."""
     stem, files, total = f"model-{secrets.token_hex(4)}", dict[str, str](), 0
     part: State = {}
     held = 0
 
     def flush() -> None:
-        draft.write(file := f"{stem}-{len(set(files.values())) + 1:05}.safetensors", part)
+        file = f"{stem}-{len(set(files.values())) + 1:05}.safetensors"
+        _write(draft / file, part)
         files.update(dict.fromkeys(part, file))
         part.clear()
 
@@ -169,12 +160,11 @@ def _write_parts(draft: _Draft, tensors: Iterator[tuple[str, torch.Tensor]]) -> 
         part[name] = tensor
         held, total = held + tensor.nbytes, total + tensor.nbytes
     if not files:
-        draft.write(WEIGHTS, part)
+        _write(draft / WEIGHTS, part)
         return
     flush()
-    draft.write(
-        INDEX, json.dumps({"metadata": {"total_size": total}, "weight_map": files}, indent=2)
-    )
+    index = {"metadata": {"total_size": total}, "weight_map": files}
+    (draft / INDEX).write_text(json.dumps(index, indent=2))
 
 
 def _for_inference(config: Any) -> Any:

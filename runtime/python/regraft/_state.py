@@ -2,12 +2,15 @@
 
 import sys
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
+from regraft._errors import Error
 from regraft._peers import peers_of
 from regraft._roll_call import RollCall
 
@@ -22,6 +25,21 @@ def state_of(model: nn.Module) -> State:
     return {
         k: v for k, v in model.state_dict(keep_vars=True).items() if isinstance(v, torch.Tensor)
     }
+
+
+def untied(state: State) -> State:
+    """Each tensor under its first name."""
+    first_names = {id(tensor): name for name, tensor in reversed(state.items())}
+    return {name: tensor for name, tensor in state.items() if first_names[id(tensor)] == name}
+
+
+def require_values(state: State) -> None:
+    if meta := next((name for name, tensor in state.items() if tensor.is_meta), None):
+        raise Error(f"{meta} is on the meta device, and has no values to save")
+
+
+def adapter_folder(folder: Path, adapter: str) -> Path:
+    return folder if adapter == "default" else folder / adapter
 
 
 def adapters_of(model: Any) -> dict[str, State]:
@@ -43,6 +61,10 @@ def adapters_of(model: Any) -> dict[str, State]:
     return {name: adapter(name) for name in model.peft_config}
 
 
+def mesh_of(tensors: Iterable[torch.Tensor]) -> DeviceMesh | None:
+    return next((tensor.device_mesh for tensor in tensors if isinstance(tensor, DTensor)), None)
+
+
 def roll_call_of(tensors: Iterable[torch.Tensor]) -> RollCall:
-    spread = next((tensor for tensor in tensors if isinstance(tensor, DTensor)), None)
-    return RollCall() if spread is None else peers_of(spread.device_mesh).roll
+    mesh = mesh_of(tensors)
+    return RollCall() if mesh is None else peers_of(mesh).roll
