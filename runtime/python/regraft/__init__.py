@@ -17,6 +17,7 @@ if TYPE_CHECKING:
         profile,
         report,
     )
+    from regraft._checkpoints import load_checkpoint, save_checkpoint
     from regraft._compiler import Report
     from regraft._deepspeed import from_deepspeed_config
     from regraft._engine import VERSION as __version__  # noqa: F401
@@ -44,9 +45,11 @@ __all__ = [
     "from_deepspeed_config",
     "is_compiled",
     "load",
+    "load_checkpoint",
     "no_sync",
     "profile",
     "report",
+    "save_checkpoint",
 ]
 
 _WITHOUT_TORCH = {
@@ -60,6 +63,8 @@ _WITH_TORCH = {
     "export": "_export:export",
     "from_deepspeed_config": "_deepspeed:from_deepspeed_config",
     "load": "_load:load",
+    "load_checkpoint": "_checkpoints:load_checkpoint",
+    "save_checkpoint": "_checkpoints:save_checkpoint",
     "_named_backend": "_api:named_backend",
 }
 
