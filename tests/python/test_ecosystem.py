@@ -1,6 +1,5 @@
-"""Transformers' Trainer, and DeepSpeed's configurations."""
+"""Transformers' Trainer."""
 
-import json
 import os
 import shutil
 
@@ -10,7 +9,7 @@ import torch.distributed as dist
 import transformers
 
 import regraft
-from models import VOCABULARY, Pair
+from models import VOCABULARY
 from ranks import assert_same_weights, collectives, on_ranks
 from test_checkpoints import lora, seeded
 
@@ -70,45 +69,3 @@ def fine_tune(folder, gpu=False):
 
 def test_the_trainer_matches_its_own_ddp_and_resumes(tmp_path):
     on_ranks(2, fine_tune, tmp_path)
-
-
-def test_a_deepspeed_configuration(tmp_path):
-    zero = {"stage": 3, "stage3_param_persistence_threshold": 1e4, "reduce_bucket_size": "auto"}
-    zero |= {
-        "offload_optimizer": {"device": "nvme", "nvme_path": str(tmp_path), "ratio": 0.5},
-        "offload_param": {"device": "none", "pin_memory": True},
-    }
-    config = {
-        "zero_optimization": zero,
-        "bf16": {"enabled": True},
-        "communication_data_type": "bf16",
-    }
-    config |= {
-        "fp16": {"enabled": False, "loss_scale": 0},
-        "gradient_clipping": 1,
-        "compile": {"deepcompile": True, "offload_activation": True},
-    }
-    (file := tmp_path / "ds.json").write_bytes(b"\xef\xbb\xbf" + json.dumps(config).encode())
-    with pytest.warns(
-        UserWarning, match=r"json: zero_optimization\.offload_optimizer\.ratio, gradient_clipping$"
-    ):
-        arguments = regraft.from_deepspeed_config(file)
-    assert arguments == {
-        "rules": [
-            "zero3",
-            "schedule",
-            "mixed_precision",
-            "offload_optimizer",
-            "offload_activations",
-        ],
-        "options": {"min_shard_bytes": 40000, "reduce_dtype": "bf16", "offload_dir": str(tmp_path)},
-    }
-    for given in (arguments, regraft.from_deepspeed_config({})):
-        assert regraft.is_compiled(regraft.compile(Pair(), **given))
-    for text, message in (
-        ('{"a": 1,\n}', r"ds\.json:\d:\d: error"),
-        ('{"zero_optimization": {"stage": "3"}}', 'stage cannot be "3"'),
-    ):
-        file.write_text(text)
-        with pytest.raises(regraft.Error, match=message):
-            regraft.from_deepspeed_config(file)
