@@ -23,6 +23,7 @@ from regraft._errors import Error
 from regraft._executors import GraphCompiler, UsersCompilers, inductor
 from regraft._layouts import Layouts
 from regraft._literals import to_word
+from regraft._loop import Loop, guard_steps
 from regraft._offload import step_in_chunks
 from regraft._peers import Peers, peers_of
 from regraft._planner import Planner
@@ -50,6 +51,7 @@ def compile(
     dump: Folder | None = None,
     profile: File | None = None,
     transport: str = "torch",
+    loop: Loop | None = None,
 ) -> M:
     """Shards the model in place as the rules say, and makes its calls run their rewritten graphs.
 
@@ -57,7 +59,7 @@ def compile(
     start from rank 0's values. `mesh` defaults to all ranks, or to this process alone where
     there is no process group. `dump` is a folder for each stage's graph before and after its rules.
     `profile` is a file that `regraft.profile` saved. The transport "nccl" calls NCCL itself, and
-    not through PyTorch's process group.
+    not through PyTorch's process group. `loop` is from `regraft.from_deepspeed_config`.
     """
     _check_arguments(model, mesh, executor, transport)
     if mesh is None and dist.is_initialized():
@@ -65,11 +67,17 @@ def compile(
     peers = Peers(None, default_device_type(model)) if mesh is None else peers_of(mesh)
     if mesh is not None and mesh.device_type == "cuda":
         take_own_gpu(model, mesh, peers.roll)
+    if peers.device == "cuda" and (options or {}).get("offload_dir"):
+        raise Error("a GPU offloads to pinned host memory, so leave out offload_dir")
+    if loop is not None:
+        loop.check_for_own_loop(peers.count)
     measured = read_profile(peers, profile)
     with peers.roll.telling_of_failure():
         setup = Setup(peers, mesh, Dumps(dump), _EXECUTORS[executor])
         sets, completed = [*ALWAYS_APPLIED, *set_names(rules)], _completed(options or {}, peers)
     setup.start(model, sets, completed, measured, transport)
+    if loop is not None:
+        guard_steps(model, loop)
     return model
 
 
