@@ -48,6 +48,12 @@ def _main(rank, world, backend, folder, function, arguments):
     dist.destroy_process_group()
 
 
+def in_turn(*functions):
+    """Starting the ranks takes longer than many a check."""
+    for function in functions:
+        function()
+
+
 def take_a_gpu(rank, world):
     """NCCL lets ranks share a GPU only if each takes itself for another host."""
     gpus = torch.cuda.device_count()

@@ -1,6 +1,8 @@
 """Ranks that disagree, raise or die: all of them raise, and none hangs."""
 
+import contextlib
 import os
+import re
 import signal
 import types
 
@@ -11,7 +13,17 @@ from torch import nn
 
 import regraft
 from models import WIDTH, Pair, squared
-from ranks import SHARD_ALL, compiled, on_ranks, start_ranks, train_like_one_process, whole
+from ranks import (
+    SHARD_ALL,
+    compiled,
+    in_turn,
+    like_one_process,
+    on_ranks,
+    seeded,
+    start_ranks,
+    train_like_one_process,
+    whole,
+)
 from regraft import _entry, _executable, _roll_call
 
 SCHEDULED = ["zero3", "schedule"]
@@ -99,7 +111,9 @@ def past_the_limit():
             step(model)
 
     all_raise(grow, "rank 1 comes to comm.all_gather of a.weight in uncompiled code")
-    assert any("recompile_limit" in reason for reason in regraft.report(model).uncompiled) == odd()
+    notes = [note for note in regraft.report(model).uncompiled if "recompile_limit" in note]
+    assert bool(notes) == odd()
+    assert all(re.match(r"the model's call: |\w+\.py:\d+: in \S+: ", note) for note in notes), notes
 
 
 def test_one_rank_past_the_recompile_limit():
@@ -186,8 +200,9 @@ def deviate_in_a_steady_job(rules, device="cpu", transport="torch"):
             model.steady = True
         else:
             loss = squared(model, None)
-            work = (lambda: squared(model, None)) if odd() else loss.backward
-            all_raise(work, "rank 1 comes to", device=device)
+            if not odd():  # whose loss has raised, say, and which goes on to the next batch
+                with pytest.raises(regraft.Error, match=r"rank 1 comes to(?s:.*)left out"):
+                    loss.backward()
         torch.testing.assert_close(gradients(model), expected)
 
 
@@ -196,30 +211,70 @@ def test_a_rank_that_deviates_in_a_steady_job(rules):
     on_ranks(3, deviate_in_a_steady_job, rules)
 
 
+def lose_a_batch():
+    def loop(model, ranks):
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for batch in range(6):
+            optimizer.zero_grad()
+            with contextlib.suppress(ValueError, regraft.Error):
+                for rank in ranks:
+                    loss = squared(model, seeded(rank, batch)) / len(ranks)
+                    if rank == 1 and batch in (0, 4):
+                        raise ValueError("a bad batch")
+                    loss.backward()
+                optimizer.step()
+
+    for rules in (SCHEDULED, ["zero3"], ["ddp"]):
+        like_one_process(Pair, loop, rules)
+
+
+def interrupt():
+    @torch.compiler.disable
+    def press(m):
+        if m.pressed:
+            signal.raise_signal(signal.SIGINT)
+
+    def during_announcement(*arguments, **named):
+        _roll_call._all_gather = post
+        signal.raise_signal(signal.SIGINT)
+        return post(*arguments, **named)
+
+    post, model = _roll_call._all_gather, Pair(lambda m, x: m.b((m.a(x), press(m))[0]), pressed=0)
+    step(compiled(model))
+    for early in (False, True):
+        model.pressed = odd() and not early
+        if odd() and early:
+            _roll_call._all_gather = during_announcement
+        with pytest.raises(KeyboardInterrupt if odd() else regraft.Error) as raised:
+            step(model)
+        assert odd() or "KeyboardInterrupt" in str(raised.value)
+        model.pressed = False
+        step(model)
+
+
+def test_a_rank_whose_loss_raises_or_that_is_interrupted_stays_in_step():
+    on_ranks(2, in_turn, lose_a_batch, interrupt)
+
+
 def count_waits():
     model, events = compiled(Pair(), SCHEDULED), []
     for _ in range(4):
         step(model)
         model.zero_grad()
-    post, run = _roll_call._all_gather, _executable.Executable._run
+    post, running = _roll_call._all_gather, _executable.Executable._running
 
     def noting_post(*arguments, **named):
         work = post(*arguments, **named)
         events.append("post")
         return types.SimpleNamespace(wait=lambda: (events.append("wait"), work.wait()))
 
-    def noting_run(self, plan, *arguments, **named):
-        program = plan.program
-        plan.program = types.SimpleNamespace(
-            forward=lambda *given: (events.append("forward"), program.forward(*given))[1],
-            backward=lambda *given: (events.append("backward"), program.backward(*given))[1],
-        )
-        try:
-            return run(self, plan, *arguments, **named)
-        finally:
-            plan.program = program
+    @contextlib.contextmanager
+    def noting_run(self, plan, sizes, backward, **named):
+        with running(self, plan, sizes, backward, **named) as given:
+            events.append("backward" if backward else "forward")
+            yield given
 
-    _roll_call._all_gather, _executable.Executable._run = noting_post, noting_run
+    _roll_call._all_gather, _executable.Executable._running = noting_post, noting_run
     step(model)
     assert " ".join(events) == (
         "post wait post forward wait post wait post backward wait post wait"
@@ -290,11 +345,22 @@ def test_with_whole_weights_one_rank_can_evaluate_alone():
     on_ranks(2, evaluate_alone)
 
 
-def die(folder):
-    model = compiled(Pair())
-    step(model)
+@torch.library.custom_op("testing::fatal", mutates_args=())
+def fatal(x: torch.Tensor, in_backward: bool) -> torch.Tensor:
+    if in_backward and odd():
+        os.kill(os.getpid(), signal.SIGKILL)
+    return x.clone()
+
+
+fatal.register_fake(lambda x, in_backward: torch.empty_like(x))
+fatal.register_autograd(lambda context, gradient: (fatal(gradient, True), None))
+
+
+def die(folder, in_backward):
+    model = compiled(Pair(lambda m, x: m.b(fatal(m.a(x), False))))
+    squared(model, None)
     dist.barrier()
-    if odd():
+    if odd() and not in_backward:
         os.kill(os.getpid(), signal.SIGKILL)
     with pytest.raises(regraft.Error, match="another rank has died"):
         step(model)
@@ -302,7 +368,8 @@ def die(folder):
     os._exit(0)
 
 
-def test_a_killed_rank_makes_the_others_fail(tmp_path):
-    for process in start_ranks(3, tmp_path, die, tmp_path).processes:
+@pytest.mark.parametrize("in_backward", [False, True])
+def test_a_killed_rank_makes_the_others_fail(tmp_path, in_backward):
+    for process in start_ranks(3, tmp_path, die, tmp_path, in_backward).processes:
         process.join(100)
     assert sorted(file.name for file in tmp_path.glob("failed*")) == ["failed0", "failed2"]

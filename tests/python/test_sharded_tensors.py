@@ -1,6 +1,7 @@
 """A compiled model's parameters, gradients and optimizer state behave as a plain model's."""
 
 import copy
+import functools
 import random
 
 import pytest
@@ -14,7 +15,17 @@ from torch.distributed.tensor import DTensor, Partial, distribute_tensor
 import habits
 import regraft
 from models import WIDTH, Pair, squared
-from ranks import SHARD_ALL, assert_same, compiled, like_one_process, on_ranks, seeded, steps, whole
+from ranks import (
+    SHARD_ALL,
+    assert_same,
+    compiled,
+    in_turn,
+    like_one_process,
+    on_ranks,
+    seeded,
+    steps,
+    whole,
+)
 
 
 def tiny_and_uneven():
@@ -236,16 +247,9 @@ def as_a_dtensor(folder):
     assert torch.equal(whole(weight), ones)
 
 
-def in_turn(folder):
-    scale_gradients()
-    held_from_before()
-    weights_in_the_loss()
-    differing_ranks()
-    as_a_dtensor(folder)
-
-
 def test_uses_of_parameters_outside_forward(tmp_path):
-    on_ranks(2, in_turn, tmp_path)
+    checks = scale_gradients, held_from_before, weights_in_the_loss, differing_ranks
+    on_ranks(2, in_turn, *checks, functools.partial(as_a_dtensor, tmp_path))
 
 
 def write_before_backward():

@@ -63,8 +63,12 @@ class Entry:
             self._setup.renew(model, self._compiler)
         return _modules.entry_of(model)  # type: ignore[no-any-return]
 
-    def notice_additions(self, model: nn.Module) -> None:
-        """As `for_call` does, but at no cost unless some module has been given a new member."""
+    def note_direct_call(self, model: nn.Module) -> None:
+        """Of one of its modules, as when a wrapper such as peft's has added parameters and then
+        calls `forward`. This costs nothing unless some module has been given a new member."""
+        assert self._compiler is not None
+        if torch.is_grad_enabled():
+            self._compiler.planner.expect_written_buffers(model)
         if self._additions != _additions().count:
             self._additions = _additions().count
             self.for_call(model)

@@ -249,9 +249,8 @@ def _call_owner(module: Any, /, *args: Any, **kwargs: Any) -> Any:
 def _gather_own(module: nn.Module) -> dict[int, Copy]:
     """Gives the copies that were held before."""
     held, own = _running.copies, vars(module)
-    # A wrapper such as peft's adds parameters and then calls the model's `forward` directly.
     if _running.depth == 0 and (root := own[_ROOT]()) is not None and entry_of(root) is not None:
-        entry_of(root).notice_additions(root)
+        entry_of(root).note_direct_call(root)
     table, copies = _private.own_parameters(module), {}
     for key, name in own[_NAMES].items():
         if (parameter := table.get(key)) is not None:

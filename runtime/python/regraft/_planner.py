@@ -144,9 +144,14 @@ class Planner:
                     self._shared_batch.compare(end, contents())
                 elif shared:
                     roll.announce(end)
-        if shared and self.peers.count > 1 and not _private.in_backward():
-            self._buffers.due |= model.training
-            roll.after_next_backward(self._buffers.share)
+        if shared:
+            self.expect_written_buffers(model)
+
+    def expect_written_buffers(self, model: nn.Module) -> None:
+        """Of a forward pass that all ranks run."""
+        if self.peers.count > 1 and model.training and not _private.in_backward():
+            self._buffers.due = True
+            self.peers.roll.after_next_backward(self._buffers.share)
 
     @contextlib.contextmanager
     def _training_step(self, model: nn.Module, arguments: object) -> Iterator[None]:

@@ -20,6 +20,8 @@ from regraft._placement import (
 )
 from regraft._roll_call import Intent
 
+_UNCOMPILED = " in uncompiled code"
+
 
 @torch.compiler.allow_in_graph
 def whole(parameter: torch.Tensor, name: str, dtype: torch.dtype | None = None) -> torch.Tensor:
@@ -75,7 +77,8 @@ class _Unshard(torch.autograd.Function):
             return local
         mesh, part = key_of(placing.mesh), part.to(placing.mesh.device_type)
         if placing.partial:
-            part = _average(part, name, mesh, None, placing.split is not None)
+            group = "all" if placing.split is None else "data"
+            part = _average(part, name, mesh, group)
         if placing.rows is not None:
             part = _gather(part, name, mesh, placing.rows)
         if placing.split is not None:
@@ -93,10 +96,16 @@ class _Reshard(torch.autograd.Function):
         context.placing = placing
         if own.is_sparse:
             raise Error("regraft cannot average a sparse gradient: use sparse=False")
-        if placing.split is not None:  # the ranks have one batch, so each keeps its part
-            own = own[tuple(part_index(own.shape, placing.split, placing.mesh))]
-        mesh, is_part = key_of(placing.mesh), placing.split is not None
-        return placing.place(_average(own.contiguous(), placing.name, mesh, placing.held, is_part))
+        name, mesh, mean = placing.name, key_of(placing.mesh), own.contiguous()
+        if placing.split is None and placing.rows is None:
+            return placing.place(_average(mean, name, mesh, "all"))
+        # Ranks that share a batch average too: they may have rounded, or drawn, differently.
+        if peers_by_key(mesh).data_group == "data":
+            mean = _average(mean, name, mesh, "model")
+            mean = mean[tuple(part_index(own.shape, placing.split, placing.mesh))].contiguous()
+        if placing.held is None:
+            return placing.place(_average(mean, name, mesh, "data"))
+        return placing.place(_scatter(mean, name, mesh, placing.held))
 
     @staticmethod
     def backward(context: Any, gradient: torch.Tensor) -> Any:
@@ -112,34 +121,33 @@ class _Reshard(torch.autograd.Function):
 def _gather(shard: torch.Tensor, name: str, mesh: str, rows: int) -> torch.Tensor:
     peers = peers_by_key(mesh)
     padded = pad(shard, padded_rows(rows, peers.count // peers.replicas))
-    with peers.roll.running(Intent(f"comm.all_gather of {name} in uncompiled code")):
+    with peers.roll.running(Intent(f"comm.all_gather of {name}{_UNCOMPILED}")):
         return peers.endpoint.all_gather(padded, rows, peers.shard_group).detach()
 
 
 @torch.library.custom_op("regraft::join", mutates_args=())
 def _join(part: torch.Tensor, name: str, mesh: str, dim: int) -> torch.Tensor:
     peers = peers_by_key(mesh)
-    with peers.roll.running(Intent(f"comm.all_gather of the parts of {name} in uncompiled code")):
+    with peers.roll.running(Intent(f"comm.all_gather of the parts of {name}{_UNCOMPILED}")):
         return torch.cat(
             peers.endpoint.all_gather(part[None], len(peers.model_ranks), "model").unbind(), dim
         )
 
 
 @torch.library.custom_op("regraft::average", mutates_args=())
-def _average(
-    gradient: torch.Tensor, name: str, mesh: str, held: int | None, is_part: bool
-) -> torch.Tensor:
-    """Ranks that share a batch average it too, or their replicas would drift apart by rounding."""
+def _average(gradient: torch.Tensor, name: str, mesh: str, group: str) -> torch.Tensor:
     peers = peers_by_key(mesh)
-    op = "comm.all_reduce" if held is None else "comm.reduce_scatter"
-    with peers.roll.running(Intent(f"{op} of the gradient of {name} in uncompiled code")):
-        if held is None:
-            return peers.endpoint.all_reduce(gradient, True, peers.data_group if is_part else "all")
+    with peers.roll.running(Intent(f"comm.all_reduce of the gradient of {name}{_UNCOMPILED}")):
+        return peers.endpoint.all_reduce(gradient, True, group)
+
+
+@torch.library.custom_op("regraft::scatter", mutates_args=())
+def _scatter(gradient: torch.Tensor, name: str, mesh: str, held: int) -> torch.Tensor:
+    peers = peers_by_key(mesh)
+    with peers.roll.running(Intent(f"comm.reduce_scatter of the gradient of {name}{_UNCOMPILED}")):
         shard = peers.endpoint.reduce_scatter(gradient, True, peers.shard_group)
         if peers.replicas > 1:
             shard = peers.endpoint.all_reduce(shard, True, "replicate")
-        if peers.shard_group == "data" and not is_part:
-            shard = peers.endpoint.all_reduce(shard, True, "model")
         return shard[:held]
 
 
@@ -154,7 +162,10 @@ def _join_fake(part: torch.Tensor, name: str, mesh: str, dim: int) -> torch.Tens
 
 
 @_average.register_fake
-def _average_fake(
-    gradient: torch.Tensor, name: str, mesh: str, held: int | None, is_part: bool
-) -> torch.Tensor:
-    return gradient.new_empty(gradient.shape if held is None else (held, *gradient.shape[1:]))
+def _average_fake(gradient: torch.Tensor, name: str, mesh: str, group: str) -> torch.Tensor:
+    return torch.empty_like(gradient)
+
+
+@_scatter.register_fake
+def _scatter_fake(gradient: torch.Tensor, name: str, mesh: str, held: int) -> torch.Tensor:
+    return gradient.new_empty(held, *gradient.shape[1:])
