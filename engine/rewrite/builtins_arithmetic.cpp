@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <array>
 #include <functional>
+#include <utility>
 
 #include "rewrite/builtins.hpp"
 
@@ -23,6 +24,14 @@ std::optional<double> to_real(const Term& term) {
   return std::nullopt;
 }
 
+/// Integers whose sum and product cannot overflow. They need no `Size`, which allocates.
+bool are_small(const Term& a, const Term& b) {
+  const auto small = [](const Term& term) {
+    return term.is<std::int64_t>() && std::in_range<std::int32_t>(term.as<std::int64_t>());
+  };
+  return small(a) && small(b);
+}
+
 /// Applies `exact` to two sizes, else `real` to two numbers.
 Term numeric(const Graph& graph, const Term& left, const Term& right, auto exact, auto real) {
   const Term a = known_size(graph, left);
@@ -40,6 +49,8 @@ Term no_answer(double /*a*/, double /*b*/) { return Unknown(); }
 
 template <class Operation>
 Term arithmetic(const Call& call) {
+  if (are_small(call[0], call[1]))
+    return Operation()(call[0].as<std::int64_t>(), call[1].as<std::int64_t>());
   return numeric(call.graph(), call[0], call[1], Operation(), Operation());
 }
 
@@ -81,10 +92,12 @@ Term size_less(const Size& a, const Size& b) {
 Term opposite(const Term& truth) { return truth.is<bool>() ? Term(!truth.as<bool>()) : truth; }
 
 Term less(const Graph& graph, const Term& a, const Term& b) {
+  if (are_small(a, b)) return a.as<std::int64_t>() < b.as<std::int64_t>();
   return numeric(graph, a, b, size_less, std::less());
 }
 
 Term at_most(const Graph& graph, const Term& a, const Term& b) {
+  if (are_small(a, b)) return a.as<std::int64_t>() <= b.as<std::int64_t>();
   const auto exact = [](const Size& x, const Size& y) { return opposite(size_less(y, x)); };
   return numeric(graph, a, b, exact, std::less_equal());
 }
@@ -180,6 +193,7 @@ Term equal(const Graph& graph, const Term& a, const Term& b) {
     return both(x.dtype == y.dtype && x.device == y.device, all_equal(graph, x.shape, y.shape));
   }
   if (a == b && !a.is<double>()) return true;
+  if (are_small(a, b)) return false;
   const auto number = [&graph](const Term& term) {
     return to_real(term) || term.is<Size>() || scalar_value(graph, term);
   };
