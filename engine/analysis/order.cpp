@@ -87,14 +87,15 @@ bool sized_alike_on_all_ranks(const Graph& graph, ValueId value) {
   return pending.empty();
 }
 
-bool depends_on(const Graph& graph, NodeId node, NodeId source) {
+Dependence dependence(const Graph& graph, NodeId node, NodeId source) {
+  constexpr std::size_t kStepsPerNode = 4;
   // A hashed colour map keeps the cost proportional to the part of the graph that is reached.
   boost::unordered_flat_map<NodeId, boost::default_color_type> colours;
   boost::queue<NodeId> queue;
   boost::breadth_first_visit(boost::filtered_graph<Graph, UpTo>(graph, {&graph, node}), source,
                              queue, boost::default_bfs_visitor(),
                              boost::make_assoc_property_map(colours));
-  return node != source && colours.contains(node);
+  return {node != source && colours.contains(node), kStepsPerNode * colours.size()};
 }
 
 }  // namespace regraft::impl

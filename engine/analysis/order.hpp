@@ -21,8 +21,14 @@ bool effects_conflict(const Operator& a, const Operator& b, std::span<const std:
 /// Whether one node writes or frees storage that the other touches.
 bool storage_conflicts(const Graph& graph, Storage& storage, NodeId a, NodeId b);
 
+struct Dependence {
+  bool holds;
+  /// The work that it took to find out.
+  std::size_t steps;
+};
+
 /// Whether a chain of uses leads from `source` to `node`.
-bool depends_on(const Graph& graph, NodeId node, NodeId source);
+Dependence dependence(const Graph& graph, NodeId node, NodeId source);
 
 /// Whether all ranks are sure to agree on the value's size: it follows from parameters alone, or
 /// is that of a gradient or of a collective's operand or result.

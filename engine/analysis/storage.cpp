@@ -6,12 +6,13 @@
 
 namespace regraft::impl {
 
-void Storage::walk(ValueId value, const auto& visit) const {
+void Storage::walk(ValueId value, const auto& visit) {
   boost::container::small_vector<ValueId, 8> pending{value};
   while (!pending.empty()) {
     const ValueId viewed = pending.back();
     pending.pop_back();
     for (const UseId use : graph_.uses(viewed)) {
+      ++steps_;
       visit(use);
       if (graph_.parameter(use).kind.alias.empty()) continue;
       for (const ValueId result : graph_.results(graph_.user(use))) {
@@ -99,6 +100,7 @@ Storage::Roots Storage::roots(ValueId value) {
     path.emplace_back(found.possible, use);
     found = {graph_.value(use), graph_.value(use)};
   }
+  steps_ += path.size();
   if (!path.empty()) roots_.resize(graph_.value_capacity());
   for (const auto& [view, use] : path | std::views::reverse) {
     const Traits& traits = graph_.op(graph_.user(use)).traits;

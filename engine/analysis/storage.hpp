@@ -7,6 +7,7 @@
 
 #include <boost/unordered/unordered_map.hpp>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "ir/graph.hpp"
@@ -47,6 +48,9 @@ class Storage {
   /// After the use turned away from `before`.
   void redirected(UseId use, ValueId before);
 
+  /// The work that its answers have taken since this was last asked.
+  std::size_t take_steps() { return std::exchange(steps_, 0); }
+
  private:
   struct Roots {
     ValueId possible, certain;
@@ -59,12 +63,13 @@ class Storage {
   const Summary& summary(ValueId value);
   bool notable(UseId use) const;
   /// Calls `visit` with each use of `value` and of its views, and theirs.
-  void walk(ValueId value, const auto& visit) const;
+  void walk(ValueId value, const auto& visit);
 
   const Graph& graph_;
   /// Only of views, and indexed by value.
   std::vector<Roots> roots_;
   boost::unordered_map<ValueId, Summary> summaries_;
+  std::size_t steps_ = 0;
 };
 
 }  // namespace regraft::impl

@@ -3,6 +3,7 @@
 #include <array>
 
 #include "ir/text.hpp"
+#include "rewrite/allowance.hpp"
 
 namespace regraft::impl {
 namespace {
@@ -45,6 +46,10 @@ void Call::reads_sizes(const Term& argument) const {
   if (const auto* items = argument.get<List>()) {
     for (const Term& item : *items) reads_sizes(item);
   }
+}
+
+void Call::spend(std::size_t steps) const {
+  if (scene_.allowance != nullptr) scene_.allowance->spend(steps);
 }
 
 const Builtin* find_builtin(std::string_view name, std::size_t arity) {

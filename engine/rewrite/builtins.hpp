@@ -15,6 +15,7 @@
 
 namespace regraft::impl {
 
+class Allowance;
 class Forecast;
 class Storage;
 class Twins;
@@ -45,6 +46,7 @@ struct Scene {
   std::function<Term(ValueId)> strides = {};
   std::function<Term(NodeId)> axes = {};
   Observations* observations = nullptr;
+  Allowance* allowance = nullptr;
 };
 
 /// An argument of the wrong sort, which is a mistake in the rule. A question that merely has no
@@ -69,6 +71,8 @@ class Call {
   NodeId node(std::size_t index) const;
   /// Notes that the answer depends on the sizes of the values in an argument.
   void reads_sizes(const Term& argument) const;
+  /// Accounts for work that the sizes of the arguments and of the answer do not show.
+  void spend(std::size_t steps) const;
 
  private:
   const Scene& scene_;
@@ -84,6 +88,8 @@ struct Builtin {
   Term (*apply)(const Call&);
   /// It is called even with an unknown argument. Otherwise that makes the result unknown.
   bool takes_unknown = false;
+  /// It does not go through the list that it is given.
+  bool peeks = false;
 
   std::size_t arity() const {
     return static_cast<std::size_t>(std::ranges::find(parameters, 0) - parameters.begin());

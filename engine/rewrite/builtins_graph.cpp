@@ -1,6 +1,7 @@
 // Functions that look around the graph. Every list that they give is in execution order.
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <set>
 
 #include "analysis/order.hpp"
@@ -30,6 +31,7 @@ std::vector<UseId> ordered_uses(const Call& call) {
   const Graph& graph = call.graph();
   std::vector<UseId> all;
   collect_uses(graph, call[0], all);
+  call.spend(all.size() * std::bit_width(all.size()));
   std::ranges::sort(all, [&graph](UseId a, UseId b) {
     return graph.user(a) == graph.user(b) ? a < b : graph.precedes(graph.user(a), graph.user(b));
   });
@@ -81,6 +83,12 @@ Term nodes_between(const Call& call) {
   return all;
 }
 
+Term depends_on(const Call& call) {
+  const Dependence found = dependence(call.graph(), call.node(0), call.node(1));
+  call.spend(found.steps);
+  return found.holds;
+}
+
 Term neighbour(const Call& call, NodeId node) {
   return node ? handle(call.graph(), node) : Unknown();
 }
@@ -96,7 +104,9 @@ const Operator& op(const Call& call) { return call.graph().op(call.node(0)); }
 /// Asks about a value's storage. A number in a tensor's slot has none, which gives `otherwise`.
 Term of_storage(const Call& call, Term otherwise, auto question) {
   if (call[0].is<std::int64_t>() || call[0].is<double>() || call[0].is<bool>()) return otherwise;
-  return question(*call.scene().storage, call.value(0));
+  Term answer = question(*call.scene().storage, call.value(0));
+  call.spend(call.scene().storage->take_steps());
+  return answer;
 }
 
 Term twin(const Call& call) {
@@ -136,6 +146,7 @@ Term closure(const Call& call, const auto& within, const auto& neighbours) {
   std::set<NodeId, decltype(in_order)> found(in_order);
   std::vector<NodeId> pending;
   const auto reach = [&](NodeId node) {
+    call.spend(std::bit_width(found.size()));
     if (graph.op(node).role == Role::call && within(node) && found.insert(node).second)
       pending.push_back(node);
   };
@@ -268,10 +279,7 @@ constexpr std::array kBuiltins = std::to_array<Builtin>({
     {"dependents", {kList, kNode}, kList, dependents},
     {"has_trait", {kNode, kText}, kTruth, has_trait},
     {"between", {kNode, kNode}, kList, nodes_between},
-    {"depends_on",
-     {kNode, kNode},
-     kTruth,
-     [](const Call& c) { return Term(depends_on(c.graph(), c.node(0), c.node(1))); }},
+    {"depends_on", {kNode, kNode}, kTruth, depends_on},
     {"name", {kNode}, kText, name},
     {"op", {kNode}, kText, [](const Call& c) { return Term(op(c).name); }},
     {"arguments",

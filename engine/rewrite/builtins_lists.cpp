@@ -106,16 +106,21 @@ Term size_in_units(const Call& call) {
   return size_text(call[0].as<std::int64_t>());
 }
 
+constexpr Builtin peeking(Builtin builtin) {
+  builtin.peeks = true;
+  return builtin;
+}
+
 constexpr std::array kBuiltins = std::to_array<Builtin>({
-    {"[]", {kList | kNode, kNumeric}, kAny, index},
-    {"[:]", {kList, kNumeric | kNone, kNumeric | kNone}, kList, slice},
+    peeking({"[]", {kList | kNode, kNumeric}, kAny, index}),
+    peeking({"[:]", {kList, kNumeric | kNone, kNumeric | kNone}, kList, slice}),
     {"in", {kAny, kList | kText}, kTruth, contains},
-    {"len", {kList}, kNumber, [](const Call& c) { return Term(std::ssize(c.list(0))); }},
-    {"first", {kList}, kAny, [](const Call& c) { return item(c.list(0), 0); }},
-    {"last",
-     {kList},
-     kAny,
-     [](const Call& c) { return item(c.list(0), std::ssize(c.list(0)) - 1); }},
+    peeking({"len", {kList}, kNumber, [](const Call& c) { return Term(std::ssize(c.list(0))); }}),
+    peeking({"first", {kList}, kAny, [](const Call& c) { return item(c.list(0), 0); }}),
+    peeking({"last",
+             {kList},
+             kAny,
+             [](const Call& c) { return item(c.list(0), std::ssize(c.list(0)) - 1); }}),
     {"reversed",
      {kList},
      kList,

@@ -9,6 +9,20 @@
 #include "rewrite/refusal.hpp"
 
 namespace regraft::impl {
+namespace {
+
+/// A search in one of the journal's lists is that much faster than a step of a match.
+constexpr std::size_t kComparisonsPerStep = 16;
+
+}  // namespace
+
+void Editor::set_differentiation(const Differentiation* host) {
+  if (host != nullptr) {
+    gradient_paths_.emplace(workspace_, journal_, *host);
+  } else {
+    gradient_paths_.reset();
+  }
+}
 
 void Editor::begin(std::span<const std::string> changes) {
   const auto clear = [](auto&... lists) { (lists.clear(), ...); };  // keeps their capacity
@@ -16,6 +30,11 @@ void Editor::begin(std::span<const std::string> changes) {
         journal_.moved, journal_.retyped, journal_.tagged, journal_.heirs, journal_.erased, hints_);
   journal_.changes = changes;
   journal_.first_new = graph_.node_capacity();
+}
+
+void Editor::note_matched(NodeId node) {
+  workspace_.allowance.spend(journal_.matched.size() / kComparisonsPerStep);
+  if (std::ranges::count(journal_.matched, node) == 0) journal_.matched.push_back(node);
 }
 
 NodeId Editor::build(const Operator& op, std::span<Term> arguments, const Term* annotation,
@@ -64,6 +83,7 @@ NodeId Editor::clone(NodeId original, NodeId position) {
 }
 
 void Editor::suggest_name(ValueId value, std::string_view word, ValueId source) {
+  workspace_.allowance.spend(hints_.size() / kComparisonsPerStep);
   hints_.push_back({value, word, source});
 }
 
@@ -118,6 +138,7 @@ void Editor::retype(ValueId value, const Term& type) {
 void Editor::move(NodeId node, NodeId position) {
   require_call(node, "moved");
   if (position == node || position == graph_.next(node)) return;
+  spend_on_checks(1);
   safety_.check_move(node, position);
   journal_.moved.push_back({node, graph_.next(node)});
   relocate(node, position);
@@ -125,6 +146,7 @@ void Editor::move(NodeId node, NodeId position) {
 
 void Editor::erase(NodeId node) {
   if (graph_.op(node).role != Role::constant) require_call(node, "erased");
+  spend_on_checks(1);
   if (!journal_.is_doomed(node)) journal_.doomed.push_back(node);
 }
 
@@ -133,12 +155,14 @@ void Editor::tag(NodeId node, const std::string& name, const Term& value) {
   const Tags before = graph_.tags(node);
   const Tags after = before.with(name, value);
   if (after == before) return;
+  workspace_.allowance.add_tag(after, name, value);
   journal_.tagged.push_back({node, before});
   graph_.set_tags(node, after);
 }
 
 bool Editor::commit() {
   if (journal_.empty()) return false;
+  spend_on_checks(journal_.created.size());
   safety_.check_outcome();
   if (safety_.lets_ranks_diverge()) workspace_.usage.diverged = true;
   sweep();
@@ -180,6 +204,7 @@ NodeId Editor::insert(const Operator& op, std::span<const Term> arguments,
   workspace_.usage.touched(node);
   for (const UseId use : graph_.operands(node))
     workspace_.stride_reach.connected(graph_.value(use));
+  workspace_.allowance.add_node(node);
   return node;
 }
 
@@ -247,6 +272,8 @@ Term Editor::with_values(const Term& argument, NodeId position) {
 }
 
 void Editor::substitute(ValueId old, std::span<const UseId> uses, ValueId replacement, bool whole) {
+  workspace_.allowance.spend(uses.size() + journal_.created.size());
+  spend_on_checks(1);
   // Checked first, because a cycle would trap the analyses that the other checks rely on.
   const NodeId definition = graph_.definition(replacement);
   for (const UseId use : uses) {
@@ -263,10 +290,24 @@ void Editor::substitute(ValueId old, std::span<const UseId> uses, ValueId replac
     }
   }
   safety_.check_substitution(old, uses, replacement, whole);
+  check_gradients(old, uses, replacement);
   for (const UseId use : uses) {
     journal_.redirected.push_back({use, old});
     set_operand(use, replacement);
   }
+}
+
+void Editor::check_gradients(ValueId old, std::span<const UseId> uses, ValueId replacement) {
+  if (!gradient_paths_ || std::ranges::count(journal_.changes, kGradients) > 0) return;
+  // What a write gives is read through its operand too.
+  if (uses.empty() && !graph_.op(graph_.definition(old)).mutates()) return;
+  gradient_paths_->check_substitution(old, replacement);
+}
+
+void Editor::spend_on_checks(std::size_t edits) {
+  const std::size_t listed = journal_.doomed.size() + journal_.redirected.size() + hints_.size();
+  workspace_.allowance.spend((edits * (1 + (listed / kComparisonsPerStep))) +
+                             workspace_.storage.take_steps());
 }
 
 /// Erases the doomed nodes, and then whatever the firing has left unused and free of effects.

@@ -3,10 +3,12 @@
 #pragma once
 
 #include <boost/unordered/unordered_flat_map.hpp>
+#include <optional>
 #include <span>
 #include <string_view>
 #include <vector>
 
+#include "rewrite/gradient_paths.hpp"
 #include "rewrite/journal.hpp"
 #include "rewrite/naming.hpp"
 #include "rewrite/safety.hpp"
@@ -25,10 +27,9 @@ class Editor {
         safety_(workspace, journal_, observations),
         naming_(graph_) {}
 
+  void set_differentiation(const Differentiation* host);
   void begin(std::span<const std::string> changes);
-  void note_matched(NodeId node) {
-    if (std::ranges::count(journal_.matched, node) == 0) journal_.matched.push_back(node);
-  }
+  void note_matched(NodeId node);
 
   /// Adds a node before `position`. Gives none if nothing can tell its result types.
   NodeId build(const Operator& op, std::span<Term> arguments, const Term* annotation,
@@ -69,6 +70,9 @@ class Editor {
   void require_call(NodeId node, std::string_view edit) const;
   void inherit_tags(NodeId heir, NodeId replaced);
   void substitute(ValueId old, std::span<const UseId> uses, ValueId replacement, bool whole);
+  void check_gradients(ValueId old, std::span<const UseId> uses, ValueId replacement);
+  /// The checks of an edit look through what the firing has done so far.
+  void spend_on_checks(std::size_t edits);
   void set_operand(UseId use, ValueId value);
   void set_type(ValueId value, const Term& type);
   void relocate(NodeId node, NodeId position);
@@ -82,6 +86,7 @@ class Editor {
   Graph& graph_;
   Journal journal_;
   Safety safety_;
+  std::optional<GradientPaths> gradient_paths_;
   Naming naming_;
   std::vector<NameHint> hints_;
 

@@ -7,6 +7,7 @@
 
 #include "ir/kinds.hpp"
 #include "ir/text.hpp"
+#include "rewrite/allowance.hpp"
 
 namespace regraft::impl {
 namespace {
@@ -14,11 +15,38 @@ namespace {
 /// One match may do this much work, plus so much for each node of the graph.
 constexpr std::size_t kBaseWork = 5'000'000;
 constexpr std::size_t kWorkPerNode = 100;
+/// Terms share their parts, so a few steps could make one that takes for ever to compare or print.
+constexpr Bulk kLargestTerm{.parts = 10'000'000, .depth = 1000};
 
 using Terms = boost::container::small_vector<Term, 8>;
 
 Term to_term(Outcome outcome) {
   return outcome == Outcome::undecided ? Term(Unknown()) : Term(outcome == Outcome::yes);
+}
+
+[[noreturn]] void overworked(Where where) {
+  throw Fault(where, "one match is doing too much work here");
+}
+
+/// Whether the step that handles the term pays for it too, as it does for nearly all.
+inline bool is_slight(const Term& term) {
+  constexpr std::size_t kFewItems = 8;
+  constexpr std::size_t kFewCharacters = 100;
+  const auto is_atom = [](const Term& item) { return item.identity() == nullptr; };
+  if (is_atom(term)) return true;
+  if (const auto* text = term.get<std::string>()) return text->size() <= kFewCharacters;
+  if (const auto* word = term.get<Word>()) return word->parameters.empty();
+  const auto* items = term.get<List>();
+  return items != nullptr && items->size() <= kFewItems && std::ranges::all_of(*items, is_atom);
+}
+
+std::size_t checked_parts(const Term& term, Where where) {
+  const Bulk bulk = bulk_of(term, kLargestTerm.parts);
+  if (bulk.parts > kLargestTerm.parts)
+    throw Fault(where, concat("this has over ", kLargestTerm.parts, " items and characters"));
+  if (bulk.depth > kLargestTerm.depth)
+    throw Fault(where, concat("this is nested over ", kLargestTerm.depth, " deep"));
+  return bulk.parts;
 }
 
 bool unpack(const Step& step, Frame frame) {
@@ -85,11 +113,11 @@ Term Evaluator::apply(const Code& code, Frame frame) {
         parameter = known_size(scene_.graph, parameter);
         if (parameter.is<Unknown>() || parameter.is<ValueId>()) return Unknown();
       }
-      return Word{code.value.as<Word>().name, std::move(parameters)};
+      return weighed(Word{code.value.as<Word>().name, std::move(parameters)}, code.where);
     }
     case build:
     case call: return make_node(code, frame);
-    case list: return evaluate_all(code, frame);
+    case list: return weighed(evaluate_all(code, frame), code.where);
     case both: {
       const Outcome left = holds(0);
       return to_term(left == Outcome::no ? left : std::min(left, holds(1)));
@@ -117,6 +145,7 @@ Term Evaluator::make_node(const Code& code, Frame frame) {
     Observations* const observations = annotates ? scene_.observations : nullptr;
     const std::size_t read = observations != nullptr ? observations->sizes.size() : 0;
     given.push_back(evaluate(operand, frame));
+    weigh(given.back(), operand.where);
     if (observations != nullptr) observations->sizes.resize(read);
   }
   return builder_(code, {given.data(), given.size()});
@@ -136,7 +165,7 @@ Term Evaluator::collect(const Code& code, Frame frame) {
     return Outcome::no;
   });
   const bool known = outcome != Outcome::undecided && goes_on != Outcome::undecided;
-  return known ? Term(std::move(items)) : Unknown();
+  return known ? weighed(std::move(items), code.where) : Unknown();
 }
 
 List Evaluator::evaluate_all(const Code& code, Frame frame) {
@@ -150,11 +179,14 @@ Term Evaluator::call_builtin(const Code& code, Frame frame) {
   std::array<Term, Builtin::kMostArguments> arguments;
   for (std::size_t i = 0; i < code.operands.size(); ++i) {
     arguments.at(i) = evaluate(code.operands[i], frame);
+    if (arguments[i].identity() != nullptr && !code.builtin->peeks) weigh(arguments[i], code.where);
     if (arguments[i].is<Unknown>() && !code.builtin->takes_unknown) return Unknown();
   }
   Term result = code.builtin->apply(Call(scene_, arguments));
+  if (result.identity() == nullptr) return result;
   if (const auto* items = result.get<List>()) spend(items->size(), code.where);
   if (const auto* text = result.get<std::string>()) spend(text->size(), code.where);
+  weigh(result, code.where);
   return result;
 }
 
@@ -162,7 +194,10 @@ Term Evaluator::call_builtin(const Code& code, Frame frame) {
 Term Evaluator::call_native(const Code& code, Frame arguments) {
   if (std::ranges::any_of(arguments, &Term::is<Unknown>)) return Unknown();
   const Call call(scene_, arguments);
-  for (const Term& argument : arguments) call.reads_sizes(argument);
+  for (const Term& argument : arguments) {
+    weigh(argument, code.where);
+    call.reads_sizes(argument);
+  }
   try {
     return code.function->native(call);
   } catch (const Error& error) {
@@ -171,9 +206,21 @@ Term Evaluator::call_native(const Code& code, Frame arguments) {
   }
 }
 
-void Evaluator::spend(std::size_t work, Where where) {
-  if (work > budget_) throw Fault(where, "one match is doing too much work here");
+inline void Evaluator::spend(std::size_t work, Where where) {
+  if (work > budget_) overworked(where);
   budget_ -= work;
+  if (scene_.allowance != nullptr) scene_.allowance->spend(work);
+}
+
+inline void Evaluator::weigh(const Term& term, Where where) const {
+  if (is_slight(term)) return;
+  const std::size_t parts = checked_parts(term, where);
+  if (scene_.allowance != nullptr) scene_.allowance->spend(parts);
+}
+
+Term Evaluator::weighed(Term term, Where where) const {
+  weigh(term, where);
+  return term;
 }
 
 Outcome Evaluator::search(std::span<const Step> steps, Frame frame, Continuation accept) {
@@ -190,6 +237,7 @@ Outcome Evaluator::search(std::span<const Step> steps, Frame frame, Continuation
         break;
       case Step::Form::unpack:
         if (!unpack(step, frame)) return Outcome::no;
+        if (step.binds_rest) weigh(frame[step.first + step.count], step.code.where);
         break;
       case Step::Form::where:
         if (const Outcome holds = condition(step.code, frame); holds != Outcome::yes) return holds;
@@ -280,6 +328,7 @@ bool Evaluator::equals(const Step& step, Frame frame) {
     const NodeId node = node_of(scene_.graph, frame[step.dimension->node]);
     expected = canonical_argument(scene_.graph, node, step.dimension->parameter, expected);
   }
+  weigh(expected, step.code.where);
   return frame[step.slot] == expected;
 }
 

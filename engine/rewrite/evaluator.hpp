@@ -56,6 +56,9 @@ class Evaluator {
   Term call_builtin(const Code& code, Frame frame);
   Term call_native(const Code& code, Frame arguments);
   void spend(std::size_t work, Where where);
+  /// Accounts for going through all of a term, and throws if it is too large to handle.
+  void weigh(const Term& term, Where where) const;
+  Term weighed(Term term, Where where) const;
 
   // Each of these tries its step, and then the steps that follow it.
   Outcome try_call(std::span<const Step> steps, Frame frame, Continuation accept);

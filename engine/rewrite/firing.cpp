@@ -7,9 +7,17 @@
 #include "rewrite/refusal.hpp"
 
 namespace regraft::impl {
+namespace {
+
+/// What a transaction takes beside its edits, and what taking one back does.
+constexpr std::size_t kStepsPerFiring = 10;
+constexpr std::size_t kStepsPerRefusal = 300;
+
+}  // namespace
 
 Firing::Firing(Workspace& workspace, RefusalHandler on_refusal, Mode mode)
     : graph_(workspace.graph),
+      allowance_(workspace.allowance),
       editor_(workspace, observations_),
       evaluator_(
           workspace.scene(&observations_),
@@ -23,6 +31,7 @@ bool Firing::start(const Rule& rule, NodeId node) {
   if (frame_.size() < rule.frame_size) frame_.resize(rule.frame_size);
   rule_ = &rule;
   root_ = node;
+  allowance_.hand_to(rule);
   frame_[Rule::kRoot] =
       rule.root_result ? graph_.result(node, *rule.root_result) : handle(graph_, node);
   evaluator_.restart();
@@ -51,6 +60,7 @@ bool Firing::attempt(const Rule& rule, NodeId node) {
 }
 
 bool Firing::carry_out() {
+  allowance_.spend(kStepsPerFiring);
   editor_.begin(rule_->changes);
   editor_.note_matched(root_);
   note_matches();
@@ -62,6 +72,7 @@ bool Firing::carry_out() {
     editor_.roll_back();
     evaluator_.unwind(depth);
     ++refusals_;
+    allowance_.spend(kStepsPerRefusal);
     on_refusal_(*rule_, root_, refusal.what());
     return false;
   } catch (...) {
@@ -76,6 +87,7 @@ void Firing::note_matches() {
 
 void Firing::perform(const Action& action) {
   using enum ast::Verb;
+  allowance_.spend(1);
   site_ = root_;
   tags_ = {};
   switch (action.verb) {

@@ -37,6 +37,9 @@ class Firing {
   void set_turn(double turn) { observations_.turn = turn; }
   /// `poll` runs before each attempt, and may throw.
   void set_poll(std::function<void()> poll) { poll_ = std::move(poll); }
+  /// Refuses from now on what changes where gradients go, unless `host` is null.
+  void set_differentiation(const Differentiation* host) { editor_.set_differentiation(host); }
+  Allowance& allowance() { return allowance_; }
   /// What the last successful attempt did.
   const Journal& journal() const { return editor_.journal(); }
   std::size_t refusals() const { return refusals_; }
@@ -59,6 +62,7 @@ class Firing {
   NodeId position(const Action& action);
 
   Graph& graph_;
+  Allowance& allowance_;
   Observations observations_;
   Editor editor_;
   Evaluator evaluator_;

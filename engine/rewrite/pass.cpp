@@ -17,10 +17,15 @@ namespace {
 constexpr std::size_t kBaseFirings = 10'000;
 constexpr std::size_t kFiringsPerNode = 20;
 constexpr std::size_t kFiringsPerNodeInOneCascade = 2;
+/// Likewise for the work of a cascade. That of all passes is the graph's `Allowance`.
+constexpr std::size_t kBaseStepsInOneCascade = 20'000'000;
+constexpr std::size_t kStepsPerNodeInOneCascade = 2'000;
 
 class Worklist {
  public:
-  explicit Worklist(const Graph& graph) : graph_(graph), states_(graph.node_capacity()) {
+  Worklist(const Graph& graph, Allowance& allowance)
+      : graph_(graph), allowance_(allowance), states_(graph.node_capacity()) {
+    allowance.spend(graph.size());
     stack_.reserve(graph.size());
     for (NodeId node = graph.last(); node; node = graph.previous(node)) {
       stack_.push_back(node);
@@ -43,6 +48,7 @@ class Worklist {
 
   /// Queues the node and its users, `depth` operators deep in all.
   void push(NodeId node, std::size_t depth) {
+    allowance_.spend(1);
     if (node.index >= states_.size()) states_.resize(2 * graph_.node_capacity());
     // The users of a node that the sweep has not reached are still ahead of it too.
     if (graph_.erased(node) || states_[node.index] == State::unvisited) return;
@@ -61,6 +67,7 @@ class Worklist {
  private:
   enum class State : std::uint8_t { done, unvisited, queued };
   const Graph& graph_;
+  Allowance& allowance_;
   std::vector<NodeId> stack_;
   std::vector<State> states_;
   std::size_t progress_ = 0;
@@ -69,30 +76,39 @@ class Worklist {
 /// Ends a pass that would never end, and names the rules that were still firing.
 class Fuel {
  public:
-  explicit Fuel(const Graph& graph)
-      : in_all_(kBaseFirings + (kFiringsPerNode * graph.size())),
-        per_cascade_(kBaseFirings + (kFiringsPerNodeInOneCascade * graph.size())) {}
+  Fuel(const Graph& graph, const Allowance& allowance)
+      : allowance_(allowance),
+        in_all_(kBaseFirings + (kFiringsPerNode * graph.size())),
+        per_cascade_(kBaseFirings + (kFiringsPerNodeInOneCascade * graph.size())),
+        steps_per_cascade_(kBaseStepsInOneCascade + (kStepsPerNodeInOneCascade * graph.size())) {}
+
+  void start_sweep() { progress_ = 0; }
 
   void burn(const Rule& rule, std::size_t progress) {
-    if (std::exchange(progress_, progress) != progress)
+    if (std::exchange(progress_, progress) != progress) {
       limit_ = std::min(in_all_, used_ + per_cascade_);
-    if (++used_ + kWatched <= limit_) {
+      spent_before_ = allowance_.spent();
+    }
+    const std::size_t steps = allowance_.spent() - spent_before_;
+    if (++used_ + kWatched <= limit_ && steps <= steps_per_cascade_ / 2) {
       recent_.clear();
       return;
     }
     if (std::ranges::find(recent_, &rule) == recent_.end()) recent_.push_back(&rule);
-    if (used_ <= limit_) return;
+    if (used_ <= limit_ && steps <= steps_per_cascade_) return;
     std::ranges::sort(recent_, {}, &Rule::name);
     throw Fault(
         recent_.front()->where,
-        concat("rewriting does not end: after ", limit_,
+        concat("rewriting does not end: after ", used_ - 1,
                " firings, these rules still fire: ", join(recent_, ", ", &Rule::name)),
         "rules that undo each other, or whose result matches again, need a condition or 'once'");
   }
 
  private:
   static constexpr std::size_t kWatched = 1000;
-  std::size_t in_all_, per_cascade_;
+  const Allowance& allowance_;
+  std::size_t in_all_, per_cascade_, steps_per_cascade_;
+  std::size_t spent_before_ = 0;
   std::size_t limit_ = 0;
   std::size_t progress_ = 0;
   std::size_t used_ = 0;
@@ -132,12 +148,13 @@ void Pass::run(const Graph& graph, Firing& firing, const RuleFilter& disabled,
     if (!disabled || !disabled(*rules_.front())) run_in_order(graph, firing, fired);
     return;
   }
-  Fuel fuel(graph);
+  Fuel fuel(graph, firing.allowance());
   std::vector<std::uint32_t> candidates;
   for (bool again = true; again;) {
     const std::size_t refusals = firing.refusals();
     bool changed = false;
-    Worklist worklist(graph);
+    fuel.start_sweep();
+    Worklist worklist(graph, firing.allowance());
     while (const NodeId node = worklist.pop()) {
       index_.find(graph, node, candidates);
       const auto found = std::ranges::find_if(candidates, [&](std::uint32_t position) {

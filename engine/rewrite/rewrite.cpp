@@ -39,6 +39,11 @@ class Rewriter {
  private:
   bool stopped() const { return firings_ >= settings_.max_firings; }
 
+  const Differentiation* differentiation_after(const Pass& pass) const {
+    return pass.stage() == Stage::forward && settings_.differentiation ? &*settings_.differentiation
+                                                                       : nullptr;
+  }
+
   void lay_out() {
     const Layout layout(module_);
     const auto publish_all = [&layout](const Graph& tagged) {
@@ -82,6 +87,7 @@ class Rewriter {
         Graph& graph = workspaces.all[i].graph;
         if (stopped() || !applies(pass, graph)) continue;
         workspaces.forecast.forget();
+        firings[i].set_differentiation(differentiation_after(pass));
         pass.run(graph, firings[i], settings_.disabled, [&](const Rule& rule, NodeId root) {
           ++fired_[&rule];
           ++firings_;
@@ -130,6 +136,7 @@ double find_effort(const Module& module, const RuleSet& rules, const RewriteSett
     RewriteSettings quiet{settings.layout, settings.oracle, settings.conditions, settings.disabled};
     quiet.conditions.effort = effort;
     quiet.poll = settings.poll;
+    quiet.differentiation = settings.differentiation;
     Module copy = module.copy();
     try {
       Rewriter(copy, rules, quiet).run();

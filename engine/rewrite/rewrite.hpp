@@ -4,6 +4,7 @@
 #include <functional>
 #include <limits>
 #include <map>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -32,6 +33,8 @@ struct RewriteSettings {
   std::function<void(double)> on_effort = {};
   /// Called before each attempt at a match. It may throw, to cancel.
   std::function<void()> poll = {};
+  /// With it, rules of the forward stage must keep the paths of gradients.
+  std::optional<Differentiation> differentiation = {};
 };
 
 struct Report {

@@ -39,6 +39,7 @@ void Safety::check_substitution(ValueId old, std::span<const UseId> uses, ValueI
   check_strides(old, uses, replacement);
   // The new nodes compute from the match's operands what the matched nodes computed earlier.
   const auto check_reader = [&](NodeId reader) {
+    allowance_.spend(1 + journal_.created.size());
     check_inputs_unchanged(reader, graph_.definition(old));
     for (const NodeId site : journal_.created) check_inputs_unchanged(reader, site);
   };
@@ -120,7 +121,7 @@ void Safety::check_sharing(ValueId old, ValueId replacement, bool whole) const {
   const NodeId source = graph_.definition(old);
   const bool derived = graph_.mutating_nodes() > 0 &&
                        journal_.is_new(graph_.definition(new_base)) &&
-                       depends_on(graph_, graph_.definition(new_base), source);
+                       follows_from(graph_.definition(new_base), source);
   check_unwritten(old, derived ? journal_.created.front() : source, {});
   check_unwritten(replacement, source, {});
   if (!graph_.type(replacement).is<TensorType>() || !escapes(old)) return;
@@ -145,7 +146,7 @@ void Safety::check_inputs_unchanged(NodeId reader, NodeId site) const {
     for (const ValueId result : graph_.results(reader)) check_unwritten(result, reader, site);
   }
   if (op.traits.reads.empty()) return;
-  for (const NodeId other : between(graph_, reader, site)) {
+  for (const NodeId other : crossed(reader, site)) {
     if (effects_conflict(op, graph_.op(other), journal_.changes)) {
       refuse(name(reader), " would move across the effect of ", name(other));
     }
@@ -159,6 +160,7 @@ void Safety::check_unwritten(ValueId value, NodeId from, NodeId to) const {
   const auto later = std::ranges::partition_point(
       writes, [&](UseId write) { return !graph_.precedes(from, graph_.user(write)); });
   for (const UseId write : std::span(later, writes.end())) {
+    allowance_.spend(1);
     const NodeId writer = graph_.user(write);
     if (to && !graph_.precedes(writer, to)) return;
     if (journal_.is_new(writer) || typing_.apart(value, graph_.value(write))) continue;
@@ -211,7 +213,7 @@ void Safety::check_move(NodeId node, NodeId position) const {
       check_ranks_agree(node);
   };
   if (!position) position = graph_.last();
-  for (const NodeId other : between(graph_, node, position)) check(other);
+  for (const NodeId other : crossed(node, position)) check(other);
   if (position != node && (position == graph_.last() || graph_.precedes(position, node)))
     check(position);
 }
@@ -251,6 +253,7 @@ void Safety::check_outcome() const {
 }
 
 void Safety::check_placement(NodeId node) const {
+  allowance_.spend(graph_.slots(node).size() + storage_.take_steps());
   if (const auto fault = verify_operands(graph_, node)) refuse(fault->message);
   const NodeId previous = graph_.previous(node);
   if (previous && graph_.op(previous).role == Role::output)
@@ -266,7 +269,7 @@ void Safety::check_placement(NodeId node) const {
   if (graph_.mutating_nodes() == 0 || !graph_.op(node).traits.waits) return;
   for (const UseId pending : graph_.operands(node)) {
     const NodeId start = graph_.definition(graph_.value(pending));
-    for (const NodeId other : between(graph_, start, node)) {
+    for (const NodeId other : crossed(start, node)) {
       if (storage_conflicts(graph_, storage_, start, other)) {
         refuse(name(other), " would change what ", name(start), " is still reading");
       }
@@ -295,6 +298,7 @@ void Safety::check_writes(std::span<const NodeId> nodes, std::span<const NodeId>
   for (const NodeId node : nodes) {
     for (const UseId written : graph_.operands(node)) {
       if (!graph_.parameter(written).kind.written) continue;
+      allowance_.spend(others.size() + storage_.take_steps());
       if (journal_.is_new(node)) check_no_overlap(written);
       const ValueId target = graph_.value(written);
       const auto balanced = [&](UseId write) {
@@ -308,7 +312,7 @@ void Safety::check_writes(std::span<const NodeId> nodes, std::span<const NodeId>
         const NodeId user = graph_.user(use);
         const NodeId source = graph_.definition(graph_.value(use));
         const bool through_result = journal_.is_new(node) && !graph_.precedes(source, node) &&
-                                    (source == node || depends_on(graph_, source, node));
+                                    (source == node || follows_from(source, node));
         return stays(user) && graph_.precedes(node, last_reader(use)) && !through_result;
       };
       if (storage_.external(target) || std::ranges::any_of(storage_.uses(target), sees_it)) {
@@ -349,7 +353,7 @@ void Safety::check_effects() const {
       refuse("it may reorder the effects of ", name(gone[i]),
              " and of other nodes, and the rule does not say 'changes ", classes(gone[i]), "'");
     }
-    for (const NodeId other : between(graph_, gone[i], come[i])) {
+    for (const NodeId other : crossed(gone[i], come[i])) {
       if (stays(other) && !journal_.is_new(other) &&
           effects_conflict(graph_.op(come[i]), graph_.op(other), journal_.changes)) {
         refuse("the effect of ", name(gone[i]), " would move across that of ", name(other));
@@ -381,6 +385,19 @@ void Safety::check_ranks_agree(NodeId collective) const {
 bool Safety::escapes(ValueId value) const {
   return std::ranges::any_of(storage_.escapes(value),
                              [&](UseId use) { return !typing_.apart(value, graph_.value(use)); });
+}
+
+std::vector<NodeId> Safety::crossed(NodeId a, NodeId b) const {
+  std::vector<NodeId> nodes;
+  std::ranges::copy(between(graph_, a, b), std::back_inserter(nodes));
+  allowance_.spend(nodes.size());
+  return nodes;
+}
+
+bool Safety::follows_from(NodeId node, NodeId source) const {
+  const Dependence found = dependence(graph_, node, source);
+  allowance_.spend(found.steps);
+  return found.holds;
 }
 
 void Safety::check_retyped_uses() const {

@@ -5,6 +5,7 @@
 #pragma once
 
 #include <span>
+#include <vector>
 
 #include "rewrite/journal.hpp"
 #include "rewrite/workspace.hpp"
@@ -18,6 +19,7 @@ class Safety {
         storage_(workspace.storage),
         stride_reach_(workspace.stride_reach),
         typing_(workspace.typing),
+        allowance_(workspace.allowance),
         journal_(journal),
         observations_(observations) {}
 
@@ -51,6 +53,10 @@ class Safety {
   /// Whether an output or a gradient may have an element in common with the value.
   bool escapes(ValueId value) const;
 
+  /// As `between` and `depends_on`, and they account for the way.
+  std::vector<NodeId> crossed(NodeId a, NodeId b) const;
+  bool follows_from(NodeId node, NodeId source) const;
+
   bool stays(NodeId node) const { return !journal_.is_doomed(node); }
   std::string name(NodeId node) const { return describe(graph_, node); }
   std::string name(ValueId value) const { return name(graph_.definition(value)); }
@@ -59,6 +65,7 @@ class Safety {
   Storage& storage_;
   StrideReach& stride_reach_;
   Typing& typing_;
+  Allowance& allowance_;
   const Journal& journal_;
   const Observations& observations_;
 };

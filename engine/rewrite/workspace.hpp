@@ -7,6 +7,7 @@
 #include "analysis/stride_reach.hpp"
 #include "analysis/twins.hpp"
 #include "ir/module.hpp"
+#include "rewrite/allowance.hpp"
 #include "rewrite/forecast.hpp"
 #include "rewrite/typing.hpp"
 
@@ -31,12 +32,14 @@ struct Workspace {
             .forecast = &forecast,
             .strides = [this](ValueId value) { return typing.strides(value); },
             .axes = [this](NodeId node) { return typing.axes(node); },
-            .observations = observations};
+            .observations = observations,
+            .allowance = &allowance};
   }
 
   Graph& graph;
   const Module& module;
   Forecast& forecast;
+  Allowance allowance{graph};
   Storage storage{graph};
   StrideReach stride_reach{graph};
   Twins twins{graph};

@@ -38,8 +38,8 @@ TEST_CASE("edges are uses, of every result and inside lists") {
   CHECK(num_edges(graph) == 7);
   CHECK(out_degree(node(graph, "v"), graph) == 4);
   CHECK(in_degree(node(graph, "c"), graph) == 3);
-  CHECK(depends_on(graph, node(graph, "c"), node(graph, "x")));
-  CHECK_FALSE(depends_on(graph, node(graph, "n"), node(graph, "c")));
+  CHECK(dependence(graph, node(graph, "c"), node(graph, "x")).holds);
+  CHECK_FALSE(dependence(graph, node(graph, "n"), node(graph, "c")).holds);
 }
 
 TEST_CASE("Boost.Graph's algorithms run on the graph") {
