@@ -60,6 +60,17 @@ TypeOracle oracle_from(const py::object& ask) {
       };
 }
 
+/// Takes a `regraft._derivatives.Derivatives`.
+std::optional<Differentiation> differentiation_from(const py::object& host) {
+  if (host.is_none()) return std::nullopt;
+  const auto receivers = [&host](const Graph& graph, ValueId value) {
+    const py::object call = node_to_python(graph, graph.definition(value));
+    return host.attr("receivers")(call, graph.result_index(value)).cast<std::vector<std::size_t>>();
+  };
+  return Differentiation{host.attr("learned").cast<decltype(Differentiation::learned)>(),
+                         receivers};
+}
+
 /// By name, each as its arity and code that takes a list and gives the text of a term.
 using Natives = std::map<std::string, std::pair<std::size_t, py::function>>;
 
@@ -95,10 +106,11 @@ class Rules {
   }
 
   py::tuple apply(Module& module, const Module* layout, const py::object& oracle,
-                  const Conditions& conditions) const {
-    const Report report = rewrite(
-        module, *set_,
-        {layout != nullptr ? layout->graphs.data() : nullptr, oracle_from(oracle), conditions});
+                  const Conditions& conditions, const py::object& derivatives) const {
+    RewriteSettings settings{layout != nullptr ? layout->graphs.data() : nullptr,
+                             oracle_from(oracle), conditions};
+    settings.differentiation = differentiation_from(derivatives);
+    const Report report = rewrite(module, *set_, settings);
     std::vector<std::string> refusals;
     refusals.reserve(report.refusals.size());
     for (const Diagnostic& note : report.refusals) refusals.push_back(render(note));
@@ -106,10 +118,11 @@ class Rules {
   }
 
   /// Gives a rewritten copy, the counts of the firings and the notes. An interrupt ends it.
-  py::tuple rewritten(const Module& given, const py::object& oracle,
-                      const py::object& observer) const {
+  py::tuple rewritten(const Module& given, const py::object& oracle, const py::object& observer,
+                      const py::object& derivatives) const {
     Module module = given.copy();
     RewriteSettings settings{.oracle = oracle_from(oracle)};
+    settings.differentiation = differentiation_from(derivatives);
     settings.poll = [] {
       if (PyErr_CheckSignals() != 0) throw py::error_already_set();
     };
@@ -267,8 +280,9 @@ PYBIND11_MODULE(_engine, module) {
                    std::map<std::string, std::string>, const Natives&, bool>())
       .def("read", &Rules::read_text)
       .def("rewrite", &Rules::apply, py::arg("module"), py::arg("layout"), py::arg("oracle"),
-           py::arg("conditions") = Conditions())
-      .def("rewritten", &Rules::rewritten)
+           py::arg("conditions") = Conditions(), py::arg("derivatives") = py::none())
+      .def("rewritten", &Rules::rewritten, py::arg("module"), py::arg("oracle"),
+           py::arg("observer"), py::arg("derivatives") = py::none())
       .def("contents", &Rules::contents)
       .def("footprint", &Rules::footprint_of)
       .def("signatures", &Rules::signatures)

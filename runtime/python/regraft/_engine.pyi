@@ -2,6 +2,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeAlias
 
+from regraft._derivatives import Derivatives
 from regraft._errors import Diagnostic
 from regraft._outline import Rule
 from regraft._terms import Node
@@ -64,10 +65,14 @@ class Rules:
         layout: Module | None,
         oracle: Oracle | None,
         conditions: Conditions = ...,
-        /,
+        derivatives: Derivatives | None = None,
     ) -> tuple[dict[str, int], list[str]]: ...
     def rewritten(
-        self, module: Module, oracle: Oracle | None, observer: Callable[..., object] | None, /
+        self,
+        module: Module,
+        oracle: Oracle | None,
+        observer: Callable[..., object] | None,
+        derivatives: Derivatives | None = None,
     ) -> tuple[Module, dict[str, int], tuple[Diagnostic, ...]]: ...
     def contents(self) -> bytes: ...
     def footprint(self, module: Module, conditions: Conditions, /) -> Footprint: ...

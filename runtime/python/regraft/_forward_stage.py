@@ -14,6 +14,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from regraft import _private
 from regraft._capture_stage import bodies
+from regraft._derivatives import Derivatives
 from regraft._engine import Module, Rules
 from regraft._errors import Unsupported
 from regraft._fx_graph import TAGS, Phase
@@ -87,6 +88,16 @@ class TracedStretch:
             if any(itertools.starmap(_private.shares_storage, itertools.combinations(tensors, 2))):
                 raise Unsupported("it writes in place, and its inputs share storage")
 
+    def derivatives(self, module: Module) -> Derivatives | None:
+        """For its graph in the module, unless autograd will not see the stretch."""
+        given = [example(self._inputs[source]) for source in self.step.sources]
+        learns = [isinstance(value, torch.Tensor) and value.requires_grad for value in given]
+        if not any(learns) or not _is_recorded(self._stretch):
+            return None
+        nodes = module.nodes(self.step.name)
+        names = (node.results[0].name for node in nodes if node.op in ("param", "input"))
+        return Derivatives(set(itertools.compress(names, learns)))
+
     def replace_with(self, module: Module) -> None:
         body, first = self._stretch.body, self._stretch.nodes[0]
         rewritten = Phase(module, self.step.name, False).graph
@@ -108,6 +119,15 @@ class TracedStretch:
         for node in reversed(self._stretch.nodes):
             body.graph.erase_node(node)
         body.recompile()
+
+
+def _is_recorded(stretch: Stretch) -> bool:
+    """Whether gradients are enabled there."""
+    node = stretch.nodes[0]
+    while (node := node.prev).op != "root":
+        if _private.switches_mode(node.target) and node.target is not _private.ENTER_AUTOCAST:
+            return bool(node.args[0])
+    return torch.is_grad_enabled()
 
 
 def _replace(old: Node, new: Any) -> None:

@@ -14,9 +14,10 @@ from torch.fx import Graph, GraphModule, Node
 from torch.overrides import TorchFunctionMode
 
 from regraft import _private
+from regraft._derivatives import Derivatives
 from regraft._errors import Error
 from regraft._fx_editing import Editing, check_editable
-from regraft._fx_reading import NAME, first_untraced, read, traced
+from regraft._fx_reading import NAME, Reading, first_untraced, read, traced
 from regraft._oracle import infer_types
 from regraft._rule_set import RuleSet, RuleSets, engine_of, fingerprint
 
@@ -92,7 +93,7 @@ class FxPass(_private.CustomGraphPass):
         mode = _private.fake_mode_of([traced(node) for node in reading.nodes])
         with mode:
             oracle = functools.partial(infer_types, reading.types)
-            after, fired, notes = engine.rewritten(before, oracle, None)
+            after, fired, notes = engine.rewritten(before, oracle, None, _derivatives(reading))
         for note in notes:
             warnings.warn(note.text, stacklevel=1)
         if fired:
@@ -101,6 +102,14 @@ class FxPass(_private.CustomGraphPass):
             Editing(graph, reading, old, mode).follow(new)
             self.fired.update(fired)
         return bool(fired)
+
+
+def _derivatives(reading: Reading) -> Derivatives | None:
+    """Under `no_grad` the graph is for inference, or has been differentiated."""
+    sources = (node for node in reading.values if node.op in ("placeholder", "get_attr"))
+    learned = (node for node in sources if getattr(traced(node), "requires_grad", False))
+    names = {reading.values[node].name for node in learned}
+    return Derivatives(names) if names and torch.is_grad_enabled() else None
 
 
 def _exported(module: GraphModule, inputs: Sequence[object]) -> ExportedProgram:
