@@ -2,6 +2,7 @@
 
 #include <pybind11/stl.h>
 
+#include <algorithm>
 #include <set>
 
 #include "terms.hpp"
@@ -116,6 +117,13 @@ void add_constraints(const std::vector<Step>& steps, py::list& all) {
   }
 }
 
+Stage stage_of(const RuleSet& rules, const Rule& rule) {
+  const auto pass = std::ranges::find_if(rules.passes, [&rule](const Pass& each) {
+    return std::ranges::count(each.rules(), &rule) > 0;
+  });
+  return pass != rules.passes.end() ? pass->stage() : Stage::step;
+}
+
 }  // namespace
 
 py::object outline(const RuleSet& rules, std::size_t index) {
@@ -125,7 +133,8 @@ py::object outline(const RuleSet& rules, std::size_t index) {
   add_constraints(rule.steps, constraints);
   return make("Rule", index, rule.name, rules.sources.location(rule.where), constraints,
               to_python(Graph({}), mentions.literals), mentions.options, rule.tolerance,
-              mentions.edits, mentions.collective, mentions.raises || rule.required);
+              mentions.edits, mentions.collective, mentions.raises || rule.required,
+              to_string(stage_of(rules, rule)), std::ranges::count(rule.changes, kGradients) > 0);
 }
 
 }  // namespace regraft::impl::python

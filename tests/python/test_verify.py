@@ -45,6 +45,39 @@ RIGHT = {
            replace z with parts[1]""",
 }
 
+WRONG_GRADIENTS = {
+    "detached once": "aten.silu(x) => aten.silu(aten.detach(x))",
+    "half_detached": "aten.square(x) => aten.mul.Tensor(x, aten.detach(x))",
+    "attached": "aten.detach(x) => aten.alias(x)",
+    "through_bits": "aten.alias(x) => aten.view.dtype(aten.view.dtype(x, i32), f32)",
+    "straight_through once approximate": "aten.round(x)"
+    " => aten.add.Tensor(x, aten.detach(aten.sub.Tensor(aten.round(x), x)))",
+    "no_derivative once": "aten.cos(x)"
+    " => aten.cos(aten.heaviside(aten.zeros_like(x), x) : type(x))",
+    "of_a_weight once": "aten.mm(x, w @ param(_)) => aten.mm(x, aten.detach(w))",
+    "nan_in_backward once approximate": "aten.relu(x)"
+    " => aten.where.self(aten.gt.Scalar(x, 0), aten.square(aten.sqrt(x)), aten.zeros_like(x))",
+}
+RIGHT_GRADIENTS = {
+    **{head: RIGHT[head] for head in RIGHT if head.split()[0] in ("transposed", "fuse_addmm")},
+    "fuse_silu": RIGHT["fuse_silu"],
+    "fast_gelu approximate 1e-3": RIGHT["fast_gelu approximate 1e-3"],
+    "other_slope_at_0": "aten.relu(x) => aten.clamp_min(x, 0)",
+    "other_share_of_a_tie": "aten.amax(x, [d]) => aten.max.dim(x, d)[0]",
+    "shifted once approximate": "aten.softmax.int(x, d) => "
+    "aten.softmax.int(aten.sub.Tensor(x, aten.detach(aten.amax(x, [d], true))), d) : type(x)",
+    "by_a_constant": "aten.mul.Tensor(x, constant([1.0])) => aten.clone(x)",
+    "declared once changes gradients": WRONG_GRADIENTS["detached once"],
+}
+FOLD = """y @ aten._native_batch_norm_legit_no_training(
+      aten.convolution(x, w, none, stride, pad, dilation, false, more, groups),
+      gamma, beta, mean, var, _, eps)[0]
+    => let scale = aten.mul.Tensor(gamma, aten.rsqrt(aten.add.Tensor(var, eps)))
+       let w2 = aten.mul.Tensor(w, aten.view(scale, [-1] + [1 for _ in shape(w)[1:]]))
+       let b2 = aten.sub.Tensor(beta, aten.mul.Tensor(mean, scale))
+       replace y with aten.convolution(x, w2, b2, stride, pad, dilation, false, more, groups)
+         : type(y)"""
+
 
 def verdicts(printed):
     return {
@@ -53,9 +86,9 @@ def verdicts(printed):
     }
 
 
-def write_rules(folder, rules):
+def write_rules(folder, rules, stage="step"):
     text = "".join(f"rule {head}: {body}\n" for head, body in rules.items())
-    (folder / "my.rules").write_text("option eager: bool = false\n" + text)
+    (folder / "my.rules").write_text(f"option eager: bool = false\nstage {stage}\n{text}")
     return [head.split()[0] for head in rules]
 
 
@@ -91,6 +124,62 @@ def test_right_rules_pass(forked, tmp_path):
     printed = forked("verify", "my.rules").stdout
     assert verdicts(printed) == dict.fromkeys(names, "ok")
     assert re.search(r"fast_gelu .*largest error 0\.0\d+ in \w+, approximate", printed)
+
+
+def test_gradients_are_compared_before_differentiation(forked, tmp_path):
+    names = write_rules(tmp_path, WRONG_GRADIENTS, "forward")
+    printed = forked("verify", "my.rules", "--tries", 30, status=1).stdout
+    assert verdicts(printed) == dict.fromkeys(names, "WRONG")
+    faults = re.findall("^  the (gradient of|rewritten graph cannot be diff)", printed, re.M)
+    assert len(faults) == len(names)
+
+    write_rules(tmp_path, {"detached once": WRONG_GRADIENTS["detached once"]})
+    forked("verify", "my.rules", "--tries", 30)
+
+
+def test_right_gradients_pass(forked, tmp_path):
+    names = write_rules(tmp_path, RIGHT_GRADIENTS, "forward")
+    assert verdicts(forked("verify", "my.rules", "--tries", 50).stdout) == dict.fromkeys(
+        names, "ok"
+    )
+
+
+def test_gradients_are_compared_in_a_given_graph(forked, tmp_path):
+    """The rule of the later stage drops the detach again, which is too late for a model."""
+    rule = 'y @ aten.silu(x) => aten.silu(aten.detach(x)) where tagged(y, "hot")'
+    write_rules(tmp_path, {"cut once": rule}, "forward")
+    graph = """regraft 1\ngraph g {
+        %w = param "w" : f32[4]
+        %x = input : f32[4]
+        %p = aten.mul.Tensor(%w, %x) : f32[4]
+        %y = aten.silu(%p) : f32[4] {hot}
+        return %y\n}"""
+    flags = "my.rules", "simplify", "-", "--rule=cut"
+    printed = forked("verify", *flags, "-o", "bad.graph", input=graph, status=1).stdout
+    assert "from firing 1 of" in printed and "the gradient of %" in printed
+    assert "the gradient of %p" in forked("verify", "my.rules", "bad.graph", status=1).stdout
+
+
+@pytest.mark.parametrize("stage", ["step", "forward"])
+def test_a_kernel_gets_the_shapes_that_it_counts_on(forked, tmp_path, stage):
+    wrong = FOLD.replace("aten.sub.Tensor(beta", "aten.add.Tensor(beta")
+    write_rules(tmp_path, {"fold approximate": FOLD, "sign approximate": wrong}, stage)
+    printed = forked("verify", "my.rules", "--tries", 40, status=1).stdout
+    assert verdicts(printed) == {"fold": "ok", "sign": "WRONG"}
+
+
+def test_a_call_that_reads_beyond_its_operands_proves_nothing(forked, tmp_path):
+    (tmp_path / "unchecked.py").write_text("""
+import torch
+@torch.library.custom_op("my::add", mutates_args=())
+def add(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+    room = y.untyped_storage().nbytes() // y.element_size()
+    assert x.dim() == y.dim() == 1 and len(x) >= len(y) > 0 and y.stride() == (1,)
+    assert x.dtype == y.dtype == torch.float32
+    return x + (y.as_strided(x.shape, [1]) if room >= len(x) else 7)""")
+    write_rules(tmp_path, {"plain": "my.add(x, y) => aten.add.Tensor(x, y)"})
+    printed = forked("verify", "my.rules", "--import", "unchecked.py", "--tries", 100).stdout
+    assert verdicts(printed) == {"plain": "ok"}
 
 
 def test_a_counterexample_shows_the_fault_again(forked, tmp_path):

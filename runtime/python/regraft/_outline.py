@@ -83,3 +83,11 @@ class Rule:
     collective: bool
     raises: bool
     """It means to stop rewriting on some graphs."""
+    stage: str
+    changes_gradients: bool
+    """It means to give other gradients."""
+
+    @property
+    def keeps_gradients(self) -> bool:
+        """It runs before differentiation, and claims that this gives the same."""
+        return self.stage == "forward" and not self.changes_gradients

@@ -11,6 +11,10 @@ from regraft._literals import to_word
 # A few roundings of each type. Integers and truth values must be equal.
 TOLERANCES = {torch.float64: 1e-12, torch.float32: 1e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 _OF_NARROWER_FLOATS = 0.25
+SHARE_OF_THE_LARGEST = 0.01
+"""A result that is zero but for rounding is measured against this much of the largest."""
+REPLAYS = 16
+"""Of a graph with disturbed numbers."""
 
 
 @dataclass(frozen=True, order=True)
@@ -33,9 +37,23 @@ def magnitude(tensors: Iterable[torch.Tensor]) -> float:
     return max((t.nan_to_num(0, 0, 0).abs().max().item() for t in floats), default=0.0)
 
 
+def is_inexact(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point or dtype.is_complex
+
+
 def tolerance_of(dtype: torch.dtype) -> float:
-    inexact = dtype.is_floating_point or dtype.is_complex
-    return TOLERANCES.get(dtype.to_real(), _OF_NARROWER_FLOATS) if inexact else 0
+    return TOLERANCES.get(dtype.to_real(), _OF_NARROWER_FLOATS) if is_inexact(dtype) else 0
+
+
+def disturbed(tensor: torch.Tensor, share: float, generator: torch.Generator) -> torch.Tensor:
+    """With each number off by up to this share of itself. The second term stands for underflow."""
+    if not is_inexact(tensor.dtype):
+        return tensor
+    draws = torch.rand(2, *tensor.shape, generator=generator, dtype=torch.float64) * 2 - 1
+    wide = tensor if tensor.is_complex() else tensor.double()
+    return (wide * (1 + share * draws[0]) + torch.finfo(tensor.dtype).tiny * draws[1]).to(
+        tensor.dtype
+    )
 
 
 def compare(

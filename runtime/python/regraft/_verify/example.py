@@ -18,9 +18,10 @@ from regraft._outline import (
     Signature,
 )
 from regraft._terms import spell
+from regraft._verify.contracts import required_shape
 from regraft._verify.dice import Dice
 from regraft._verify.operands import STYLE, Operands, Undrawable
-from regraft._verify.sketch import Held, Sketch
+from regraft._verify.sketch import Held, Sketch, for_kernel
 
 _TRIES_PER_CALL = 10
 _SELF, _OTHER = Parameter("self", "Tensor"), Parameter("other", "Tensor")
@@ -132,10 +133,7 @@ class _Builder:
             self._operands.seen = list(seen)
             fresh: dict[int, Any] = {}
             try:
-                pairs = zip(slots, op.parameters, strict=True)
-                results = self._sketch.add_call(
-                    op, [self._argument(*pair, fresh) for pair in pairs]
-                )
+                results = self._sketch.add_call(op, self._arguments(op, slots, fresh))
                 break
             except Undrawable:
                 if not fresh or not tries_left:
@@ -145,6 +143,16 @@ class _Builder:
         self._bound |= {slot: self._sketch.held(value) for slot, value in fresh.items()}
         self._operands.seen += _tensors(results)
         return results
+
+    def _arguments(self, op: Signature, slots: range, fresh: dict[int, Any]) -> list[Any]:
+        arguments: list[Any] = []
+        earlier: dict[str, Any] = {}
+        for slot, parameter in zip(slots, op.parameters, strict=True):
+            self._operands.required_shape = required_shape(op.name, parameter.name, earlier)
+            arguments.append(self._argument(slot, parameter, fresh))
+            (earlier[parameter.name],) = for_kernel(arguments[-1:])
+        self._operands.required_shape = None
+        return arguments
 
     def _argument(
         self, slot: int, parameter: Parameter, fresh: dict[int, Any], item: bool = False
@@ -177,8 +185,7 @@ class _Builder:
         """A node that a pattern names by its role."""
         drawn = self._operands.item(slot, _SELF, 0)
         if op == "constant":
-            held: Held = self._sketch.held(drawn)
-            return held
+            return self._sketch.add_constant(drawn)
         name = getattr(self._shapes.get(self._find(slot)), "term", None)
         name = name or self._operands.item(slot, Parameter("name", "str"), 1)
         return self._sketch.add_source(f"param {spell(name)}" if op == "param" else op, drawn)

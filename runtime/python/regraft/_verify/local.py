@@ -8,14 +8,15 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from regraft._errors import Error, NoKernel, first_line
-from regraft._outline import ROOT, Call, Rule
+from regraft._outline import ROOT, Call, Choice, Constraint, Rule
 from regraft._ranks import Results
 from regraft._run_graph import Setup, run_graph
 from regraft._verify.compare import Difference, compare, tolerance_of
 from regraft._verify.dice import Dice, Recipe
 from regraft._verify.example import build_example
+from regraft._verify.gradients import compare_gradients
 from regraft._verify.operands import STYLE, Undrawable
-from regraft._verify.sketch import GRAPH, Sketch
+from regraft._verify.sketch import GRAPH, Leaves, Sketch
 from regraft._verify.subject import Finding, Subject
 
 _DRAWS_PER_GRAPH = 25
@@ -56,7 +57,7 @@ def check_rule(subject: Subject, rule: Rule, wanted: int, seed: int) -> Finding:
         dice = Dice(source, source.choice(recipes[max(recipes)]) if guided else {})
         variant = dice.pick(STYLE, "options", variants)
         to_the_end = len(outcomes) < _GRAPHS_REWRITTEN_TO_THE_END
-        sketch = Sketch(variant.engine)
+        sketch = Sketch(variant.engine, _leaves(rule, dice))
         try:
             outcomes.append(_try(variant, rule, sketch, dice, Setup(seed=seed), to_the_end))
             recipes[_COMPARED, 0].append(dice.recipe)
@@ -74,6 +75,24 @@ def check_rule(subject: Subject, rule: Rule, wanted: int, seed: int) -> Finding:
     finding = min(wrong, key=_intricacy) if wrong else max(outcomes, key=lambda f: f.worst)
     finding.graphs = len(outcomes)
     return finding
+
+
+def _leaves(rule: Rule, dice: Dice) -> Leaves:
+    """Constants make the plainer counterexample, but a rule may know that they have no gradient."""
+    if not rule.keeps_gradients:
+        return "constants"
+    if not _matches_constants(rule.constraints):
+        return "learned constants"
+    return "inputs" if dice.chance(STYLE, "inputs", 0.5) else "constants"
+
+
+def _matches_constants(constraints: Sequence[Constraint]) -> bool:
+    return any(
+        any(map(_matches_constants, each.branches))
+        if isinstance(each, Choice)
+        else isinstance(each, Call) and each.op.name == "constant"
+        for each in constraints
+    )
 
 
 def _intricacy(wrong: Finding) -> tuple[bool, int, int]:
@@ -113,8 +132,11 @@ def _try(
         raise _Stopped(_BUILDING, first_line(reason), min(len(sketch.calls), 1)) from None
 
     def outcome(difference: Difference) -> Finding:
-        example = subject.counterexample(original, setup) if difference.wrong else ""
-        return Finding(1, difference, counterexample=example)
+        if not difference.wrong:
+            return Finding(1, difference)
+        if op := sketch.stray_reader():
+            raise _Stopped(_RUNNING, f"{op} reads beyond the operands that were made up for it")
+        return Finding(1, difference, counterexample=subject.counterexample(original, setup))
 
     try:
         rewritten = subject.rewrite(GRAPH, text, limit=1, only=rule)
@@ -144,6 +166,9 @@ def _try(
     except Error as error:
         return outcome(Difference.failure(f"the rewritten graph fails: {first_line(error)}"))
     difference = _compare(rule, sketch, expected, actual)
+    if rule.keeps_gradients and not difference.wrong:
+        graphs = original.nodes(GRAPH), rewritten.module.nodes(GRAPH)
+        difference = max(difference, compare_gradients(*graphs, setup, rule.tolerance))
     if to_the_end and not difference.wrong:
         with contextlib.suppress(Error):
             if len(subject.rewrite(GRAPH, text, _ENDLESS, only=rule).firings) == _ENDLESS:

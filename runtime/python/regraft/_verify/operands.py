@@ -91,6 +91,8 @@ class Operands:
         }
         self.bounds_checked = True
         """Whether the operator at hand rejects a bad index, rather than corrupting memory."""
+        self.required_shape: list[int] | None = None
+        """What the operator at hand counts on for the next tensor."""
         self.seen: list[torch.Tensor] = []
         """The tensors so far. The last is the one that the next argument relates to."""
 
@@ -208,6 +210,8 @@ class Operands:
         return self._dice.weighted(slot if own else STYLE, ("dtype", index * own), self._dtypes)
 
     def _tensor_shape(self, slot: int, index: int) -> list[int]:
+        if self.required_shape is not None:
+            return self.required_shape
         dice, like = self._dice, self._shape
         relations = {
             "same": 6,

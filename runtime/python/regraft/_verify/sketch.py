@@ -9,7 +9,7 @@ import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -22,11 +22,16 @@ from regraft._run_inputs import with_strides
 from regraft._runtime import Endpoint, Program
 from regraft._signatures import call_operator, find_operator
 from regraft._terms import TensorType, Value, Word, spell
+from regraft._verify.compare import REPLAYS, disturbed
+from regraft._verify.contracts import required_shape
+from regraft._verify.gradients import LEARNED
 from regraft._verify.operands import MOST_ELEMENTS, Drawn, Undrawable
 from regraft._writer import GraphWriter, Types, call, file_text
 
 GRAPH = "example"
-_REPLAYS = 16
+
+Leaves = Literal["constants", "learned constants", "inputs"]
+"""What stands for the tensors that a pattern leaves open. The last two take gradients."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,11 +51,16 @@ def consumer(value: Value) -> tuple[str, TensorType]:
     return copy, dataclasses.replace(value.type, strides=None)
 
 
+def for_kernel(arguments: list[Any]) -> list[Any]:
+    """As a kernel takes them."""
+    return [_each(argument, lambda leaf: _content(leaf, {})) for argument in arguments]
+
+
 class Sketch:
     """An argument is a literal term, a `Held`, a `Drawn` tensor or a list of these."""
 
-    def __init__(self, rules: Rules) -> None:
-        self._rules = rules
+    def __init__(self, rules: Rules, leaves: Leaves) -> None:
+        self._rules, self._kind_of_leaves = rules, leaves
         self._writer, self._types = GraphWriter(GRAPH, ""), Types()
         self._leaves: dict[Drawn, Held] = {}
         self._returned: list[Value] = []
@@ -61,7 +71,9 @@ class Sketch:
 
     def add_call(self, op: Signature, arguments: list[Any]) -> list[Held]:
         """Raises `Undrawable`, and then adds nothing."""
-        results = self._run(op, _each(arguments, lambda leaf: _content(leaf, {})))
+        given = for_kernel(arguments)
+        _check_shapes(op, given)
+        results = self._run(op, given)
         types = self._types_of(results)
         arguments = self.held(arguments)
         terms = _each(arguments, lambda leaf: leaf.value if isinstance(leaf, Held) else leaf)
@@ -75,11 +87,13 @@ class Sketch:
         self._leaves[drawn] = _hold(values, [drawn.tensor])[0]
         return self._leaves[drawn]
 
+    def add_constant(self, drawn: Drawn) -> Held:
+        """One that a pattern asks for, which takes no gradient."""
+        return self._constant(drawn, learned=False)
+
     def held(self, argument: Any) -> Any:
-        """The argument with a constant for each drawn tensor."""
-        return _each(
-            argument, lambda leaf: self._constant(leaf) if isinstance(leaf, Drawn) else leaf
-        )
+        """The argument with a leaf for each drawn tensor."""
+        return _each(argument, lambda leaf: self._leaf(leaf) if isinstance(leaf, Drawn) else leaf)
 
     def add_output(self, held: Held) -> None:
         if isinstance(held.value.type, TensorType):
@@ -109,11 +123,25 @@ class Sketch:
         moves = [0.0]
         with contextlib.suppress(Undrawable):  # a disturbed number may be out of a kernel's range
             exact = self._replay(output, lambda tensor: tensor)
-            for _ in range(_REPLAYS):
-                other = self._replay(output, lambda tensor: _disturbed(tensor, share, generator))
+            for _ in range(REPLAYS):
+                other = self._replay(output, lambda tensor: disturbed(tensor, share, generator))
                 if other.shape == exact.shape:
                     moves.append((other - exact).abs().nan_to_num(0, 0, 0).max().item())
         return max(moves)
+
+    def stray_reader(self) -> str | None:
+        """The operator of a call whose result depends on the memory beyond its operands, as a
+        kernel's does that has not checked their sizes."""
+
+        def results(op: Signature, arguments: list[Any], filling: int) -> list[Any]:
+            torch.default_generator.manual_seed(0)
+            return self._run(op, _each(for_kernel(arguments), lambda c: _followed_by(c, filling)))
+
+        for op, arguments, _ in self.calls:
+            with contextlib.suppress(Undrawable):
+                if not all(map(_same, results(op, arguments, 0), results(op, arguments, 1))):
+                    return op.name
+        return None
 
     def _replay(self, output: int, change: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
         def changed(content: Any) -> Any:
@@ -121,20 +149,26 @@ class Sketch:
             return with_strides(change(content), content.stride()) if is_tensor else content
 
         torch.default_generator.manual_seed(0)
-        contents = {held: changed(held.content) for held in self._leaves.values()}
-        current = functools.partial(_content, replaced=contents)
+        replayed = {held: changed(held.content) for held in self._leaves.values()}
+        current = functools.partial(_content, replaced=replayed)
         for op, arguments, results in self.calls:
             computed = self._run(op, _each(arguments, current))
-            contents |= zip(results, map(changed, computed), strict=False)
-        return torch.as_tensor(contents[self._outputs[output]]).to(torch.complex128)
+            replayed |= zip(results, map(changed, computed), strict=False)
+        return torch.as_tensor(replayed[self._outputs[output]]).to(torch.complex128)
 
-    def _constant(self, drawn: Drawn) -> Held:
+    def _leaf(self, drawn: Drawn) -> Held:
+        if self._kind_of_leaves == "inputs" and drawn not in self._leaves:
+            return self.add_source("input", drawn)
+        return self._constant(drawn, learned=self._kind_of_leaves == "learned constants")
+
+    def _constant(self, drawn: Drawn, learned: bool) -> Held:
         """Constants stand first, as a rule may put a node that uses one anywhere."""
         if drawn not in self._leaves:
             tensor = drawn.tensor
             real = torch.view_as_real(tensor) if tensor.is_complex() else tensor
             line = f"constant {spell(drawn.elements)}"
-            values = self._writer.add(line, "x", self._types_of([real]), early=True)
+            tags = {LEARNED: learned and real.is_floating_point()}
+            values = self._writer.add(line, "x", self._types_of([real]), tags, early=True)
             if tensor.is_complex():
                 line = call("aten.view_as_complex", values)
                 values = self._writer.add(line, "z", self._types_of([tensor]), early=True)
@@ -175,15 +209,30 @@ class Sketch:
         return Program(module, "one", False).forward([], Endpoint({}))
 
 
-def _disturbed(tensor: torch.Tensor, share: float, generator: torch.Generator) -> torch.Tensor:
-    """The second term stands for underflow."""
-    if not tensor.is_floating_point() and not tensor.is_complex():
-        return tensor
-    draws = torch.rand(2, *tensor.shape, generator=generator, dtype=torch.float64) * 2 - 1
-    wide = tensor if tensor.is_complex() else tensor.double()
-    return (wide * (1 + share * draws[0]) + torch.finfo(tensor.dtype).tiny * draws[1]).to(
-        tensor.dtype
-    )
+def _check_shapes(op: Signature, arguments: list[Any]) -> None:
+    earlier: dict[str, Any] = {}
+    for parameter, given in zip(op.parameters, arguments, strict=True):
+        if isinstance(given, torch.Tensor):
+            shape = required_shape(op.name, parameter.name, earlier)
+            if shape not in (None, list(given.shape)):
+                raise Undrawable(f"the {parameter.name} of {op.name} must have the shape {shape}")
+        earlier[parameter.name] = given
+
+
+def _followed_by(content: Any, filling: int) -> Any:
+    """A copy of a tensor, in storage that goes on beyond its elements."""
+    if not isinstance(content, torch.Tensor):
+        return content
+    used = content.untyped_storage().nbytes() // content.element_size()
+    storage = content.new_full([used + MOST_ELEMENTS], filling)
+    storage[:used] = content.as_strided([used], [1], 0)
+    return storage.as_strided(content.shape, content.stride(), content.storage_offset())
+
+
+def _same(a: Any, b: Any) -> bool:
+    if not isinstance(a, torch.Tensor):
+        return bool(a == b or a != a)
+    return a.shape == b.shape and bool(((a == b) | (a.isnan() & b.isnan())).all())
 
 
 def _elements(values: list[Any]) -> int:

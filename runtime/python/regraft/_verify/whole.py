@@ -9,11 +9,16 @@ from regraft._errors import Error, NoKernel, first_line
 from regraft._ranks import Results
 from regraft._rules import check_placements
 from regraft._run_graph import Setup, mesh_of, outer_graphs, run_graph
-from regraft._verify.compare import Difference, compare, magnitude, tolerance_of
+from regraft._verify.compare import (
+    SHARE_OF_THE_LARGEST,
+    Difference,
+    compare,
+    magnitude,
+    tolerance_of,
+)
 from regraft._verify.excerpt import excerpts
+from regraft._verify.gradients import compare_gradients
 from regraft._verify.subject import Finding, Firing, Rewritten, Subject
-
-_SHARE_OF_THE_LARGEST = 0.01
 
 
 class Trial:
@@ -94,7 +99,20 @@ class Trial:
                     place + key, tensor, actual[place][key], tolerance, scale, bool(own)
                 )
                 worst = max(worst, found)
-        return worst
+        return worst if worst.wrong else max(worst, self._compare_gradients(rewritten.firings))
+
+    def _compare_gradients(self, firings: list[Firing]) -> Difference:
+        """As the forward stage leaves them. Later rules take the graph to be differentiated."""
+        count = max((n for n, f in enumerate(firings, 1) if f.rule.stage == "forward"), default=0)
+        rules = [firing.rule for firing in firings[:count]]
+        if not rules or any(rule.changes_gradients for rule in rules):
+            return Difference()
+        module = self._subject.rewrite(self._name, self._text, limit=count).module
+        own = max(rule.tolerance or 0 for rule in rules)
+        return max(
+            compare_gradients(self.original.nodes(name), module.nodes(name), self._setup, own)
+            for name in sorted({firing.graph for firing in firings[:count]})
+        )
 
     def _excerpt(self, firing: Firing) -> str:
         """The least of the graph around the firing that still goes wrong, perhaps all."""
@@ -110,8 +128,7 @@ class Trial:
 
 
 def _least_scale(results: Results, key: str) -> float:
-    """A gradient that is zero but for rounding is measured against the larger ones."""
     kind = key.partition(".")[0]
-    return _SHARE_OF_THE_LARGEST * magnitude(
+    return SHARE_OF_THE_LARGEST * magnitude(
         t for other, t in results.items() if other.startswith(kind)
     )
