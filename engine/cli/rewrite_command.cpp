@@ -1,3 +1,4 @@
+#include <filesystem>
 #include <iostream>
 #include <nlohmann/json.hpp>
 
@@ -54,6 +55,12 @@ class Narrator {
 }  // namespace
 
 void rewrite_command(const RewriteArguments& arguments) {
+  std::error_code absent;
+  if (arguments.job.max_firings &&
+      std::filesystem::equivalent(arguments.job.graph, arguments.output, absent)) {
+    throw Error({.message = "with --max-firings the output cannot replace the input",
+                 .hint = "a graph that is stopped in the middle may not read back"});
+  }
   Progress progress;
   Job job(arguments.job, progress);
   Narrator narrator(job, arguments.steps, progress);

@@ -111,12 +111,16 @@ def change_the_structure():
     def remove_pruning(model):
         prune.remove(model.a, "weight")
 
-    changes = [new_layer, grow, tie, lambda m: prune.l1_unstructured(m.a, "weight", 0.3)]
-    changes += [
-        remove_pruning,
-        lambda m: parametrize.register_parametrization(m.a, "bias", Doubled()),
+    changes = [
+        lambda m: parametrize.register_parametrization(m.b, "bias", Doubled()),
+        *(
+            new_layer,
+            grow,
+            tie,
+            lambda m: prune.l1_unstructured(m.a, "weight", 0.3),
+            remove_pruning,
+        ),
     ]
-    changes += [lambda m: parametrize.remove_parametrizations(m.a, "bias")]
 
     def loop(model, ranks):
         for change in changes:
@@ -172,11 +176,13 @@ def test_changes_of_the_model_and_of_its_buffers():
 
 
 def add_tokens_and_adapters():
-    def loop(model, ranks):
+    def add_tokens(model, ranks):
         torch.manual_seed(1)
         model.resize_token_embeddings(VOCABULARY + 4, mean_resizing=False)
         model.get_input_embeddings().weight.data[-4:] = model.lm_head.weight.data[:-4].mean(0)
         steps(model, ranks, next_token, count=1)
+
+    def loop(model, ranks):
         torch.manual_seed(2)
         config = peft.LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False)
         with torch.compiler.set_stance(
@@ -185,7 +191,10 @@ def add_tokens_and_adapters():
             steps(tuned := peft.get_peft_model(model, config), ranks, next_token, count=2)
         tuned.merge_and_unload(safe_merge=True)
 
-    like_one_process(lambda: llama(layers=1), loop)
+    like_one_process(lambda: llama(layers=1), loop, ["ddp"])
+    like_one_process(lambda: llama(layers=1), add_tokens)
+    with pytest.raises(regraft.Error, match="get_peft_model before"):
+        peft.get_peft_model(compiled(llama()), peft.LoraConfig(target_modules=["q_proj"]))
 
 
 def test_new_tokens_and_adapters_after_compile():

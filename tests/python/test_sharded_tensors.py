@@ -163,6 +163,9 @@ def held_from_before():
         model.function = lambda m, x: m.b(m.a(x)) @ listed[0]
         steps(model, ranks, squared, optimizer)
         steps(model, ranks, squared, torch.optim.SGD(listed, 0.1))
+        later = list(model.parameters())
+        model.function = lambda m, x: m.b(m.a(x)) @ later[2]
+        steps(model, ranks, squared, optimizer)
         return listed, optimizer.state[model.a.weight]["exp_avg"]
 
     torch.manual_seed(0)

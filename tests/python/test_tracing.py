@@ -80,9 +80,11 @@ def test_logging_is_kept_and_does_not_break_the_graph(caplog):
     for word in ("first", "first", "last"):
         model.word = word
         model(torch.ones(WIDTH))
-    said = [record.getMessage() for record in caplog.records if record.name == logger.name]
+    records = [record for record in caplog.records if record.name == logger.name]
+    said = [record.getMessage() for record in records]
     assert said == ["first call", "in a checkpoint"] * 2 + ["last call", "in a checkpoint"]
     assert not regraft.report(model).uncompiled
+    assert {record.funcName for record in records} == {"forward", "block"}
 
 
 def with_activations(m, x):
@@ -97,7 +99,7 @@ def asking_for_activations():
     def hooked(model, generator):
         output, second, first, rows = model(batch(generator))
         first.register_hook(lambda gradient: -gradient)
-        second.register_hook(lambda gradient: 0 * gradient + 0.1)
+        second.register_hook(lambda gradient: gradient.flip(0))
         return output.square().mean() + second.sum() + rows.sum()
 
     def retained(model, generator):
@@ -134,7 +136,7 @@ def second_derivatives():
         return score.mean() + slope.square().mean()
 
     def forward(m, x):
-        hidden = m.norm(m.a(x)).tanh()
+        hidden = m.norm(m.a(x)).tanh() + 1
         torch._dynamo.graph_break()
         hidden *= m.a.bias
         return m.b(hidden).sin()

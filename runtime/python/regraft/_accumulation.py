@@ -100,6 +100,7 @@ class Accumulation:
         sums |= {name: left[name] for name in wanted if name in left.keys() - without_gradient}
 
     @torch.no_grad()
+    @_private.never_compiled
     def _publish(self) -> None:
         sums, self._sums = self._sums or {}, None
         parameters = self._parameters()

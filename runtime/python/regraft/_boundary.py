@@ -130,6 +130,6 @@ def _is_dense(value: object) -> bool:
 
 def _is_written_with_history(node: Node) -> bool:
     tensor = example(node)
-    if not _is_dense(tensor) or tensor.is_inference() or tensor.is_leaf:
+    if not _is_dense(tensor) or tensor.is_inference() or _private.version(tensor) == 0:
         return False
-    return _private.version(tensor) > 0
+    return _private.has_traced_history(tensor)

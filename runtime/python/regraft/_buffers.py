@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 from torch import nn
+from torch.distributed.tensor import DTensor
 
 from regraft import _private
 from regraft._peers import Peers
@@ -40,6 +41,7 @@ class Buffers:
         model, due, self.due = self._model(), self.due, False
         if model is None or not due or not (buffers := persistent_buffers(model)):
             return
+        buffers = {name: b for name, b in buffers.items() if not isinstance(b, DTensor)}
         norms = {path for path, m in model.named_modules() if has_running_statistics(m)}
         owners = {name: name.rpartition(".")[0] for name in buffers}
         statistics = {n for n in buffers if owners[n] in norms and buffers[n].is_floating_point()}

@@ -29,7 +29,7 @@ from regraft._modules import stored_parameters
 from regraft._oracle import infer_types
 from regraft._plan import Plan, Plans
 from regraft._planner import Planner
-from regraft._replays import save_copies
+from regraft._replays import partition_with_draws, save_copies
 from regraft._rerun import PlainGraph
 from regraft._rulebook import Course
 from regraft._rules import check_placements
@@ -84,8 +84,8 @@ class Tracer:
         ) -> Any:
             written = _private.written_inputs(joint)
             plain.written = [i for i, n in enumerate(placeholders(joint)) if n.name in written]
-            forward, backward = self._partition(
-                joint, joint_inputs, num_fwd_outputs=num_fwd_outputs, **options
+            forward, backward = partition_with_draws(
+                self._partition, joint, joint_inputs, num_fwd_outputs, **options
             )
             halves = forward, backward, num_fwd_outputs
             save_copies(written, *halves)
@@ -146,7 +146,10 @@ class Tracer:
         module = self._rules.read("<captured graph>", text)
         oracle = functools.partial(infer_types, step.types)
         with self._dumps.around("forward", module):
-            fired = _warn_of_refusals(*self._rules.rewrite(module, None, oracle))
+            outcome = self._rules.rewrite(
+                module, None, oracle, derivatives=stretch.derivatives(module)
+            )
+            fired = _warn_of_refusals(*outcome)
         self._fired.update(fired)
         if any(fired.values()):
             stretch.replace_with(module)
@@ -190,7 +193,9 @@ class Compiler(Tracer):
         try:
             return self.trace(graph, inputs, self._finish)
         except Unsupported as reason:
-            if self.note_uncompiled(note := left_by_regraft(str(reason))):
+            is_news = not any(note.endswith(str(reason)) for note in self._uncompiled)
+            self.note_uncompiled(note := left_by_regraft(str(reason)))
+            if is_news:  # and not only its caller's or its callee's turn
                 warnings.warn(f"regraft leaves a function uncompiled: {note}", stacklevel=1)
             # Dynamo then runs this function uncompiled, and tries the functions that it calls.
             raise _private.SkipFrame(str(reason)) from None
@@ -199,11 +204,8 @@ class Compiler(Tracer):
         place, notes = left_by_regraft(""), self._uncompiled
         return lambda cause: notes.setdefault(place + cause)
 
-    def note_uncompiled(self, note: str) -> bool:
-        """Whether that is news."""
-        new = note not in self._uncompiled
+    def note_uncompiled(self, note: str) -> None:
         self._uncompiled[note] = None
-        return new
 
     def report(self) -> Report:
         plans = [executable.plan for executable in self._executables]

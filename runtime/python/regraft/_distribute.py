@@ -59,7 +59,9 @@ def distribute_model(model: nn.Module, mesh: DeviceMesh, layout: Layout, again: 
     renew_optimizers()
     for name, buffer in _buffers(model, again).items():
         path, _, key = name.rpartition(".")
-        setattr(model.get_submodule(path), key, from_first_rank(buffer, mesh))
+        # One that was made from a parameter, as a pruning mask is, could not be a graph's input.
+        plain = whole(buffer, name) if isinstance(buffer, ShardedTensor) else buffer
+        setattr(model.get_submodule(path), key, from_first_rank(plain, mesh))
 
 
 def _buffers(model: nn.Module, again: bool) -> dict[str, torch.Tensor]:

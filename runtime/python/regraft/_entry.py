@@ -18,6 +18,7 @@ from regraft import _modules, _private
 from regraft._compiler import Compiler
 from regraft._errors import Error
 from regraft._literals import from_word
+from regraft._placement import is_spread
 from regraft._uncompiled import LeftByDynamo
 
 _COMPILATIONS_PER_MODULE = 8
@@ -129,8 +130,15 @@ class _Additions:
         nn.modules.module.register_module_parameter_registration_hook(self._note)
         nn.modules.module.register_module_module_registration_hook(self._note)
 
-    def _note(self, *_: object) -> None:
+    @_private.never_compiled
+    def _note(self, owner: nn.Module, name: str, member: object) -> None:
         self.count += 1
+        wraps = name == "base_layer" and type(owner).__module__.startswith("peft.")
+        if wraps and isinstance(member, nn.Linear) and is_spread(member.weight):
+            raise Error(
+                "peft would size its adapters for one rank's part of the weights: "
+                "call peft.get_peft_model before regraft.compile"
+            )
 
 
 _additions = functools.cache(_Additions)

@@ -45,6 +45,7 @@ def _check_writes(marker: Node, alias: Node, stored: set[Node]) -> None:
     parameter, name, _ = marker.args
     changed = getattr(alias.target, "__name__", alias.target) in _CHANGES_OF_THE_OBJECT
     value = example(alias)
+    changed |= example(marker).requires_grad != example(parameter).requires_grad
     if not changed and storage(alias) and not value.is_inference() and _private.version(value) > 0:
         is_held = parameter in stored and storage(parameter) == storage(marker)
         changed = not is_held or _private.version(value) != _private.version(example(marker))

@@ -119,6 +119,7 @@ def _subclass(base: Any, keys: tuple[str, ...], is_root: bool) -> type[nn.Module
     return type(base)(base.__name__, bases, members)  # type: ignore[no-any-return]
 
 
+@_private.never_compiled
 def _convert(module: nn.Module, change: Callable[[Any], Any], *args: Any, **kwargs: Any) -> Any:
     """PyTorch would swap each DTensor for a new object, which it cannot once Dynamo has seen it."""
     table = _private.own_parameters(module)
@@ -271,6 +272,7 @@ def _reduce(module: nn.Module, protocol: object) -> Any:
     return object.__new__, (original_class(module),), _plain_state(module)
 
 
+@_private.never_compiled
 def _deepcopy(module: nn.Module, memo: dict[int, Any]) -> nn.Module:
     """A compiled model's copy is compiled alike. Nothing communicates."""
     made = memo[id(module)] = object.__new__(original_class(module))

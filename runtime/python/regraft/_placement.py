@@ -158,6 +158,7 @@ class _LocalParts(torch.autograd.Function):
         return tuple(parts)
 
     @staticmethod
+    @_private.never_compiled
     def backward(context: Any, *gradients: torch.Tensor | None) -> Any:
         return tuple(
             None if gradient is None else _private.placed_like(parameter, gradient.contiguous())

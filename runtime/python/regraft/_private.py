@@ -11,12 +11,14 @@ import traceback
 import types
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Literal, TypeVar
+from pathlib import PurePath
+from typing import Any, Literal, NoReturn, TypeVar
 from unittest import mock
 
 import torch
 import torch._dynamo
 import torch._functorch.config
+import torch._inductor.config
 import torch.distributed as dist
 from torch import nn
 from torch._dynamo.backends.common import aot_autograd
@@ -28,9 +30,11 @@ from torch._dynamo.exc import (
     unimplemented,
 )
 from torch._dynamo.source import AttrSource
-from torch._dynamo.variables import ConstantVariable
+from torch._dynamo.variables import ConstantVariable, UserDefinedObjectVariable
 from torch._dynamo.variables.misc import DebuggingVariable, LoggingLoggerVariable, RandomVariable
+from torch._functorch._aot_autograd.descriptors import DummyAOTOutput
 from torch._functorch.partitioners import default_partition
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch._guards import detect_fake_mode
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._library.autograd import Info, make_autograd_impl
@@ -174,6 +178,10 @@ def add_own_hook(tensor: torch.Tensor, hook: Callable[[Any], Any]) -> None:
 def is_transformed() -> bool:
     """Whether this runs under one of `torch.func`'s transforms, or in forward-mode autograd."""
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+outside_transforms = temporarily_clear_interpreter_stack
+"""A context for work on tensors that no transform has wrapped."""
 
 
 def in_functional_call() -> bool:
@@ -475,8 +483,9 @@ def dynamo_settings(recompile_limit: int) -> Iterator[None]:
     by_version: dict[str, Any] = {"recompile_limit": recompile_limit} if _OLD_DYNAMO else {}
     if reorders_guards():
         by_version["canonicalize_output_graph_node_order"] = False
-    before = LoggingLoggerVariable.call_method, RandomVariable.__init__
-    LoggingLoggerVariable.call_method, RandomVariable.__init__ = _defer_logging, _refuse_generator  # type: ignore[method-assign]
+    before = [vars(owner)[name] for owner, name, _ in _WHILE_TRACING]
+    for owner, name, ours in _WHILE_TRACING:
+        setattr(owner, name, ours)
     try:
         with config.patch(
             use_numpy_random_stream=True,
@@ -490,7 +499,8 @@ def dynamo_settings(recompile_limit: int) -> Iterator[None]:
             raise failure.inner_exception from None
         raise
     finally:
-        LoggingLoggerVariable.call_method, RandomVariable.__init__ = before  # type: ignore[method-assign]
+        for (owner, name, _), theirs in zip(_WHILE_TRACING, before, strict=True):
+            setattr(owner, name, theirs)
 
 
 _call_logger = LoggingLoggerVariable.call_method
@@ -506,19 +516,67 @@ def _defer_logging(logger: Any, tx: Any, name: str, args: Any, kwargs: Any) -> A
     is_written = logger.value.isEnabledFor(level) or not tx.output.is_root_tracer()
     if is_written and not all(argument.is_python_constant() for argument in args):
         return _call_logger(logger, tx, name, args, kwargs)
-    method = DebuggingVariable(getattr(logger.value, name), source=AttrSource(logger.source, name))
-    tx.output.root_tx.debug_locals.append((method, list(args)))
+    where = tx.frame_summary()
+    place = ConstantVariable.create((name, where.filename, where.lineno, where.name))
+    log = DebuggingVariable(_log, source=AttrSource(tx.import_source(__name__), "_log"))
+    tx.output.root_tx.debug_locals.append((log, [logger, place, *args]))
     return ConstantVariable.create(None)
+
+
+@never_compiled
+def _log(logger: logging.Logger, place: tuple[str, str, int, str], *args: object) -> None:
+    def locate(record: logging.LogRecord) -> bool:
+        _, record.pathname, record.lineno, record.funcName = place
+        record.filename, record.module = PurePath(place[1]).name, PurePath(place[1]).stem
+        return True
+
+    logger.filters.insert(0, locate)
+    try:
+        getattr(logger, place[0])(*args)
+    finally:
+        logger.filters.remove(locate)
 
 
 def _refuse_generator(*_: object, **__: object) -> None:
     """Dynamo would repeat at every call what it drew while it traced."""
-    unimplemented(
-        gb_type="Python's random generator",
-        context="",
-        explanation="Python's random generator is drawn from",
-        hints=[],
-    )
+    _break_graph("Python's random generator is drawn from")
+
+
+def _break_graph(reason: str) -> NoReturn:
+    unimplemented(gb_type=reason, context="", explanation=reason, hints=[])
+
+
+_WHILE_TRACING: list[tuple[type, str, object]] = [
+    (LoggingLoggerVariable, "call_method", _defer_logging),
+    (RandomVariable, "__init__", _refuse_generator),
+    (UserDefinedObjectVariable, "_supported_random_functions", staticmethod(set)),
+]
+
+
+class _TracedDTensor(DTensor):
+    """Dynamo would give it DTensor's rules, so any use but a marker breaks the graph."""
+
+    __slots__ = ()
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, types: object, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        node = torch._dynamo.utils.get_current_node()
+        if node is not None and function.__name__ != "__get__":
+            home = getattr(node.target, "__module__", None) or ""
+            if not (home.startswith("regraft.") or isinstance(node.target, HigherOrderOperator)):
+                _break_graph("a sharded tensor is used, and not as its module's attribute")
+        with as_plain_tensors():
+            return function(*args, **(kwargs or {}))
+
+
+def traced_dtensor(*flattened: Any) -> DTensor:
+    """What Dynamo traces in the place of a sharded tensor."""
+    made = DTensor.__tensor_unflatten__(*flattened)
+    if LoggingLoggerVariable.call_method is _defer_logging:  # in the call of one of our models
+        made.__class__ = _TracedDTensor
+    return made  # type: ignore[no-any-return]
 
 
 def module_ids(node: Node) -> list[int]:
@@ -546,6 +604,12 @@ def in_custom_function() -> bool:
 
 def is_fake(tensor: torch.Tensor) -> bool:
     return isinstance(tensor, FakeTensor)
+
+
+def has_traced_history(fake: torch.Tensor) -> bool:
+    """Whether autograd has recorded a write to this input of a graph, or to what it views."""
+    node = (fake if fake._base is None else fake._base).grad_fn
+    return node is not None and node.name() != "torch::autograd::Error"
 
 
 def fake_mode(values: Sequence[object] = ()) -> FakeTensorMode:
@@ -597,7 +661,10 @@ def differentiate(
     graph's inputs cannot be generators. Backward has forward's dtypes, not autocast's."""
     off = ("enable_autograd_cache", "donated_buffer", "graphsafe_rng_functionalization")
     settings = dict.fromkeys(off, False) | {"backward_pass_autocast": "off"}
-    with torch._functorch.config.patch(settings):
+    # Unused draws must reach the partitioner, whose backward would keep a copy of them in turn.
+    inductor = torch._inductor.config
+    partition = inductor.patch(fallback_random=False)(partition)
+    with torch._functorch.config.patch(settings), inductor.patch(fallback_random=True):
         compiler = aot_autograd(
             fw_compiler=compile_part,
             bw_compiler=compile_part,
@@ -610,6 +677,17 @@ def differentiate(
             raise Unsupported(
                 f"AOTAutograd cannot trace it ({type(error).__name__}: {error})"
             ) from error
+
+
+def with_first_outputs(joint: GraphModule, nodes: Sequence[Node]) -> None:
+    """Makes them outputs of forward, before the others."""
+    output = joint.graph.output_node()
+    output.args = ([*nodes, *tree_leaves(output.args, lambda x: x is None)],)
+    output.meta["desc"] = [*(DummyAOTOutput(i) for i in range(len(nodes))), *output.meta["desc"]]
+
+
+def is_of_forward(node: Node) -> bool:
+    return node.meta.get("partitioner_tag") == "is_forward"
 
 
 def written_inputs(joint: GraphModule) -> set[str]:

@@ -1,6 +1,7 @@
 """Lets a checkpoint's backward repeat forward: from the same inputs, and with the same draws."""
 
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -33,6 +34,36 @@ def save_copies(written: set[str], forward: GraphModule, backward: GraphModule, 
             returned[returned.index(given, count)] = copy
             taken[given.name].name = copy.name
     output.args = (tuple(returned),)
+
+
+def partition_with_draws(
+    partition: Callable[..., Any], joint: GraphModule, inputs: Any, count: int, **options: Any
+) -> Any:
+    """A draw that nothing uses stays in forward, as it advances the generator."""
+    used, seeded = _used(joint), torch.Tag.nondeterministic_seeded
+    dead = (node for node in joint.graph.nodes if node not in used and _private.is_of_forward(node))
+    unused = [node for node in dead if seeded in getattr(node.target, "tags", ())]
+    if not unused:
+        return partition(joint, inputs, num_fwd_outputs=count, **options)
+    for index, draw in enumerate(unused):
+        if isinstance(results := draw.meta["val"], list | tuple):
+            with joint.graph.inserting_after(draw):
+                unused[index] = joint.graph.call_function(operator.getitem, (draw, 0))
+            unused[index].meta = draw.meta | {"val": results[0]}
+    _private.with_first_outputs(joint, unused)
+    forward, backward = partition(joint, inputs, num_fwd_outputs=count + len(unused), **options)
+    output = forward.graph.output_node()
+    output.args = (tuple(output.args[0][len(unused) :]),)
+    return forward, backward
+
+
+def _used(graph: GraphModule) -> set[Node]:
+    """The nodes that an output depends on."""
+    used = {graph.graph.output_node()}
+    for node in reversed(graph.graph.nodes):
+        if node in used:
+            used.update(node.all_input_nodes)
+    return used
 
 
 def unwrap_draws(forward: GraphModule, backward: GraphModule) -> None:

@@ -252,6 +252,7 @@ class _Outputs(torch.autograd.Function):
         return tuple(result.detach() for result in tensors[: call.save(context)])
 
     @staticmethod
+    @_private.never_compiled
     def backward(context: Any, *tangents: torch.Tensor | None) -> Any:
         return None, *context.call.finish(context, tangents)
 
@@ -264,6 +265,7 @@ class _Output(torch.autograd.Function):
         return output.detach()
 
     @staticmethod
+    @_private.never_compiled
     def backward(context: Any, tangent: torch.Tensor | None) -> Any:
         context.call.current_pass().tangents[context.position] = tangent
         return None, None, tangent, *[None] * context.tokens
@@ -280,6 +282,7 @@ class _Inflow(torch.autograd.Function):
         return output.new_empty(0)
 
     @staticmethod
+    @_private.never_compiled
     def backward(context: Any, _: None) -> Any:
         if not context.is_observed():
             return None, None, None, None
@@ -295,5 +298,6 @@ class _Aliases(torch.autograd.Function):
         return tuple(tensor.detach() for tensor in tensors)
 
     @staticmethod
+    @_private.never_compiled
     def backward(context: Any, *gradients: torch.Tensor | None) -> Any:
         return gradients

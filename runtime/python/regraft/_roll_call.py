@@ -256,6 +256,7 @@ class RollCall:
             return
         mark = self._open_pass = object()
 
+        @_private.never_compiled
         def finish() -> None:
             if self._open_pass is mark:
                 self._open_pass = None

@@ -73,6 +73,8 @@ class ShardedTensor(DTensor):
                 _expect_plain_gradient(tensor)
             return _call(function, args, kwargs or {}, dispatched=True)
 
+    __tensor_unflatten__ = staticmethod(_private.traced_dtensor)  # type: ignore[assignment]
+
     @property  # type: ignore[misc]
     @_private.never_compiled
     def grad(self) -> torch.Tensor | None:
@@ -97,6 +99,7 @@ class ShardedTensor(DTensor):
     def grad(self) -> None:
         self.grad = None
 
+    @_private.never_compiled
     def full_tensor(self, *, grad_placements: Sequence[Placement] | None = None) -> torch.Tensor:
         """Its gradient is averaged over the ranks, unless `grad_placements` says otherwise."""
         if grad_placements is None or all(p == Partial("avg") for p in grad_placements):
@@ -119,6 +122,7 @@ class ShardedTensor(DTensor):
     def __format__(self, spec: str) -> str:
         return format(repr(self) if _needs_others(self) else local_part(self), spec)
 
+    @_private.never_compiled
     def __deepcopy__(self, memo: dict[int, Any]) -> "ShardedTensor":
         part = local_part(self).detach()
         made = _private.placed_like(self, part_to_keep(part, self))
@@ -193,6 +197,8 @@ def _call(
     first = args[0] if args else None
     if name in ("detach", "data", "alias") and isinstance(first, ShardedTensor):
         return assign(*args) if len(args) == 2 else _alias(first, dispatched)
+    if _is_whole_view(name, args):  # by which PyTorch finds a leaf's autograd node
+        return _alias(args[0], dispatched) if dispatched else function(*args)
     if name == "new_empty_strided" and dispatched:  # autograd makes room for a gradient
         return _call(torch.empty_like, [first], {}, dispatched)
     if kind is Kind.FACTORY and isinstance(first, DTensor):
@@ -208,6 +214,12 @@ def _call(
         if isinstance(first, list | tuple) and len(first) > 1:
             return _call_for_each(function, args, kwargs, dispatched)
     return _call_on_copies(function, args, kwargs, dispatched)
+
+
+def _is_whole_view(name: str, args: Sequence[Any]) -> bool:
+    if name not in ("view", "view_as") or len(args) != 2 or not isinstance(args[0], ShardedTensor):
+        return False
+    return args[1] is args[0] or (isinstance(args[1], list) and args[1] == list(args[0].shape))
 
 
 def _call_for_each(
@@ -267,6 +279,7 @@ def _expect_plain_gradient(tensor: torch.Tensor) -> None:
     if tensor.is_leaf and tensor.requires_grad:
         owner, tensor.regraft_averages = weakref.ref(tensor), True
 
+        @_private.never_compiled
         def average(gradient: torch.Tensor | None) -> torch.Tensor | None:
             if gradient is None or isinstance(gradient, DTensor):
                 return None
@@ -303,7 +316,7 @@ class Copy:
     def hand_out(self) -> torch.Tensor:
         """What stands for the stored tensor itself, as a module's attribute does in forward."""
         with _private.as_plain_tensors():
-            with torch.enable_grad():
+            with torch.enable_grad(), _private.outside_transforms():
                 handle = self.current().as_subclass(UnshardedTensor)
             vars(handle).update(regraft_copy=self, regraft_is_view=False)
             return handle

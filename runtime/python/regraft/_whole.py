@@ -34,7 +34,8 @@ def whole(parameter: torch.Tensor, name: str, dtype: torch.dtype | None = None) 
         return _example(parameter, dtype or parameter.dtype)
     if not isinstance(parameter, DTensor):
         return parameter.view_as(parameter).to(dtype=dtype)
-    return _Unshard.apply(parameter, name).to(dtype=dtype)  # type: ignore[no-any-return]
+    with _private.outside_transforms():
+        return _Unshard.apply(parameter, name).to(dtype=dtype)  # type: ignore[no-any-return]
 
 
 def _example(parameter: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
@@ -86,6 +87,7 @@ class _Unshard(torch.autograd.Function):
         return part.to(local.device)
 
     @staticmethod
+    @_private.never_compiled
     def backward(context: Any, gradient: torch.Tensor | None) -> Any:
         return None if gradient is None else _Reshard.apply(gradient, context.placing), None
 
@@ -108,6 +110,7 @@ class _Reshard(torch.autograd.Function):
         return placing.place(_scatter(mean, name, mesh, placing.held))
 
     @staticmethod
+    @_private.never_compiled
     def backward(context: Any, gradient: torch.Tensor) -> Any:
         if not isinstance(gradient, DTensor):
             gradient = _Reshard.apply(gradient, context.placing)
