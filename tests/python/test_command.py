@@ -143,7 +143,7 @@ def test_the_steps_apply_as_patches_and_lead_to_the_result(command, root, tmp_pa
     assert lines == (tmp_path / "result").read_text().splitlines()
 
 
-def test_a_rewrite_can_be_bisected(command, linear):
+def test_a_rewrite_can_be_bisected(command, linear, tmp_path):
     arguments = ("rewrite", linear, "-rzero3", "-Dworld=2")
     assert "comm.release" in command(*arguments).stdout
     assert "comm.release" not in command(*arguments, "--disable", "release").stdout
@@ -153,6 +153,10 @@ def test_a_rewrite_can_be_bisected(command, linear):
     assert stopped.stdout.count("comm.all_gather") == 1
     assert "stopped after firing 2: rule 'shard'" in stopped.stderr
     assert "ended after 6 firings" in command(*arguments, "--max-firings", 99).stderr
+
+    (own := tmp_path / "own.graph").write_text(text := command("rewrite", linear).stdout)
+    command("rewrite", own, *arguments[2:], "--max-firings", 2, "-o", own, status=1)
+    assert own.read_text() == text
 
 
 def test_fmt_changes_only_what_it_should(command, tmp_path):

@@ -187,8 +187,6 @@ def test_misuse_is_a_clear_error(tmp_path):
     model = regraft.compile(Pair())
     with pytest.raises(regraft.Error, match="already compiled"):
         regraft.compile(model)
-    with pytest.raises(regraft.Error, match="cannot be copied"):
-        copy.deepcopy(model)
     with pytest.raises(regraft.Error, match="takes a model from"):
         regraft.report(Pair())
     with pytest.raises(regraft.Error, match="would place parameters"):

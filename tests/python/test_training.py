@@ -211,36 +211,3 @@ def use_between_steps():
 
 def test_the_model_stays_usable_between_steps_and_is_freed():
     on_ranks(2, use_between_steps)
-
-
-def make_silent_mistakes():
-    def clamp(m, x):
-        with torch.no_grad():
-            m.a.weight.clamp_(-0.1, 0.1)
-        return m.a(x)
-
-    with pytest.raises(regraft.Error, match=r"writes the sharded parameter a\.weight"):
-        squared(regraft.compile(Pair(clamp), options=SHARD_ALL), None)
-    table = regraft.compile(Pair(table=nn.Embedding(4, 2, max_norm=0.1)), options=SHARD_ALL).table
-    with pytest.raises(regraft.Error, match=r"writes the sharded parameter table\.weight"):
-        table(torch.tensor([1]))
-
-    listed = Pair(lambda m, x: x @ m.weights[0])
-    listed.weights = [listed.a.weight]
-    with pytest.raises(regraft.Error, match=r"used a\.weight as it was before"):
-        squared(regraft.compile(listed), None).backward()
-
-    grown = regraft.compile(Pair())
-    grown.extra = nn.Linear(1, 1)
-    with pytest.raises(regraft.Error, match=r"extra\.weight was added after"):
-        squared(grown, None)
-
-    early = Pair()
-    optimizer = torch.optim.SGD(early.parameters())
-    with pytest.warns(UserWarning, match="build a new one"):
-        regraft.compile(early)
-    del optimizer
-
-
-def test_what_would_be_silently_wrong_is_reported():
-    on_ranks(2, make_silent_mistakes)

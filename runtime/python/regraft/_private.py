@@ -556,8 +556,6 @@ _WHILE_TRACING: list[tuple[type, str, object]] = [
 class _TracedDTensor(DTensor):
     """Dynamo would give it DTensor's rules, so any use but a marker breaks the graph."""
 
-    __slots__ = ()
-
     @classmethod
     def __torch_function__(
         cls, function: Any, types: object, args: Sequence[Any] = (), kwargs: Any = None

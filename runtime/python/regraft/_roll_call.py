@@ -276,7 +276,7 @@ class RollCall:
     def _count_fault(self) -> None:
         self.faults += 1
         self._raised += 1
-        self._open_pass, self._last = None, 0
+        self._open_pass = None
 
     def _catch_up(self, intent: Intent) -> None:
         self._read_last()
@@ -316,6 +316,7 @@ class RollCall:
                         return rows[:, 2 : 2 + len(numbers)]
                     if rows[:, 1].any() and not goes_ahead:
                         self._habits[self._last].stand_in()
+                    self._last = 0
                     places = self._gather(_Place(shown, in_backward, may_wait))
             except RuntimeError as error:
                 message = f"{_LOST}, or has not come to {shown[0]}: {first_line(error)}"
@@ -323,7 +324,7 @@ class RollCall:
                 left_out = _has_left_out_backward(places)
                 message = _disagreement(dict(enumerate(p.phrases for p in places)), left_out)
                 if left_out and may_wait:
-                    self.faults, self._last = self.faults + 1, 0
+                    self.faults += 1
                     return self._post(intent, numbers, shown).outcome()
             if intent is not _FAILURE:
                 self._count_fault()

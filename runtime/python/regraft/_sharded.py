@@ -42,8 +42,6 @@ from regraft._writes import agreed
 
 
 class ShardedTensor(DTensor):
-    __slots__ = ()
-
     regraft_name: str | None = None
     """A parameter's, which its aliases and its gradient tell too."""
     regraft_assignments = 0
@@ -199,8 +197,10 @@ def _call(
         return assign(*args) if len(args) == 2 else _alias(first, dispatched)
     if _is_whole_view(name, args):  # by which PyTorch finds a leaf's autograd node
         return _alias(args[0], dispatched) if dispatched else function(*args)
-    if name == "new_empty_strided" and dispatched:  # autograd makes room for a gradient
-        return _call(torch.empty_like, [first], {}, dispatched)
+    if name.startswith("new_empty") and _has_its_shape(args) and not _private.in_custom_function():
+        # So autograd makes room for a gradient, and an asynchronous checkpoint for its copy.
+        options = {key: kwargs[key] for key in ("dtype", "device") if key in kwargs}
+        return _call(torch.empty_like, [first], options, dispatched)
     if kind is Kind.FACTORY and isinstance(first, DTensor):
         return function(local_part(first), *args[1:], **kwargs)
     if name in ("to", "type_as") and len(args) > 1 and isinstance(args[1], DTensor):
@@ -217,9 +217,16 @@ def _call(
 
 
 def _is_whole_view(name: str, args: Sequence[Any]) -> bool:
-    if name not in ("view", "view_as") or len(args) != 2 or not isinstance(args[0], ShardedTensor):
+    if name == "view_as":
+        return isinstance(args[0], ShardedTensor) and args[-1] is args[0]
+    return name == "view" and _has_its_shape(args)
+
+
+def _has_its_shape(args: Sequence[Any]) -> bool:
+    """Whether a sharded tensor is followed by its own shape."""
+    if len(args) < 2 or not isinstance(args[0], ShardedTensor):
         return False
-    return args[1] is args[0] or (isinstance(args[1], list) and args[1] == list(args[0].shape))
+    return isinstance(args[1], list | tuple) and tuple(args[1]) == args[0].shape
 
 
 def _call_for_each(
