@@ -184,7 +184,9 @@ def add_tokens_and_adapters():
 
     def loop(model, ranks):
         torch.manual_seed(2)
-        config = peft.LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False)
+        config = peft.LoraConfig(
+            "CAUSAL_LM", r=2, target_modules=["q_proj"], init_lora_weights=False
+        )
         with torch.compiler.set_stance(
             "force_eager"
         ):  # peft calls `forward`, which is no different
@@ -193,8 +195,9 @@ def add_tokens_and_adapters():
 
     like_one_process(lambda: llama(layers=1), loop, ["ddp"])
     like_one_process(lambda: llama(layers=1), add_tokens)
+    late = peft.get_peft_model(compiled(llama()), peft.LoraConfig(target_modules=["q_proj"]))
     with pytest.raises(regraft.Error, match="get_peft_model before"):
-        peft.get_peft_model(compiled(llama()), peft.LoraConfig(target_modules=["q_proj"]))
+        next_token(late, None)
 
 
 def test_new_tokens_and_adapters_after_compile():

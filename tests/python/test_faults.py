@@ -1,9 +1,11 @@
 """Ranks that disagree, raise or die: all of them raise, and none hangs."""
 
 import contextlib
+import io
 import os
 import re
 import signal
+import time
 import types
 
 import pytest
@@ -24,7 +26,7 @@ from ranks import (
     train_like_one_process,
     whole,
 )
-from regraft import _entry, _executable, _roll_call
+from regraft import _deadlocks, _entry, _executable, _roll_call
 
 SCHEDULED = ["zero3", "schedule"]
 
@@ -239,6 +241,7 @@ def interrupt():
         signal.raise_signal(signal.SIGINT)
         return post(*arguments, **named)
 
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     post, model = _roll_call._all_gather, Pair(lambda m, x: m.b((m.a(x), press(m))[0]), pressed=0)
     step(compiled(model))
     for early in (False, True):
@@ -266,7 +269,7 @@ def count_waits():
     def noting_post(*arguments, **named):
         work = post(*arguments, **named)
         events.append("post")
-        return types.SimpleNamespace(wait=lambda: (events.append("wait"), work.wait()))
+        return types.SimpleNamespace(wait=lambda *limit: (events.append("wait"), work.wait()))
 
     @contextlib.contextmanager
     def noting_run(self, plan, sizes, backward, **named):
@@ -343,6 +346,24 @@ def evaluate_alone():
 
 def test_with_whole_weights_one_rank_can_evaluate_alone():
     on_ranks(2, evaluate_alone)
+
+
+def save_alone():
+    _deadlocks.PATIENCE = 1.0
+    model = compiled(Pair())
+    if odd():
+        time.sleep(2.5)  # a rank that is only slow is waited for
+    step(model)
+    if odd():
+        with pytest.raises(regraft.Error, match=r"a\.weight.*rank 0 waits in a collective"):
+            torch.save(model.state_dict(), io.BytesIO())
+    dist.barrier()
+    all_raise(lambda: step(model), "rank 1 comes to comm.all_gather of a.weight")
+    step(model)
+
+
+def test_a_rank_that_waits_for_one_in_a_barrier_raises():
+    on_ranks(2, save_alone)
 
 
 @torch.library.custom_op("testing::fatal", mutates_args=())

@@ -113,7 +113,7 @@ def test_a_write_to_a_cast_parameter_is_an_error(wrap):
             return x
 
     model = regraft.compile(nn.Sequential(Writes(2, 2)), [], options={"param_dtype": "bf16"})
-    with pytest.raises(regraft.Error, match=r"cast parameter 0\.bias, and the write would be lost"):
+    with pytest.raises(regraft.Error, match=r"writes 0\.bias.*would lose its precision"):
         model(torch.ones(2))
 
 

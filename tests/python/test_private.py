@@ -16,7 +16,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import regraft
 import regraft._whole  # registers an operator
 from ranks import on_ranks
-from regraft import _private
+from regraft import _private, _tracing
 
 
 def traced(function, *inputs, **options):
@@ -29,7 +29,7 @@ def traced(function, *inputs, **options):
 def test_no_other_module_reaches_into_pytorch():
     private = re.compile(r"torch[\w.]*\._(?!_)|\b(?!self|regraft)\w+\._(?!_|regraft)\w")
     for file in Path(regraft.__file__).resolve().parent.rglob("*.py"):
-        assert file.name in ("_private.py", "_rule_set.py") or not private.search(
+        assert file.name in ("_private.py", "_tracing.py", "_rule_set.py") or not private.search(
             file.read_text()
         ), file.name
 
@@ -120,10 +120,10 @@ def test_dynamo_settings_last_for_one_call():
     def failing(graph, inputs):
         raise regraft.Error("ours")
 
-    with _private.dynamo_settings(8):
+    with _tracing.dynamo_settings(8):
         assert len(traced(function, torch.ones(2))) == 1
-    assert logging.Logger.info not in torch._dynamo.config.ignore_logging_functions
-    with pytest.raises(regraft.Error, match="ours"), _private.dynamo_settings(8):
+    assert len(traced(function, torch.ones(2))) == 2
+    with pytest.raises(regraft.Error, match="ours"), _tracing.dynamo_settings(8):
         torch.compile(lambda x: x + 1, backend=failing)(torch.ones(2))
 
 
@@ -189,6 +189,28 @@ def parts_and_twins():
 
 def test_dtensors_and_process_groups():
     on_ranks(2, parts_and_twins)
+
+
+def test_a_function_that_is_never_compiled_nor_what_it_calls():
+    def inner(x):
+        return x.sin()
+
+    outer = _private.never_compiled(lambda x: inner(x).cos())
+    skipped = _private.never_a_frame(lambda function, x: function(x))
+    assert traced(skipped, inner, torch.ones(2))
+    assert not traced(skipped, outer, torch.ones(2))
+
+
+def test_transforms_and_functional_calls_are_known():
+    seen = []
+    module = nn.Linear(1, 1)
+    module.register_forward_hook(
+        lambda *_: seen.append((_private.is_transformed(), _private.in_functional_call()))
+    )
+    module(x := torch.ones(1, 1))
+    torch.func.vmap(module)(x)
+    torch.func.functional_call(module, {}, x)
+    assert seen == [(False, False), (True, False), (False, True)]
 
 
 def test_the_compiled_code_its_breaks_and_the_traced_graph_are_known():

@@ -31,6 +31,11 @@ def shuffled():
     return order
 
 
+@functools.lru_cache
+def remembered_noise():
+    return torch.randn(WIDTH)
+
+
 OWN = random.Random(0)
 DRAWS = {
     "sample": lambda x: x[:, random.sample(range(WIDTH), WIDTH)],
@@ -41,6 +46,7 @@ DRAWS = {
     "numpy's uniform": lambda x: x * torch.as_tensor(np.random.rand(WIDTH)).float(),
     "unused": lambda x: (nn.functional.dropout(x), torch.randn(3), x * torch.rand_like(x))[2],
     "dropout": nn.functional.dropout,
+    "cached": lambda x: x * remembered_noise(),
 }
 
 
@@ -49,6 +55,7 @@ def test_draws_follow_the_generators(draw):
     def loop(model, ranks):
         for seed in (random.seed, OWN.seed, np.random.seed, torch.manual_seed):
             seed(3)
+        remembered_noise.cache_clear()
         steps(model, ranks, squared)
         with torch.no_grad():
             output = model(torch.ones(4, WIDTH))
@@ -56,6 +63,59 @@ def test_draws_follow_the_generators(draw):
 
     model = like_one_process(lambda: Pair(lambda m, x: m.b(DRAWS[draw](m.a(x)))), loop)
     assert regraft.report(model).graphs
+
+
+def through_data(m, x):
+    (hidden := 3 * m.a(x)).data.round_()
+    return m.b(hidden)
+
+
+def hooked_inside(m, x):
+    (hidden := m.a(x)).register_hook(torch.neg)
+    return m.b(hidden)
+
+
+def with_a_note(m, x):
+    if not hasattr(m.a.weight, "first"):
+        m.a.weight.first = m.a.weight.detach().clone()
+    return m.b(m.a(x) @ m.a.weight.first)
+
+
+def tying(m, x):
+    m.b.weight = m.a.weight
+    return m.b(m.a(x))
+
+
+FORWARDS = [
+    *(through_data, hooked_inside, with_a_note, tying),
+    lambda m, x: m.a(x) * (1 + isinstance(m.a.weight, nn.Parameter)),
+    lambda m, x: (m.a(x), m.a.weight, m.b.weight.T[1:3], *m.b.bias.chunk(2)),
+    lambda m, x: ((h := m.a(x)), h.view(-1), h.detach(), *h.split(2), x),
+]
+
+
+def unusual_forwards():
+    for forward in FORWARDS:
+        trains_alike(forward)
+
+
+def test_unusual_forwards_in_one_process():
+    unusual_forwards()
+    trains_alike(lambda m, x: m.a(x) * (1 + (m.a.weight.grad is None)), accumulated)
+
+
+def accumulated(model, generator):
+    squared(model, generator).backward()
+    return squared(model, generator)
+
+
+def test_an_assertion_in_forward_fails_at_the_first_call():
+    def forward(m, x):
+        assert x.isfinite().all(), "a bad batch"
+        return m.a(x)
+
+    with pytest.raises((AssertionError, RuntimeError), match="a bad batch"):
+        compiled(Pair(forward))(torch.full((WIDTH,), torch.nan))
 
 
 def test_a_float32_region_has_a_float32_backward():
@@ -215,7 +275,8 @@ def transforms():
 
 
 @pytest.mark.parametrize(
-    "checks", [(asking_for_activations, second_derivatives), (unused_outputs, transforms)]
+    "checks",
+    [(asking_for_activations, second_derivatives), (unused_outputs, transforms, unusual_forwards)],
 )
 def test_backward_on_ranks(checks):
     on_ranks(2, in_turn, *checks)

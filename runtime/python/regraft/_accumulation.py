@@ -15,9 +15,15 @@ from torch.distributed.tensor import DTensor, Partial
 
 from regraft import _private
 from regraft._errors import Error
-from regraft._placement import is_partial, is_sharded, local_part, padded_rows, shard_position
+from regraft._placement import (
+    is_partial,
+    is_sharded,
+    local_part,
+    padded_rows,
+    shard_position,
+    stamp,
+)
 from regraft._runtime import Endpoint
-from regraft._sharded import stamp
 
 
 class Accumulation:

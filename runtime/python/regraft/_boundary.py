@@ -83,7 +83,7 @@ class Boundary:
             position = self._inputs.index(node)
             return self._epilogue.call_function(operator.getitem, (self._given, position))
         if node.target is whole:
-            return self._epilogue.call_function(hand_out, map_arg(node.args, self._value))  # type: ignore[arg-type]
+            return self._epilogue.call_function(hand_out, map_arg(node.args, self._value))
         if (base := self._base(node)) is None or not self._is_outside(node):
             return self._result(node)
         if example(node) is example(base):  # a write, or a conversion that changed nothing
@@ -130,6 +130,8 @@ def _is_dense(value: object) -> bool:
 
 def _is_written_with_history(node: Node) -> bool:
     tensor = example(node)
-    if not _is_dense(tensor) or tensor.is_inference() or _private.version(tensor) == 0:
+    if not _is_dense(tensor) or tensor.is_leaf or _private.version(tensor) == 0:
         return False
-    return _private.has_traced_history(tensor)
+    if not _private.has_traced_history(tensor):  # which AOTAutograd would give it
+        raise Unsupported("it writes a differentiable input under no_grad")
+    return True

@@ -9,8 +9,8 @@ from torch.distributed.tensor import DTensor
 
 from regraft import _private
 from regraft._peers import Peers
+from regraft._placement import stamp
 from regraft._roll_call import Intent
-from regraft._sharded import stamp
 
 _SHARING = Intent("the sharing of the buffers that forward has written")
 

@@ -9,9 +9,10 @@ from torch.distributed.tensor import Replicate, Shard
 from regraft import _private
 from regraft._buffers import persistent_buffers
 from regraft._layouts import Layout
+from regraft._placement import place
 from regraft._replaced import forward_to, renew_optimizers
 from regraft._roll_call import Intent
-from regraft._sharded import ShardedTensor, place, rebind
+from regraft._sharded import ShardedTensor, rebind
 from regraft._whole import whole
 
 
@@ -45,17 +46,17 @@ def distribute_model(model: nn.Module, mesh: DeviceMesh, layout: Layout, again: 
         assert parameter is not None
         split = Shard(layout.splits[name]) if name in layout.splits else Replicate()
         placements = (*[split] * (mesh.ndim - 1), Shard(0) if placement == "shard" else Replicate())
-        if not isinstance(parameter, ShardedTensor):
-            spread = _as_parameter(
-                place(from_first_rank(parameter.detach(), mesh), mesh, placements), parameter, name
-            )
+        if isinstance(parameter, ShardedTensor):
+            parameter.regraft_name = name
+            if (parameter.device_mesh, parameter.placements) != (mesh, placements):
+                values = whole(parameter.detach(), name)
+                rebind(parameter, place(ShardedTensor, values, mesh, placements))
+        else:
+            values = from_first_rank(parameter.detach(), mesh)
+            spread = _as_parameter(place(ShardedTensor, values, mesh, placements), parameter, name)
             for module, key in owners[id(parameter)]:
                 setattr(module, key, spread)
             forward_to(spread, parameter, name)
-            continue
-        parameter.regraft_name = name
-        if (parameter.device_mesh, parameter.placements) != (mesh, placements):
-            rebind(parameter, place(whole(parameter.detach(), name), mesh, placements))
     renew_optimizers()
     for name, buffer in _buffers(model, again).items():
         path, _, key = name.rpartition(".")

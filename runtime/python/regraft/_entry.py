@@ -1,6 +1,5 @@
 """Takes the calls of one model through Dynamo."""
 
-import functools
 import gc
 import itertools
 import types
@@ -18,7 +17,7 @@ from regraft import _modules, _private
 from regraft._compiler import Compiler
 from regraft._errors import Error
 from regraft._literals import from_word
-from regraft._placement import is_spread
+from regraft._tracing import compile_apart, dynamo_settings
 from regraft._uncompiled import LeftByDynamo
 
 _COMPILATIONS_PER_MODULE = 8
@@ -46,17 +45,20 @@ class Entry:
         options = self._compiler.planner.rulebook.given.options() if self._compiler else {}
         self._input_dtype = from_word(word) if (word := options.get("param_dtype")) else None
         self._parameters = dict(_modules.stored_parameters(model))  # so that no id is used again
-        self._structure, self._additions = _structure(model), _additions().count
+        self._structure = _structure(model)
+        self._called: set[int] = set()
+        """The modules that were called directly since the structure was last compared."""
         # Each module of a class compiles that class's code anew, as its parameters are its own.
         self._limit = _COMPILATIONS_PER_MODULE * len(list(model.modules()))
         frame = _own_copy(_modules.call_plainly)
-        self._call = _private.compile_apart(frame, _weak_backend(weakref.ref(self)), self._limit)
+        self._call = compile_apart(frame, _weak_backend(weakref.ref(self)), self._limit)
         weakref.finalize(self, _private.forget_compilations, frame).atexit = False  # type: ignore[misc]
 
     def for_call(self, model: nn.Module) -> Callable[..., Any]:
         """What takes this call of the model."""
         assert self._setup is not None and self._compiler is not None
         changed = _structure(model) != self._structure
+        self._called.clear()
         if _private.is_transformed() or (changed and _private.in_functional_call()):
             self._compiler.note_uncompiled("the model's call: it is one of torch.func's")
             return _modules.call_plainly
@@ -64,15 +66,16 @@ class Entry:
             self._setup.renew(model, self._compiler)
         return _modules.entry_of(model)  # type: ignore[no-any-return]
 
-    def note_direct_call(self, model: nn.Module) -> None:
+    def note_direct_call(self, model: nn.Module, module: nn.Module) -> None:
         """Of one of its modules, as when a wrapper such as peft's has added parameters and then
-        calls `forward`. This costs nothing unless some module has been given a new member."""
+        calls `forward`. The structure is compared once in each round of such calls."""
         assert self._compiler is not None
         if torch.is_grad_enabled():
             self._compiler.planner.expect_written_buffers(model)
-        if self._additions != _additions().count:
-            self._additions = _additions().count
+        is_first = bool(self._structure) and self._structure[0][0] == id(module)
+        if is_first or not self._called or id(module) in self._called:
             self.for_call(model)
+        _modules.entry_of(model)._called.add(id(module))
 
     def start_copy(self, model: nn.Module, made: nn.Module) -> None:
         """If the model has changed, so has its copy."""
@@ -93,7 +96,7 @@ class Entry:
         _modules.unproxy_forwards(model)
         traced, left = _private.frames_traced(), LeftByDynamo()
         try:
-            with step, _private.dynamo_settings(self._limit):
+            with step, dynamo_settings(self._limit):
                 return self._call(model, *args, **kwargs)
         except Exception:
             if left.frames():  # and the other ranks may not have
@@ -107,7 +110,7 @@ class Entry:
                 gc.collect()  # tracing leaves cycles, through which the model would outlive `del`
 
 
-def _structure(model: nn.Module) -> list[object]:
+def _structure(model: nn.Module) -> list[tuple[int, str, int, object]]:
     """All that the layout and the adopted modules depend on."""
     return [
         (
@@ -120,28 +123,6 @@ def _structure(model: nn.Module) -> list[object]:
         for key, p in _private.own_parameters(module).items()
         if p is not None
     ]
-
-
-class _Additions:
-    """Counts the parameters and modules that any module is given."""
-
-    def __init__(self) -> None:
-        self.count = 0
-        nn.modules.module.register_module_parameter_registration_hook(self._note)
-        nn.modules.module.register_module_module_registration_hook(self._note)
-
-    @_private.never_compiled
-    def _note(self, owner: nn.Module, name: str, member: object) -> None:
-        self.count += 1
-        wraps = name == "base_layer" and type(owner).__module__.startswith("peft.")
-        if wraps and isinstance(member, nn.Linear) and is_spread(member.weight):
-            raise Error(
-                "peft would size its adapters for one rank's part of the weights: "
-                "call peft.get_peft_model before regraft.compile"
-            )
-
-
-_additions = functools.cache(_Additions)
 
 
 def _cast_floats(arguments: Any, dtype: torch.dtype) -> Any:

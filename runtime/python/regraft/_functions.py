@@ -89,6 +89,11 @@ def _kind(name: str) -> Kind:
     return Kind.REDUCTION if name in _REDUCTIONS else Kind.OTHER
 
 
+def is_draw(target: object) -> bool:
+    """Of a function, or of a method's name."""
+    return _kind(str(getattr(target, "__name__", target)).partition(".")[0].strip("_")) is Kind.DRAW
+
+
 def _is_pointwise(name: str) -> bool:
     return name not in _NOT_ELEMENTWISE and _has_tag(name, torch.Tag.pointwise)
 

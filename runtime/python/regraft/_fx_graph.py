@@ -72,8 +72,8 @@ class Phase:
                 self._values.update(
                     zip((value.name for value in node.results), self._call(node), strict=True)
                 )
-                for value in (value.name for value in node.results if value.name in cleared):
-                    self._values[value] = self._add(_ZEROS_LIKE, self._values[value])
+                for dead in (value.name for value in node.results if value.name in cleared):
+                    self._values[dead] = self._add(_ZEROS_LIKE, self._values[dead])
         outputs += [self._values[name] for name in saved if not backward]
         if any(isinstance(output, tuple) for output in outputs):
             raise Error("only the native executor can wait in backward for what forward started")

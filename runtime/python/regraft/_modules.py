@@ -21,9 +21,11 @@ from torch import nn
 
 from regraft import _private
 from regraft._buffers import has_running_statistics
+from regraft._copies import Copy, stored_for
 from regraft._export import save_pretrained
 from regraft._generation import generating_together
-from regraft._sharded import Copy, ShardedTensor
+from regraft._replaced import successor
+from regraft._sharded import ShardedTensor
 from regraft._whole import whole
 
 _NAMES = "_regraft_names"
@@ -90,8 +92,9 @@ def adopt(model: nn.Module, entry: Callable[..., Any], dtypes: Mapping[str, torc
         vars(module).pop(_ENTRY, None)
         vars(module).update({_NAMES: own, _DTYPES: casts, _COPIES: {}, _ROOT: weakref.ref(model)})
         # Another library's subclass of ours stays, as it may look for its own base.
-        if type(module) is original_class(module) or _is_our_class(type(module)):
-            module.__class__ = _subclass(original_class(module), tuple(own), module is model)
+        base: Any = original_class(module)
+        if type(module) is base or _is_our_class(type(module)):
+            module.__class__ = _subclass(base, tuple(own), module is model)
     vars(model)[_ENTRY] = entry
 
 
@@ -115,7 +118,7 @@ def _subclass(base: Any, keys: tuple[str, ...], is_root: bool) -> type[nn.Module
     members |= generating_together(base)
     if is_root or keys:
         members[_private.CALL_METHOD] = _call_root if is_root else _call_owner
-    bases = (_Converting,) if base is nn.Module else (base, _Converting)
+    bases = (_Base,) if base is nn.Module else (base, _Base)
     return type(base)(base.__name__, bases, members)  # type: ignore[no-any-return]
 
 
@@ -123,7 +126,7 @@ def _subclass(base: Any, keys: tuple[str, ...], is_root: bool) -> type[nn.Module
 def _convert(module: nn.Module, change: Callable[[Any], Any], *args: Any, **kwargs: Any) -> Any:
     """PyTorch would swap each DTensor for a new object, which it cannot once Dynamo has seen it."""
     table = _private.own_parameters(module)
-    sharded = {key: p for key, p in table.items() if isinstance(p, ShardedTensor)}
+    sharded: dict[str, Any] = {key: p for key, p in table.items() if isinstance(p, ShardedTensor)}
     with torch.no_grad():
         for parameter in sharded.values():
             gradient, parameter.grad = parameter.grad, None
@@ -131,12 +134,20 @@ def _convert(module: nn.Module, change: Callable[[Any], Any], *args: Any, **kwar
             parameter.grad = None if gradient is None else change(gradient)
     table.update(dict.fromkeys(sharded))
     try:
-        return getattr(super(_Converting, module), _private.APPLY_METHOD)(change, *args, **kwargs)
+        return getattr(super(_Base, module), _private.APPLY_METHOD)(change, *args, **kwargs)
     finally:
         table.update(sharded)
 
 
-_Converting: Any = type("Module", (nn.Module,), {_private.APPLY_METHOD: _convert})
+@torch.compiler.disable
+def _register(module: nn.Module, name: str, param: Any) -> None:
+    """Forward may tie a weight to the copy that it was handed."""
+    super(_Base, module).register_parameter(name, successor(stored_for(param)))
+
+
+_Base: Any = type(
+    "Module", (nn.Module,), {_private.APPLY_METHOD: _convert, "register_parameter": _register}
+)
 """It comes last before `nn.Module`, so that a class's own conversion sees all its parameters."""
 
 
@@ -251,8 +262,8 @@ def _gather_own(module: nn.Module) -> dict[int, Copy]:
     """Gives the copies that were held before."""
     held, own = _running.copies, vars(module)
     if _running.depth == 0 and (root := own[_ROOT]()) is not None and entry_of(root) is not None:
-        entry_of(root).note_direct_call(root)
-    table, copies = _private.own_parameters(module), {}
+        entry_of(root).note_direct_call(root, module)
+    table, copies = _private.own_parameters(module), dict[str, Copy]()
     for key, name in own[_NAMES].items():
         if (parameter := table.get(key)) is not None:
             made = held.get(id(parameter)) or _copy(parameter, name, own[_DTYPES].get(key))

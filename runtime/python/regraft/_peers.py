@@ -137,7 +137,7 @@ def _roll_call(group: dist.ProcessGroup, device: str) -> RollCall:
     if group not in _roll_calls:
         twin = _twin(group, device)
         on_cpu = twin or "cpu:" in dist.get_backend_config(group)
-        _roll_calls[group] = RollCall(twin or group, "cpu" if on_cpu else device)
+        _roll_calls[group] = RollCall(twin or group, "cpu" if on_cpu else device, twin is not None)
     return _roll_calls[group]
 
 

@@ -129,6 +129,29 @@ def share_writes(tensor: torch.Tensor, part: torch.Tensor) -> None:
     share_version(tensor, part)
 
 
+def label(tensor: torch.Tensor) -> str:
+    return getattr(tensor, "regraft_name", None) or f"a tensor of the shape {list(tensor.shape)}"
+
+
+def stamp(tensor: torch.Tensor) -> tuple[int, int]:
+    """It changes with every write, also one through `.data` or by a fused optimizer."""
+    part = local_part(tensor)
+    version = 0 if part.is_inference() else _private.version(part)
+    return getattr(tensor, "regraft_assignments", 0), version
+
+
+def place(
+    kind: type, value: torch.Tensor, mesh: DeviceMesh, placements: Sequence[Placement]
+) -> Any:
+    """A DTensor of that class, from a whole value. A replicated one keeps the value's storage."""
+    with _private.as_plain_tensors():
+        like = _private.new_dtensor(kind, value.detach(), mesh, placements, value.shape)
+        part = own_part(value.detach(), like)
+        part = part_to_keep(part, like) if is_spread(like) else part.contiguous().detach()
+    share_writes(made := _private.placed_like(like, part), part)
+    return made
+
+
 def padded_bytes(parameter: torch.Tensor) -> int:
     """Of the part that each rank holds."""
     if not isinstance(parameter, DTensor) or not is_sharded(parameter):

@@ -1,18 +1,19 @@
-"""Every use of PyTorch's private interfaces. tests/python/test_private.py checks each one."""
+"""Every use of PyTorch's private interfaces, except the changes to Dynamo in _tracing.py.
+
+tests/python/test_private.py checks each one.
+"""
 
 import contextlib
 import dataclasses
 import datetime
 import functools
 import inspect
-import logging
 import re
 import traceback
 import types
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import PurePath
-from typing import Any, Literal, NoReturn, TypeVar
+from typing import Any, Literal, TypeVar
 from unittest import mock
 
 import torch
@@ -24,14 +25,9 @@ from torch import nn
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.eval_frame import skip_code
 from torch._dynamo.exc import (
-    BackendCompilerFailed,
     SkipFrame,
     exceptions_allowed_to_be_fallback,
-    unimplemented,
 )
-from torch._dynamo.source import AttrSource
-from torch._dynamo.variables import ConstantVariable, UserDefinedObjectVariable
-from torch._dynamo.variables.misc import DebuggingVariable, LoggingLoggerVariable, RandomVariable
 from torch._functorch._aot_autograd.descriptors import DummyAOTOutput
 from torch._functorch.partitioners import default_partition
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
@@ -194,7 +190,7 @@ as_plain_tensors = torch._C.DisableTorchFunctionSubclass
 """A context in which the `__torch_function__` of a tensor's class is passed over."""
 
 
-def allow_foreach(kind: type) -> None:
+def allow_foreach(kind: Any) -> None:
     """Optimizers and clipping choose their faster functions for these tensors, as for DTensors."""
     torch.utils._foreach_utils._foreach_supported_types.append(kind)
     optimizer_types.append(kind)
@@ -346,6 +342,11 @@ def timeout(group: dist.ProcessGroup, device: str) -> datetime.timedelta:
     return backend.options._timeout  # type: ignore[no-any-return]
 
 
+def collectives_started() -> int:
+    """By this rank, in the default process group."""
+    return dist.distributed_c10d._get_default_group()._get_sequence_number_for_group()  # type: ignore[attr-defined, no-any-return]
+
+
 def gloo_twin(group: dist.ProcessGroup, device: str) -> dist.ProcessGroup | None:
     """A Gloo group of the same ranks and timeout, if Gloo or NCCL serves this one. Unlike
     `new_group`, it involves no other rank and does not change the names of later groups."""
@@ -391,9 +392,9 @@ def never_a_frame(function: F) -> F:
 
 def never_compiled(function: F) -> F:
     """Nor is anything that it calls. Unlike `torch.compiler.disable`, this costs a call nothing."""
-    skip = torch._dynamo.types.FrameAction.SKIP
-    strategy = torch._dynamo.types.FrameExecStrategy(skip, skip)
-    torch._C._dynamo.eval_frame.set_code_exec_strategy(function.__code__, strategy)
+    frames: Any = torch._C._dynamo.eval_frame
+    strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+    frames.set_code_exec_strategy(function.__code__, strategy)
     return function
 
 
@@ -409,7 +410,7 @@ def forget_compilations(function: Callable[..., Any]) -> None:
 
 
 def calls_custom_function(graph: GraphModule) -> bool:
-    """Whether Dynamo has traced an autograd Function into it, with a backward of the first order."""
+    """Whether Dynamo has traced an autograd Function into it, which then has one derivative."""
     return any(
         getattr(node.target, "__name__", "") == "autograd_function_apply"
         for node in graph.graph.nodes
@@ -460,121 +461,6 @@ def retry_frames_given_up() -> None:
 
 def mark_dynamic(tensor: torch.Tensor, dimension: int) -> None:
     torch._dynamo.maybe_mark_dynamic(tensor, dimension)
-
-
-# PyTorch 2.11 has only a global recompile limit, which counts all models together.
-_OLD_DYNAMO = torch.__version__ < "2.14"
-
-
-def compile_apart(
-    function: Callable[..., Any], backend: Callable[..., Any], recompile_limit: int
-) -> Callable[..., Any]:
-    """`torch.compile` with a limit of its own. Call the result under `dynamo_settings`."""
-    own: dict[str, Any] = {"recompile_limit": recompile_limit, "isolate_recompiles": True}
-    return torch.compile(function, backend=backend, **({} if _OLD_DYNAMO else own))
-
-
-@contextlib.contextmanager
-def dynamo_settings(recompile_limit: int) -> Iterator[None]:
-    """For the length of one call: logging is put off until the graph has run, Python's and NumPy's
-    generators break the graph, a new hook is noticed, a device guard keeps its region, and our
-    errors stay our own."""
-    config = torch._dynamo.config
-    by_version: dict[str, Any] = {"recompile_limit": recompile_limit} if _OLD_DYNAMO else {}
-    if reorders_guards():
-        by_version["canonicalize_output_graph_node_order"] = False
-    before = [vars(owner)[name] for owner, name, _ in _WHILE_TRACING]
-    for owner, name, ours in _WHILE_TRACING:
-        setattr(owner, name, ours)
-    try:
-        with config.patch(
-            use_numpy_random_stream=True,
-            accumulated_recompile_limit=config.accumulated_recompile_limit + 64 * recompile_limit,
-            skip_nnmodule_hook_guards=False,
-            **by_version,
-        ):
-            yield
-    except BackendCompilerFailed as failure:
-        if type(failure.inner_exception).__module__ == "regraft":
-            raise failure.inner_exception from None
-        raise
-    finally:
-        for (owner, name, _), theirs in zip(_WHILE_TRACING, before, strict=True):
-            setattr(owner, name, theirs)
-
-
-_call_logger = LoggingLoggerVariable.call_method
-_LEVELS = logging.getLevelNamesMapping()
-
-
-def _defer_logging(logger: Any, tx: Any, name: str, args: Any, kwargs: Any) -> Any:
-    """Dynamo's own way to do so loses the calls in inlined functions. A tensor in a message that
-    is written breaks the graph, as the graph may still change it."""
-    level = _LEVELS.get(name.removesuffix("_once").upper())
-    if level is None or kwargs or logger.source is None:
-        return _call_logger(logger, tx, name, args, kwargs)
-    is_written = logger.value.isEnabledFor(level) or not tx.output.is_root_tracer()
-    if is_written and not all(argument.is_python_constant() for argument in args):
-        return _call_logger(logger, tx, name, args, kwargs)
-    where = tx.frame_summary()
-    place = ConstantVariable.create((name, where.filename, where.lineno, where.name))
-    log = DebuggingVariable(_log, source=AttrSource(tx.import_source(__name__), "_log"))
-    tx.output.root_tx.debug_locals.append((log, [logger, place, *args]))
-    return ConstantVariable.create(None)
-
-
-@never_compiled
-def _log(logger: logging.Logger, place: tuple[str, str, int, str], *args: object) -> None:
-    def locate(record: logging.LogRecord) -> bool:
-        _, record.pathname, record.lineno, record.funcName = place
-        record.filename, record.module = PurePath(place[1]).name, PurePath(place[1]).stem
-        return True
-
-    logger.filters.insert(0, locate)
-    try:
-        getattr(logger, place[0])(*args)
-    finally:
-        logger.filters.remove(locate)
-
-
-def _refuse_generator(*_: object, **__: object) -> None:
-    """Dynamo would repeat at every call what it drew while it traced."""
-    _break_graph("Python's random generator is drawn from")
-
-
-def _break_graph(reason: str) -> NoReturn:
-    unimplemented(gb_type=reason, context="", explanation=reason, hints=[])
-
-
-_WHILE_TRACING: list[tuple[type, str, object]] = [
-    (LoggingLoggerVariable, "call_method", _defer_logging),
-    (RandomVariable, "__init__", _refuse_generator),
-    (UserDefinedObjectVariable, "_supported_random_functions", staticmethod(set)),
-]
-
-
-class _TracedDTensor(DTensor):
-    """Dynamo would give it DTensor's rules, so any use but a marker breaks the graph."""
-
-    @classmethod
-    def __torch_function__(
-        cls, function: Any, types: object, args: Sequence[Any] = (), kwargs: Any = None
-    ) -> Any:
-        node = torch._dynamo.utils.get_current_node()
-        if node is not None and function.__name__ != "__get__":
-            home = getattr(node.target, "__module__", None) or ""
-            if not (home.startswith("regraft.") or isinstance(node.target, HigherOrderOperator)):
-                _break_graph("a sharded tensor is used, and not as its module's attribute")
-        with as_plain_tensors():
-            return function(*args, **(kwargs or {}))
-
-
-def traced_dtensor(*flattened: Any) -> DTensor:
-    """What Dynamo traces in the place of a sharded tensor."""
-    made = DTensor.__tensor_unflatten__(*flattened)
-    if LoggingLoggerVariable.call_method is _defer_logging:  # in the call of one of our models
-        made.__class__ = _TracedDTensor
-    return made  # type: ignore[no-any-return]
 
 
 def module_ids(node: Node) -> list[int]:

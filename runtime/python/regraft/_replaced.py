@@ -33,7 +33,7 @@ class ReplacedParameter(nn.Parameter):
             raise AttributeError(f"'Parameter' object has no attribute '{name}'")
         return getattr(vars(self)["regraft_successor"], name)
 
-    def __repr__(self) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return repr(self.regraft_successor)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:

@@ -21,8 +21,9 @@ from regraft import _private
 from regraft._boundary import example, storage
 from regraft._capture_stage import bodies
 from regraft._errors import Error
+from regraft._placement import label, stamp
 from regraft._runtime import watch_gradient
-from regraft._sharded import ShardedTensor, label, stamp
+from regraft._sharded import ShardedTensor
 from regraft._tangents import Tangents
 from regraft._translate import outputs, placeholders
 
@@ -132,7 +133,7 @@ class Call:
 
     def _link(self, visible: list[Any], node: Any) -> None:
         upstream = {i: u & {*self._positions} for i, u in self._graph.upstream.items()}
-        feeding, inflows = set().union(*upstream.values()), {}
+        feeding, inflows = set().union(*upstream.values()), dict[int, torch.Tensor]()
         for position, sources in upstream.items():
             if position in self._positions and (sources or position in feeding):
                 tokens = (inflows[source] for source in sources)

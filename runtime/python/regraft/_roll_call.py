@@ -26,6 +26,7 @@ import torch
 import torch.distributed as dist
 
 from regraft import _private
+from regraft._deadlocks import DeadlockWatch
 from regraft._errors import Error, first_line
 
 T = TypeVar("T")
@@ -98,9 +99,13 @@ class _Place(NamedTuple):
 class RollCall:
     """Without a group, this process is alone."""
 
-    def __init__(self, group: dist.ProcessGroup | None = None, device: str = "cpu") -> None:
+    def __init__(
+        self, group: dist.ProcessGroup | None = None, device: str = "cpu", is_own: bool = False
+    ) -> None:
+        """`is_own` tells a Gloo group that nothing else uses."""
         self._group = group if group is not None and group.size() > 1 else None
         self._device = device
+        self._watch = DeadlockWatch(self._group) if self._group and is_own else None
         self.models = itertools.count(1)
         self.faults = 0
         """How many announcements have ended in an exception. It is the same on all ranks."""
@@ -302,6 +307,8 @@ class RollCall:
         received = sent.new_empty(self._group.size(), len(figures))
         work: Any = _all_gather(received, sent, self._group, async_op=True)
 
+        if self._watch is not None:
+            self._watch.note(work, shown[0])
         in_backward = _private.in_backward()
         may_wait = self._calls > 0 and not (in_backward or goes_ahead or intent is _FAILURE)
 
@@ -309,7 +316,12 @@ class RollCall:
             self._unread = None
             try:
                 with self._deferring_interrupts():
-                    work.wait()
+                    if self._watch is None:
+                        work.wait()
+                    elif deadlock := self._watch.wait(work):
+                        self._raised += 1
+                        self._unread = Answer(receive)  # the others may yet come to something
+                        return Error(deadlock)
                     rows: Figures = received.numpy(force=True)
                     if (rows[:, 0] == intent.digest).all():
                         self._before_last, self._last = self._last, intent.digest

@@ -70,6 +70,7 @@ class Setup:
         """After parameters were added, removed or replaced, or got another shape or dtype."""
         planner, roll = compiler.planner, self.peers.roll
         with roll.telling_of_failure():
+            _check_adapters(model)
             layouts, layout = self._lay_out(model, planner.rulebook)
             unplaced = [name for name, placement in layout.placements.items() if placement is None]
             if unplaced and self.peers.count > 1:
@@ -118,3 +119,17 @@ class Setup:
         planner = compiler.planner
         dtypes = planner.layouts.of(Course(planner.rulebook)).dtypes
         _modules.adopt(model, Entry(model, compiler, self), dtypes)
+
+
+def _check_adapters(model: nn.Module) -> None:
+    """peft takes any DTensor for a part under tensor parallelism, and sizes its adapter by that."""
+    for name, module in model.named_modules():
+        base = getattr(module, "base_layer", None)
+        if not isinstance(base, nn.Linear) or not type(module).__module__.startswith("peft."):
+            continue
+        sizes = {"in_features": base.in_features, "out_features": base.out_features}
+        if any(vars(module).get(key, size) != size for key, size in sizes.items()):
+            raise Error(
+                f"peft has sized the adapter of {name} for one rank's part of the weight: "
+                "call peft.get_peft_model before regraft.compile"
+            )

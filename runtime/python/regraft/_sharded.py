@@ -2,23 +2,19 @@
 
 A `ShardedTensor` is a DTensor, so checkpoints and optimizers take it. What can be done on each
 rank's own part is done there. Any other call gathers its operands, runs on those plain copies, and
-stores what it has written to them. A view of such a copy is an `UnshardedTensor`, through which
-later writes still reach the ranks' parts.
+stores what it has written to them.
 """
 
-import contextlib
 import copy
-import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
-from torch.distributed.tensor import DTensor, Partial, Placement, Replicate
+from torch.distributed.tensor import DTensor, Partial, Placement
 
 from regraft import _on_parts, _private
-from regraft._errors import Error
+from regraft._copies import call_on_copies, describe, expect_plain_gradient
 from regraft._functions import (
     Function,
     Kind,
@@ -26,17 +22,18 @@ from regraft._functions import (
     map_tensors,
     tensors_in,
     traits_of,
-    written,
 )
 from regraft._placement import (
     fitting,
     is_partial,
     is_spread,
+    label,
     local_part,
-    own_part,
     part_to_keep,
+    place,
     share_writes,
 )
+from regraft._tracing import traced_dtensor
 from regraft._whole import reshard, whole
 from regraft._writes import agreed
 
@@ -54,7 +51,10 @@ class ShardedTensor(DTensor):
     ) -> Any:
         with _private.as_plain_tensors():
             if traits_of(function).kind is Kind.METADATA:
-                return _describe(function, args, kwargs or {})
+                result = describe(function, args, kwargs or {})
+                return (
+                    map_tensors(_as_sharded, result) if function is torch.autograd.grad else result
+                )
             if ignores_gradients(function):
                 with torch.no_grad():
                     return _call(function, args, kwargs or {})
@@ -68,12 +68,12 @@ class ShardedTensor(DTensor):
         """Calls from C++ come here, such as those of autograd and of `torch.func`."""
         with _private.as_plain_tensors(), torch.no_grad():
             for tensor in tensors_in(args):
-                _expect_plain_gradient(tensor)
+                expect_plain_gradient(tensor)
             return _call(function, args, kwargs or {}, dispatched=True)
 
-    __tensor_unflatten__ = staticmethod(_private.traced_dtensor)  # type: ignore[assignment]
+    __tensor_unflatten__ = staticmethod(traced_dtensor)
 
-    @property  # type: ignore[misc]
+    @property
     @_private.never_compiled
     def grad(self) -> torch.Tensor | None:
         with _private.as_plain_tensors():
@@ -102,7 +102,7 @@ class ShardedTensor(DTensor):
         """Its gradient is averaged over the ranks, unless `grad_placements` says otherwise."""
         if grad_placements is None or all(p == Partial("avg") for p in grad_placements):
             return whole(self, label(self))
-        return super().full_tensor(grad_placements=grad_placements)
+        return super().full_tensor(grad_placements=grad_placements)  # type: ignore[no-any-return]
 
     def register_hook(self, hook: Callable[[torch.Tensor], Any]) -> Any:
         def given_one(gradient: torch.Tensor | None) -> Any:
@@ -143,43 +143,14 @@ def users_attributes(tensor: torch.Tensor) -> dict[str, Any]:
     return {key: value for key, value in vars(tensor).items() if not key.startswith("regraft_")}
 
 
-def label(tensor: torch.Tensor) -> str:
-    return getattr(tensor, "regraft_name", None) or f"a tensor of the shape {list(tensor.shape)}"
-
-
-def stamp(tensor: torch.Tensor) -> tuple[int, int]:
-    """It changes with every write, also one through `.data` or by a fused optimizer."""
-    part = local_part(tensor)
-    version = 0 if part.is_inference() else _private.version(part)
-    return getattr(tensor, "regraft_assignments", 0), version
-
-
 def distribute(value: torch.Tensor, like: DTensor) -> ShardedTensor:
     """Of a whole value that all ranks have, placed like the other as far as its shape allows."""
     placements = fitting(like.placements, value.shape, like.device_mesh)
-    return place(value, like.device_mesh, placements)
-
-
-def place(value: torch.Tensor, mesh: Any, placements: Sequence[Placement]) -> ShardedTensor:
-    """A replicated tensor keeps its storage."""
-    with _private.as_plain_tensors():
-        made = _private.new_dtensor(ShardedTensor, value.detach(), mesh, placements, value.shape)
-        part = own_part(value.detach(), made)
-        part = part_to_keep(part, made) if is_spread(made) else part.contiguous().detach()
-        made = _private.placed_like(made, part)
-    share_writes(made, part)
-    return made  # type: ignore[return-value]
+    return place(ShardedTensor, value, like.device_mesh, placements)  # type: ignore[no-any-return]
 
 
 def _needs_others(tensor: DTensor) -> bool:
     return is_spread(tensor) or is_partial(tensor)
-
-
-def _describe(function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    if function in (torch.autograd.grad, torch.autograd.backward):
-        args, kwargs = map_tensors(_stored, args), map_tensors(_stored, kwargs)
-        return map_tensors(_as_sharded, function(*args, **kwargs))
-    return function(*args, **kwargs)
 
 
 def _as_sharded(tensor: torch.Tensor) -> torch.Tensor:
@@ -213,7 +184,7 @@ def _call(
                 return result if result is first else map_tensors(_as_sharded, result)
         if isinstance(first, list | tuple) and len(first) > 1:
             return _call_for_each(function, args, kwargs, dispatched)
-    return _call_on_copies(function, args, kwargs, dispatched)
+    return call_on_copies(function, args, kwargs, dispatched)
 
 
 def _is_whole_view(name: str, args: Sequence[Any]) -> bool:
@@ -263,7 +234,7 @@ def assign(tensor: ShardedTensor, value: torch.Tensor) -> None:
     if isinstance(value, DTensor) and _private.are_placed_alike(tensor, value):
         new: DTensor = value
     else:
-        plain = _call_on_copies(torch.Tensor.clone, [value.detach()], {}, plain=True)
+        plain = call_on_copies(torch.Tensor.clone, [value.detach()], {}, plain=True)
         # A tensor of another shape is a new one, and starts from the first rank's values.
         same = plain.shape == tensor.shape and not tensor.is_meta
         before = whole(tensor.detach(), label(tensor)).to(plain) if same else None
@@ -277,203 +248,3 @@ def rebind(tensor: ShardedTensor, new: DTensor) -> None:
         _private.take_data(tensor, new)
         share_writes(tensor, local_part(tensor))
         tensor.regraft_assignments += 1
-
-
-def _expect_plain_gradient(tensor: torch.Tensor) -> None:
-    """Below autograd, a gather has no backward that would average the gradient."""
-    if not isinstance(tensor, ShardedTensor) or tensor.regraft_averages:
-        return
-    if tensor.is_leaf and tensor.requires_grad:
-        owner, tensor.regraft_averages = weakref.ref(tensor), True
-
-        @_private.never_compiled
-        def average(gradient: torch.Tensor | None) -> torch.Tensor | None:
-            if gradient is None or isinstance(gradient, DTensor):
-                return None
-            return reshard(gradient, owner(), label(owner()))  # type: ignore[arg-type]
-
-        _private.add_own_hook(tensor, average)
-
-
-class Copy:
-    """A plain, whole copy of a stored tensor, in `dtype` if there is one."""
-
-    def __init__(self, stored: torch.Tensor, name: str, dtype: torch.dtype | None = None) -> None:
-        self.stored, self._name, self._dtype = stored, name, dtype
-        self._gather()
-
-    def _gather(self) -> None:
-        with _private.as_plain_tensors():
-            self.whole = whole(self.stored, self._name, self._dtype)
-            self._state = stamp(self.stored), self.stored.requires_grad
-
-    def current(self) -> torch.Tensor:
-        """Gathers again after a write that did not go through this copy."""
-        (assignments, version), trained = self._state
-        now = stamp(self.stored)
-        if now[0] != assignments or self.stored.requires_grad != trained:
-            with torch.enable_grad():
-                self._gather()
-        elif now[1] != version:
-            if not _private.shares_storage(self.whole, local_part(self.stored)):
-                self.whole.detach().copy_(whole(self.stored.detach(), self._name))
-            self._state = now, trained
-        return self.whole
-
-    def hand_out(self) -> torch.Tensor:
-        """What stands for the stored tensor itself, as a module's attribute does in forward."""
-        with _private.as_plain_tensors():
-            with torch.enable_grad(), _private.outside_transforms():
-                handle = self.current().as_subclass(UnshardedTensor)
-            vars(handle).update(regraft_copy=self, regraft_is_view=False)
-            return handle
-
-    def holds(self, tensor: torch.Tensor) -> bool:
-        return tensor.layout == torch.strided and _private.shares_storage(tensor, self.whole)
-
-    @contextlib.contextmanager
-    def writing(self, drawn: bool) -> Iterator[None]:
-        """Stores what the block writes to the copy. Of random values, the first rank's count."""
-        stored, name = self.stored, self._name
-        if self.whole.dtype != stored.dtype:
-            raise Error(
-                f"forward writes {name}, which it has in {self.whole.dtype}, so the write would "
-                "lose its precision: change it between steps, or leave out param_dtype"
-            )
-        before, history = self.whole.detach().clone(), self.whole.grad_fn
-        try:
-            yield
-            after = self.whole.data
-            if after.shape != before.shape:
-                raise Error(f"the shape of {name} cannot change in place: assign its .data")
-            if isinstance(stored, DTensor):
-                after.copy_(agreed(stored, name, after, None if drawn else before))
-            if self.whole.grad_fn is not history:  # which PyTorch refuses for a parameter
-                stored.copy_(reshard(self.whole, stored, name))
-            elif after.is_meta or not torch.equal(after, before):
-                local_part(stored).detach().copy_(own_part(after, stored))
-        except BaseException:
-            self.whole.data.copy_(before)
-            raise
-        self._state = stamp(stored), stored.requires_grad
-
-
-class UnshardedTensor(torch.Tensor):
-    """A whole copy of a stored tensor, or a view of one. It is a plain tensor to all C++ code."""
-
-    regraft_copy: Copy
-    regraft_is_view: bool
-
-    @classmethod
-    def __torch_function__(
-        cls, function: Function, types: object, args: Sequence[Any] = (), kwargs: Any = None
-    ) -> Any:
-        return _call_unsharded(function, args, kwargs or {})
-
-    def __getattr__(self, name: str) -> Any:
-        """What the user has noted on the parameter."""
-        noted = {} if name.startswith(("_", "regraft_")) else vars(_stored(self))
-        if name not in noted:
-            raise AttributeError(f"'Tensor' object has no attribute '{name}'")
-        return noted[name]
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        own = name.startswith("_") or hasattr(torch.Tensor, name)
-        object.__setattr__(self if own else _stored(self), name, value)
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
-        return self.detach().clone().requires_grad_(self.requires_grad)
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return copy.deepcopy(self).__reduce_ex__(protocol)
-
-
-_private.never_a_frame(UnshardedTensor.__torch_function__)
-
-_OF_THE_STORED = ("requires_grad", "grad", "register_hook", "register_post_accumulate_grad_hook")
-
-
-@torch.compiler.disable
-def _call_unsharded(function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    name, kind, _ = traits_of(function)
-    first = args[0] if args else None
-    if isinstance(first, UnshardedTensor) and not (first.regraft_is_view or _private.is_tracing()):
-        stored = first.regraft_copy.stored
-        if function.__name__ == "__set__" and name in (*_OF_THE_STORED, "data"):
-            setattr(stored, name, args[1])
-            first.regraft_copy.current()
-            return None
-        if function.__name__ == "__get__" and name in _OF_THE_STORED:
-            return getattr(stored, name)
-        if name in _OF_THE_STORED and function is not torch.autograd.grad:
-            result = getattr(stored, function.__name__)(*args[1:], **kwargs)
-            first.regraft_copy.current()
-            return first if result is stored else result
-    with _private.as_plain_tensors():
-        if kind is Kind.METADATA or _private.is_tracing():
-            return _describe(function, args, kwargs)
-        with torch.no_grad() if ignores_gradients(function) else contextlib.nullcontext():
-            return _call_on_copies(function, args, kwargs)
-
-
-def _stored(tensor: torch.Tensor) -> torch.Tensor:
-    stands_for_one = isinstance(tensor, UnshardedTensor) and not tensor.regraft_is_view
-    return tensor.regraft_copy.stored if stands_for_one else tensor  # type: ignore[attr-defined]
-
-
-def _call_on_copies(
-    function: Function,
-    args: Sequence[Any],
-    kwargs: Mapping[str, Any],
-    dispatched: bool = False,
-    plain: bool = False,
-) -> Any:
-    """A result that comes from DTensors alone is alike on all ranks, so it is a DTensor too."""
-    operands = {id(tensor): tensor for tensor in tensors_in((args, kwargs))}
-    copies = {key: found for key, tensor in operands.items() if (found := _copy_of(tensor))}
-    given = {key: _operand(tensor, copies.get(key)) for key, tensor in operands.items()}
-    drawn = traits_of(function).kind is Kind.DRAW
-    targets = (id(target) for target in written(function, args, kwargs))
-    with contextlib.ExitStack() as writes:
-        for each in {copies[k]: k for k in targets if k in copies and copies[k].holds(given[k])}:
-            writes.enter_context(each.writing(drawn))
-        args, kwargs = map_tensors(lambda tensor: given[id(tensor)], (args, kwargs))
-        result = function(*args, **kwargs)
-    if isinstance(result, np.ndarray):  # through which a write could not be followed
-        result.flags.writeable = result.flags.owndata
-    originals = {id(given[key]): tensor for key, tensor in operands.items()}
-    placed = all(isinstance(tensor, ShardedTensor) for tensor in operands.values())
-    placed = placed and not (plain or dispatched or _private.in_custom_function())
-
-    def returned(tensor: torch.Tensor) -> torch.Tensor:
-        if id(tensor) in originals:
-            return originals[id(tensor)]
-        if type(tensor) is not torch.Tensor or dispatched:
-            return tensor
-        if viewed := next((each for each in copies.values() if each.holds(tensor)), None):
-            tensor.__class__ = UnshardedTensor
-            vars(tensor).update(regraft_copy=viewed, regraft_is_view=True)
-        elif placed and not tensor.requires_grad and tensor.layout == torch.strided:
-            like: Any = next(iter(operands.values()))
-            tensor = agreed(like, "a random tensor", tensor, None) if drawn else tensor
-            return place(tensor, like.device_mesh, [Replicate()] * like.device_mesh.ndim)
-        return tensor
-
-    return map_tensors(returned, result)
-
-
-def _copy_of(tensor: torch.Tensor) -> Copy | None:
-    if isinstance(tensor, UnshardedTensor):
-        return tensor.regraft_copy
-    if not isinstance(tensor, ShardedTensor):
-        return None
-    if _private.in_custom_function():
-        _expect_plain_gradient(tensor)
-    return Copy(tensor, label(tensor))
-
-
-def _operand(tensor: torch.Tensor, whole_copy: Copy | None) -> torch.Tensor:
-    if whole_copy is None:
-        return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
-    current = whole_copy.current()
-    return tensor if isinstance(tensor, UnshardedTensor) and tensor.regraft_is_view else current
