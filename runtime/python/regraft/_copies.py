@@ -35,7 +35,7 @@ class Copy:
 
     def _gather(self) -> None:
         with _private.as_plain_tensors():
-            self.whole = whole(self.stored, self._name, self._dtype)
+            self.whole: torch.Tensor = whole(self.stored, self._name, self._dtype)
             self._state = stamp(self.stored), self.stored.requires_grad
 
     def current(self) -> torch.Tensor:

@@ -10,7 +10,7 @@ from regraft import _private
 from regraft._buffers import persistent_buffers
 from regraft._layouts import Layout
 from regraft._placement import place
-from regraft._replaced import forward_to, renew_optimizers
+from regraft._replaced import forward_to, renew_optimizers, successor
 from regraft._roll_call import Intent
 from regraft._sharded import ShardedTensor, rebind
 from regraft._whole import whole
@@ -43,7 +43,7 @@ def distribute_model(model: nn.Module, mesh: DeviceMesh, layout: Layout, again: 
     for name, placement in layout.placements.items():
         path, _, key = name.rpartition(".")
         parameter = _private.own_parameters(model.get_submodule(path))[key]
-        assert parameter is not None
+        holders, parameter = owners[id(parameter)], successor(parameter)
         split = Shard(layout.splits[name]) if name in layout.splits else Replicate()
         placements = (*[split] * (mesh.ndim - 1), Shard(0) if placement == "shard" else Replicate())
         if isinstance(parameter, ShardedTensor):
@@ -54,9 +54,9 @@ def distribute_model(model: nn.Module, mesh: DeviceMesh, layout: Layout, again: 
         else:
             values = from_first_rank(parameter.detach(), mesh)
             spread = _as_parameter(place(ShardedTensor, values, mesh, placements), parameter, name)
-            for module, key in owners[id(parameter)]:
-                setattr(module, key, spread)
             forward_to(spread, parameter, name)
+        for module, key in holders:
+            _private.own_parameters(module)[key] = successor(parameter)
     renew_optimizers()
     for name, buffer in _buffers(model, again).items():
         path, _, key = name.rpartition(".")

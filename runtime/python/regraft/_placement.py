@@ -142,7 +142,7 @@ def stamp(tensor: torch.Tensor) -> tuple[int, int]:
 
 def place(
     kind: type, value: torch.Tensor, mesh: DeviceMesh, placements: Sequence[Placement]
-) -> Any:
+) -> DTensor:
     """A DTensor of that class, from a whole value. A replicated one keeps the value's storage."""
     with _private.as_plain_tensors():
         like = _private.new_dtensor(kind, value.detach(), mesh, placements, value.shape)

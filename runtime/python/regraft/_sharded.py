@@ -101,8 +101,8 @@ class ShardedTensor(DTensor):
     def full_tensor(self, *, grad_placements: Sequence[Placement] | None = None) -> torch.Tensor:
         """Its gradient is averaged over the ranks, unless `grad_placements` says otherwise."""
         if grad_placements is None or all(p == Partial("avg") for p in grad_placements):
-            return whole(self, label(self))
-        return super().full_tensor(grad_placements=grad_placements)  # type: ignore[no-any-return]
+            return whole(self, label(self))  # type: ignore[no-any-return]
+        return super().full_tensor(grad_placements=grad_placements)
 
     def register_hook(self, hook: Callable[[torch.Tensor], Any]) -> Any:
         def given_one(gradient: torch.Tensor | None) -> Any:
@@ -146,7 +146,7 @@ def users_attributes(tensor: torch.Tensor) -> dict[str, Any]:
 def distribute(value: torch.Tensor, like: DTensor) -> ShardedTensor:
     """Of a whole value that all ranks have, placed like the other as far as its shape allows."""
     placements = fitting(like.placements, value.shape, like.device_mesh)
-    return place(ShardedTensor, value, like.device_mesh, placements)  # type: ignore[no-any-return]
+    return place(ShardedTensor, value, like.device_mesh, placements)  # type: ignore[return-value]
 
 
 def _needs_others(tensor: DTensor) -> bool:
