@@ -70,7 +70,7 @@ def _buffers(model: nn.Module, again: bool) -> dict[str, torch.Tensor]:
     return persistent_buffers(model) if again else dict(model.named_buffers(remove_duplicate=False))
 
 
-def _as_parameter(spread: ShardedTensor, plain: nn.Parameter, name: str) -> nn.Parameter:
+def _as_parameter(spread: torch.Tensor, plain: nn.Parameter, name: str) -> nn.Parameter:
     made = nn.Parameter(spread, plain.requires_grad)
     vars(made).update(vars(plain), regraft_name=name)
     _private.copy_gradient_hooks(plain, made)
