@@ -146,6 +146,16 @@ def clip_in_own_loop():
         assert_same_weights(model, reference)
 
 
+@torch.compiler.set_stance("force_eager")
+def test_gradients_are_not_clipped_in_parts():
+    model = regraft.compile(Pair(), **read({}))
+    first, second = (torch.optim.SGD(part.parameters(), 0.1) for part in (model.a, model.b))
+    model(batch(0)).sum().backward()
+    first.step()
+    with pytest.raises(regraft.Error, match="of one optimizer, and this model has several"):
+        second.step()
+
+
 def test_a_loop_of_ones_own_is_clipped_by_default_too():
     on_ranks(2, clip_in_own_loop)
 

@@ -250,8 +250,27 @@ def as_a_dtensor(folder):
     assert torch.equal(whole(weight), ones)
 
 
+def shared_memory():
+    def tied(view):
+        model = Pair()
+        model.b.weight.data = view(model.a.weight.data)
+        return model
+
+    for view, rules in ((torch.detach, ["zero3"]), (torch.t, ["ddp"])):
+        with pytest.raises(regraft.Error, match=r"a\.weight and b\.weight share memory"):
+            compiled(tied(view), rules)
+    model = compiled(tied(torch.detach), ["ddp"])
+    steps(model, [dist.get_rank()], squared, count=1)
+    assert_same(model.a.weight, model.b.weight)
+
+    model = Pair()
+    model.a.weight.data, model.b.weight.data = torch.randn(WIDTH, 2 * WIDTH).chunk(2, 1)
+    with pytest.raises(regraft.Error, match=r"cannot share the memory of a\.weight"):
+        Pair().a.weight.data = compiled(model).a.weight.data
+
+
 def test_uses_of_parameters_outside_forward(tmp_path):
-    checks = scale_gradients, held_from_before, weights_in_the_loss, differing_ranks
+    checks = scale_gradients, held_from_before, weights_in_the_loss, differing_ranks, shared_memory
     on_ranks(2, in_turn, *checks, functools.partial(as_a_dtensor, tmp_path))
 
 

@@ -118,6 +118,18 @@ def test_an_assertion_in_forward_fails_at_the_first_call():
         compiled(Pair(forward))(torch.full((WIDTH,), torch.nan))
 
 
+def test_a_checkpoint_repeats_its_writes_in_backward():
+    def forward(m, x):
+        return checkpoint(lambda y: m.b(m.norm(y)).tanh(), m.a(x), use_reentrant=False)
+
+    def loop(model, ranks):
+        steps(model, ranks, squared)
+        return dict(model.named_buffers())
+
+    with pytest.warns(UserWarning, match="a checkpoint writes a buffer"):
+        like_one_process(lambda: Pair(forward, norm=nn.BatchNorm1d(WIDTH)), loop)
+
+
 def test_a_float32_region_has_a_float32_backward():
     def forward(m, x):
         with torch.autocast("cpu", enabled=False):

@@ -27,6 +27,32 @@ def has_running_statistics(module: nn.Module) -> bool:
     return "running_mean" in dict(module.named_buffers(recurse=False))
 
 
+def average_statistics(peers: Peers, model: nn.Module) -> None:
+    """Also those of forward passes that no backward pass has followed."""
+    if names := _running_statistics(model):
+        with peers.roll.running(Intent(*(f"averaging the buffer {name}" for name in names))):
+            _average(peers, [model.get_buffer(name).data for name in names])
+
+
+def _running_statistics(model: nn.Module) -> dict[str, nn.Module]:
+    """Each with its norm."""
+    return {
+        f"{path}.{key}".lstrip("."): module
+        for path, module in model.named_modules()
+        if has_running_statistics(module)
+        for key, buffer in _private.own_persistent_buffers(module).items()
+        if buffer.is_floating_point() and not isinstance(buffer, DTensor)
+    }
+
+
+def _average(peers: Peers, tensors: Sequence[torch.Tensor]) -> None:
+    if tensors:
+        flat = torch.cat([t.flatten().to(peers.device, torch.float64) for t in tensors])
+        mean = peers.endpoint.all_reduce(flat, True, "all")
+        for tensor, part in zip(tensors, mean.split([t.numel() for t in tensors]), strict=True):
+            tensor.copy_(part.view(tensor.shape))
+
+
 class Buffers:
     """A norm's running statistics become their mean over the ranks. Any other persistent buffer
     that a rank has written becomes the first rank's."""
@@ -42,9 +68,7 @@ class Buffers:
         if model is None or not due or not (buffers := persistent_buffers(model)):
             return
         buffers = {name: b for name, b in buffers.items() if not isinstance(b, DTensor)}
-        norms = {path for path, m in model.named_modules() if has_running_statistics(m)}
-        owners = {name: name.rpartition(".")[0] for name in buffers}
-        statistics = {n for n in buffers if owners[n] in norms and buffers[n].is_floating_point()}
+        statistics = _running_statistics(model)
         stamps = self._read_stamps(buffers)
         # PyTorch does not count the writes of a norm's kernel.
         names = self._agree(
@@ -52,13 +76,13 @@ class Buffers:
                 name: (buffer.dtype, buffer.shape)
                 for name, buffer in buffers.items()
                 if stamps[name] != self._stamps.get(name)
-                or (name in statistics and model.get_submodule(owners[name]).training)
+                or (name in statistics and statistics[name].training)
             },
             buffers,
         )
         if names:
             with self._peers.roll.running(Intent(*(f"sharing the buffer {n}" for n in names))):
-                self._average([buffers[name].data for name in names if name in statistics])
+                _average(self._peers, [buffers[name].data for name in names if name in statistics])
                 self._take_first([buffers[name].data for name in names if name not in statistics])
         self._stamps = stamps
 
@@ -71,13 +95,6 @@ class Buffers:
         everyone = roll.collect("the list of written buffers", (list(written), forms))
         names = sorted({name for theirs, _ in everyone for name in theirs})
         return [n for n in names if len({theirs.get(n) for _, theirs in everyone}) == 1]
-
-    def _average(self, tensors: Sequence[torch.Tensor]) -> None:
-        if tensors:
-            flat = torch.cat([t.flatten().to(self._peers.device, torch.float64) for t in tensors])
-            mean = self._peers.endpoint.all_reduce(flat, True, "all")
-            for tensor, part in zip(tensors, mean.split([t.numel() for t in tensors]), strict=True):
-                tensor.copy_(part.view(tensor.shape))
 
     def _take_first(self, tensors: Sequence[torch.Tensor]) -> None:
         if tensors:

@@ -17,7 +17,7 @@ from regraft._load import leave_meta
 from regraft._optimizer_state import check_optimizer, optimizer_state, restore_optimizer
 from regraft._roll_call import Intent
 from regraft._shards import Route, Shards, write_shards
-from regraft._state import mesh_of, require_values, roll_call_of, state_of
+from regraft._state import mesh_of, require_values, roll_call_of, settle, state_of
 
 
 def save_checkpoint(
@@ -46,7 +46,7 @@ def save_together(model: nn.Module, state: Callable[[], dict[str, Any]], folder:
     roll = roll_call_of(model.parameters())
     with roll.telling_of_failure():
         made = state()
-    roll.announce(Intent("saving a checkpoint"))
+    settle(model)
     write_shards(made, folder, mesh_of(model.parameters()))
 
 

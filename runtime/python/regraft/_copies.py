@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch.distributed.tensor import DTensor, Replicate
 
 from regraft import _private
@@ -171,6 +172,8 @@ def call_on_copies(
             writes.enter_context(each.writing(drawn))
         args, kwargs = map_tensors(lambda tensor: given[id(tensor)], (args, kwargs))
         result = function(*args, **kwargs)
+        if isinstance(result, dist.Work):  # a collective has yet to write
+            result.wait()
     if isinstance(result, np.ndarray):  # through which a write could not be followed
         result.flags.writeable = result.flags.owndata
     originals = {id(given[key]): tensor for key, tensor in operands.items()}

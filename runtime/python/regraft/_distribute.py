@@ -7,10 +7,13 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Replicate, Shard
 
 from regraft import _private
+from regraft._aliases import overlapping
 from regraft._buffers import persistent_buffers
+from regraft._errors import Error
 from regraft._layouts import Layout
+from regraft._optimizers import renew_optimizers
 from regraft._placement import place
-from regraft._replaced import forward_to, renew_optimizers, successor
+from regraft._replaced import forward_to, successor
 from regraft._roll_call import Intent
 from regraft._sharded import ShardedTensor, rebind
 from regraft._whole import whole
@@ -31,6 +34,23 @@ def describe_model(model: nn.Module, layout: Layout, again: bool) -> Intent:
     )
     buffers = (f"the buffer {name} ({typed(b)})" for name, b in _buffers(model, again).items())
     return Intent(*parameters, *buffers, "the end of the model")
+
+
+def check_aliases(model: nn.Module, mesh: DeviceMesh, layout: Layout) -> None:
+    """Only a parameter that stays whole, where and as it lies, keeps its memory."""
+    parameters = {name: successor(p) for name, p in _private.named_parameters(model)}
+
+    def stays(name: str) -> bool:
+        is_whole = layout.placements[name] != "shard" and name not in layout.splits
+        lies_right = parameters[name].device.type == mesh.device_type
+        return is_whole and lies_right and parameters[name].is_contiguous()
+
+    for pair in overlapping(parameters):
+        if not all(map(stays, pair)):
+            raise Error(
+                f"the parameters {' and '.join(pair)} share memory, which distributing them would "
+                "end: make them one parameter, and take any transpose or slice of it in forward"
+            )
 
 
 def distribute_model(model: nn.Module, mesh: DeviceMesh, layout: Layout, again: bool) -> None:

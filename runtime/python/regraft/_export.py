@@ -30,6 +30,7 @@ from regraft._state import (
     adapters_of,
     require_values,
     roll_call_of,
+    settle,
     state_of,
     untied,
 )
@@ -53,7 +54,7 @@ def export(model: nn.Module, folder: str | os.PathLike[str]) -> None:
 def export_with(model: Any, folder: Path, write_more: Callable[[Path], None]) -> None:
     """What the first rank's `write_more` writes enters the folder with the weights."""
     state, adapters = state_of(model), adapters_of(model)
-    with _together(state, all_come=True) as first:
+    with _together(model, state, all_come=True) as first:
         if not first:
             for part in adapters.values() or [untied(state)]:
                 collections.deque(_gathered(part, keep=False), maxlen=0)
@@ -79,7 +80,7 @@ def save_pretrained(
         return _save_drafted(save, folder, named)
     state = state_of(model)
     saved = {id(t) for part in adapters_of(model).values() or [state] for t in part.values()}
-    with _together(state, all_come=any(map(is_spread, state.values()))) as first:
+    with _together(model, state, all_come=any(map(is_spread, state.values()))) as first:
         needed = {name: tensor for name, tensor in untied(state).items() if id(tensor) in saved}
         wholes = {id(state[name]): tensor for name, tensor in _gathered(needed, first)}
         named["state_dict"] = {name: wholes.get(id(t), t) for name, t in state.items()}
@@ -117,13 +118,14 @@ def _save_drafted(save: Callable[..., Any], folder: Path, named: dict[str, Any])
 
 
 @contextlib.contextmanager
-def _together(state: State, all_come: bool) -> Iterator[bool]:
+def _together(model: nn.Module, state: State, all_come: bool) -> Iterator[bool]:
     """Tells whether this is the first rank. If all come, they leave when it is done."""
     require_values(state)
     roll = roll_call_of(state.values())
     if not all_come:
         yield roll.is_first()
         return
+    settle(model)
     with roll.telling_of_failure():
         yield roll.is_first()
     roll.announce(Intent("the end of saving"))

@@ -2,6 +2,7 @@
 
 import enum
 import functools
+import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -92,6 +93,14 @@ def _kind(name: str) -> Kind:
 def is_draw(target: object) -> bool:
     """Of a function, or of a method's name."""
     return _kind(str(getattr(target, "__name__", target)).partition(".")[0].strip("_")) is Kind.DRAW
+
+
+def is_in_place(target: object) -> bool:
+    """Of a function, or of a method's name."""
+    name = str(getattr(target, "__name__", target)).partition(".")[0]
+    if getattr(operator, name, None) is target:
+        return _operator(name).in_place
+    return name.endswith("_") and not name.startswith("__")
 
 
 def _is_pointwise(name: str) -> bool:

@@ -4,6 +4,7 @@ AOTAutograd then traces a single-device model. At run time the compiled graph is
 shard in the place of the whole parameter, and the rewritten graph expects exactly that.
 """
 
+import operator
 from collections.abc import Mapping, Sequence
 
 import torch
@@ -14,7 +15,8 @@ from regraft import _private
 from regraft._boundary import example, storage
 from regraft._capture_stage import bodies
 from regraft._errors import Unsupported
-from regraft._translate import placeholders
+from regraft._functions import is_in_place
+from regraft._translate import outputs, placeholders
 from regraft._whole import whole
 
 _CHANGES_OF_THE_OBJECT = ("set_", "shallow_copy_data_", "requires_grad_")
@@ -38,6 +40,18 @@ def check_inputs(
                 raise Unsupported("a parameter is used as a DTensor, not as its module's attribute")
             if marker := markers.get(storage(node) or 0):
                 _check_writes(marker, node, stored)
+            if node.target is torch.ops.higher_order.tag_activation_checkpoint:
+                _check_checkpoint(operator.attrgetter(node.args[0].target)(body))
+
+
+def _check_checkpoint(body: GraphModule) -> None:
+    """Autograd repeats its writes in backward, as to a norm's statistics. AOTAutograd does not."""
+    given = set(map(storage, placeholders(body))) - {None}
+    results = _private.tree_leaves([example(node) for node in outputs(body)])
+    if any(getattr(result, "requires_grad", False) for result in results):
+        for node in body.graph.nodes:
+            if is_in_place(node.target) and node.args and storage(node.args[0]) in given:
+                raise Unsupported("a checkpoint writes a buffer, which backward must do again")
 
 
 def _check_writes(marker: Node, alias: Node, stored: set[Node]) -> None:

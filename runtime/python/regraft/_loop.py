@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from regraft._deepspeed_keys import AUTO
 from regraft._errors import Error
+from regraft._optimizers import parameters_of
 from regraft._recipes import Recipe
 
 Size = int | str | None
@@ -95,11 +96,18 @@ def guard_steps(model: nn.Module, loop: Loop) -> None:
     """
     limit = 0.0 if isinstance(loop.max_grad_norm, str) else loop.max_grad_norm
     skips, owner = loop.checks_overflow and loop.bf16, weakref.ref(model)
+    stepping = weakref.WeakSet[Optimizer]()
 
     def before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
-        held = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        held = list(parameters_of(optimizer))
         if not _is_guarded(owner(), held):
             return None
+        stepping.add(optimizer)
+        if len(stepping) > 1 and _divide_gradients(stepping):
+            raise loop.error(
+                "DeepSpeed clips and checks the gradients of one optimizer, and this model has "
+                "several: give one optimizer all parameters, or leave out loop and do that yourself"
+            )
         prepare = functools.partial(_prepare_gradients, optimizer, held, limit, skips)
         if (closure := args[1] if len(args) > 1 else kwargs.get("closure")) is None:
             return prepare()
@@ -129,6 +137,12 @@ def _is_guarded(model: nn.Module | None, parameters: list[torch.Tensor]) -> bool
     if model is None or model not in _loops:
         return False
     return not set(map(id, parameters)).isdisjoint(map(id, model.parameters()))
+
+
+def _divide_gradients(optimizers: Iterable[Optimizer]) -> bool:
+    """Whether none of them has all that there are, as one that wraps the others would."""
+    held = [{id(p) for p in parameters_of(each) if p.grad is not None} for each in optimizers]
+    return set().union(*held) not in held
 
 
 def _followed_by(closure: Callable[[], Any], action: Callable[[], None]) -> Callable[[], Any]:

@@ -22,10 +22,12 @@ from torch import nn
 from regraft import _private
 from regraft._buffers import has_running_statistics
 from regraft._copies import Copy, stored_for
+from regraft._errors import Error
 from regraft._export import save_pretrained
 from regraft._generation import generating_together
 from regraft._replaced import successor
 from regraft._sharded import ShardedTensor
+from regraft._tracing import is_own_trace
 from regraft._whole import whole
 
 _NAMES = "_regraft_names"
@@ -234,8 +236,18 @@ def _copy(parameter: torch.Tensor, name: str, dtype: torch.dtype | None) -> Copy
 
 @_private.never_a_frame
 def _call_root(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    if torch.compiler.is_dynamo_compiling():
+    if torch.compiler.is_dynamo_compiling() and is_own_trace():
         return call_plainly(model, *args, **kwargs)
+    return _enter(model, *args, **kwargs)
+
+
+@torch.compiler.disable
+def _enter(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    if torch.compiler.is_exporting() or torch.jit.is_tracing():
+        raise Error(
+            "a compiled model cannot be exported or traced: do that with a plain one, into which "
+            "you load its state_dict"
+        )
     entry = entry_of(model).for_call(model)
     with running():
         return entry(model, *args, **kwargs)

@@ -4,6 +4,7 @@ This is all that an optimizer's step and the clipping of gradients need. Each fu
 `NotImplemented` for a call that takes whole tensors.
 """
 
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,7 +12,7 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
-from regraft import _private
+from regraft import _history, _private
 from regraft._functions import UNSCALE, Function, map_tensors, tensors_in, traits_of, written
 from regraft._peers import peers_of
 from regraft._placement import is_partial, is_spread, local_part
@@ -22,25 +23,47 @@ def elementwise(function: Function, args: Sequence[Any], kwargs: Mapping[str, An
     """The operands are placed alike, or are scalars. So is each column of a foreach function."""
     lists = [given for given in args if isinstance(given, list | tuple) and given]
     others = [given for given in (*args, *kwargs.values()) if isinstance(given, torch.Tensor)]
-    models = [_model([*column, *others]) for column in zip(*lists, strict=False)]
-    models = models if lists else [_model(others)]
+    columns = list(zip(*lists, strict=False)) if lists else [()]
+    models = [_model([*column, *others]) for column in columns]
     targets = written(function, args, kwargs)
     if any(model is None for model in models):
         return NotImplemented
     # A plain scalar may be this rank's own, as its loss is, and then so is a scalar result.
     if not lists and models[0].dim() == 0 and not _are_all_placed(targets or others):  # type: ignore[union-attr]
         return NotImplemented
+    causes = _causes(function, args, kwargs, columns, bool(targets))
     result = function(*map_tensors(local_part, args), **map_tensors(local_part, kwargs))
     if targets:
         # A fused optimizer does not count its writes.
         parts = [local_part(target) for target in targets]
         torch.autograd.graph.increment_version([p for p in parts if not p.is_inference()])
+        for target, part, cause in zip(targets, parts, itertools.cycle(causes)):
+            if part is not target:
+                _history.record(part, cause)
         if traits_of(function).name == UNSCALE:
             _tell_of_overflow(models[0], args[1])  # type: ignore[arg-type]
         return None if result is None else args[0] if lists else targets[0]
     if lists:
-        return result and type(result)(map(_placed, models, result))
-    return map_tensors(lambda part: _placed(models[0], part), result)
+        return result and type(result)(map(_placed, models, result, causes))
+    return map_tensors(lambda part: _placed(models[0], part, causes[0]), result)
+
+
+def _causes(
+    function: Function,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    columns: Sequence[Sequence[Any]],
+    writes: bool,
+) -> list[list[object]]:
+    """For the history of each column's result. An optimizer's kernel has its scalars on the GPU,
+    where reading them would stall it. Autograd's own writes need not be alike on the ranks."""
+    name = traits_of(function).name
+    if overwrites := writes and name in ("copy", "fill", "zero"):
+        args = args[1:]
+    reads_scalars = name != UNSCALE and not name.startswith("fused_")
+    shared = _history.digest_of((*args, *kwargs.values()), reads_scalars)
+    shared += [True] * (writes and not isinstance(function, _private.Operator))
+    return [shared + _history.digest_of(column[overwrites:], False) for column in columns]
 
 
 def _are_all_placed(tensors: Sequence[torch.Tensor]) -> bool:
@@ -65,8 +88,11 @@ def _model(operands: Sequence[object]) -> DTensor | None:
     return scalar if model is None else model
 
 
-def _placed(model: Any, part: torch.Tensor) -> torch.Tensor:
-    return model if part is local_part(model) else _private.placed_like(model, part)
+def _placed(model: Any, part: torch.Tensor, causes: Sequence[object]) -> torch.Tensor:
+    if part is local_part(model):
+        return model  # type: ignore[no-any-return]
+    _history.record(part, causes)
+    return _private.placed_like(model, part)
 
 
 def _tell_of_overflow(gradient: DTensor, found: torch.Tensor) -> None:

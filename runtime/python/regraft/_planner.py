@@ -8,13 +8,13 @@ import contextlib
 import dataclasses
 import math
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 import torch
 from torch import nn
 
-from regraft import _private
+from regraft import _history, _private
 from regraft._accumulation import Accumulation
 from regraft._buffers import Buffers
 from regraft._engine import Envelope, least_effort, step_memory
@@ -128,9 +128,8 @@ class Planner:
         # With whole weights, one rank may evaluate alone, or take more steps inside no_sync.
         reduces = self.rulebook.budget != "min" or not self.accumulation.is_holding()
         one_batch = self._shares_batch and (trains or bool(self.layout().splits))
-        shared = (
-            (trains and reduces) or one_batch or any(map(is_spread, self.parameters().values()))
-        )
+        parameters = self.parameters()
+        shared = (trains and reduces) or one_batch or any(map(is_spread, parameters.values()))
         with roll.calling_model() if shared else contextlib.nullcontext():
             if shared and not model.training and not _private.in_backward():
                 self._buffers.share()
@@ -139,13 +138,21 @@ class Planner:
             self._arrange()
             with self._training_step(model, arguments) if trains else contextlib.nullcontext():
                 yield
-                end = Intent(f"the end of forward{self.label}")
-                if contents is not None:
-                    self._shared_batch.compare(end, contents())
-                elif shared:
-                    roll.announce(end)
+                if shared:
+                    self._end_forward(parameters, contents)
         if shared:
             self.expect_written_buffers(model)
+
+    def _end_forward(
+        self, parameters: Mapping[str, torch.Tensor], contents: Callable[[], int] | None
+    ) -> None:
+        roll, end = self.peers.roll, Intent(f"the end of forward{self.label}")
+        history = _history.combined(parameters.values())
+        if contents is None:
+            figures = roll.post(end, [history]).by_rank()
+        else:
+            figures = self._shared_batch.compare(end, contents(), history)
+        _history.require_alike(roll, parameters, figures[:, -1])
 
     def expect_written_buffers(self, model: nn.Module) -> None:
         """Of a forward pass that all ranks run."""

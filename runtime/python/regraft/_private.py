@@ -229,7 +229,19 @@ def shares_storage(a: torch.Tensor, b: torch.Tensor) -> bool:
     return storage_id(a) == storage_id(b)
 
 
-_gradients = torch.library.Library("regraft", "IMPL")
+_gradients, _aten = torch.library.Library("regraft", "IMPL"), torch.library.Library("aten", "IMPL")
+
+
+def before_assigning_data(check: Callable[[torch.Tensor, torch.Tensor], None]) -> None:
+    """Of `tensor.data = data`, if either has a `__torch_dispatch__`. That is not called for it."""
+    op = torch.ops.aten._has_compatible_shallow_copy_type.default
+
+    def checked(tensor: torch.Tensor, data: torch.Tensor) -> Any:
+        check(tensor, data)
+        with as_plain_tensors():
+            return op.decompose(tensor, data)
+
+    _aten.impl(op, checked, "PythonTLSSnapshot")
 
 
 def register_gradients(op: Any, backward: Callable[..., Any], setup: Callable[..., Any]) -> None:

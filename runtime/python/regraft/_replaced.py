@@ -1,20 +1,16 @@
-"""Serves what took hold of a parameter before it was sharded: optimizers, lists and closures."""
+"""Serves what took hold of a parameter before it was sharded, such as a list or a closure."""
 
 import copy
 import functools
-import gc
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 import torch
 from torch import nn
-from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from regraft import _private
 from regraft._errors import Error
 from regraft._functions import Function, map_tensors
-from regraft._sharded import ShardedTensor, distribute
 
 
 class ReplacedParameter(nn.Parameter):
@@ -78,28 +74,3 @@ def _refuse_gradient(name: str, gradient: torch.Tensor) -> NoReturn:
         "time or by an autograd Function that was given the old object: run forward again, and "
         "take the parameter from its module"
     )
-
-
-def renew_optimizers() -> None:
-    """Those that exist get the new parameters, and from now on plain state is sharded."""
-    _watch_steps()
-    for optimizer in [o for o in gc.get_objects() if issubclass(type(o), Optimizer)]:
-        for group in vars(optimizer).get("param_groups", ()):
-            for old in group["params"]:
-                if isinstance(old, ReplacedParameter) and old in optimizer.state:
-                    optimizer.state[old.regraft_successor] = optimizer.state.pop(old)
-            group["params"][:] = map(successor, group["params"])
-
-
-@functools.cache
-def _watch_steps() -> None:
-    register_optimizer_step_pre_hook(_shard_state)
-
-
-def _shard_state(optimizer: Optimizer, *_: object) -> None:
-    """Such as that of steps before `compile`, or of a `state_dict` that was saved whole."""
-    for parameter, state in optimizer.state.items():
-        if type(parameter) is ShardedTensor:
-            for key, value in state.items():
-                if type(value) is torch.Tensor and value.dim() and value.shape == parameter.shape:
-                    state[key] = distribute(value.to(parameter.device), parameter)

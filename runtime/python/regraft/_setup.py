@@ -9,7 +9,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from regraft import _modules
 from regraft._compiler import Compiler
-from regraft._distribute import describe_model, distribute_model
+from regraft._distribute import check_aliases, describe_model, distribute_model
 from regraft._dumps import Dumps
 from regraft._engine import Profile
 from regraft._entry import Entry
@@ -75,6 +75,8 @@ class Setup:
             unplaced = [name for name, placement in layout.placements.items() if placement is None]
             if unplaced and self.peers.count > 1:
                 raise Error(f"no rule places the new parameter {unplaced[0]}: add the set ddp")
+            if self.mesh is not None:
+                check_aliases(model, self.mesh, layout)
         roll.announce(describe_model(model, layout, again=True))
         if self._parameters_mesh is not None:
             distribute_model(model, self._parameters_mesh, layout, again=True)
@@ -106,6 +108,8 @@ class Setup:
             unplaced = read_layout(rulebook.given, model, self._device())
             with self.dumps.around("layout", unplaced):
                 rulebook.given.rewrite(unplaced, None, None)
+        if self.mesh is not None:
+            check_aliases(model, self.mesh, layout)
         if self.compile_phase is not None and any(map(layout.tagged, _NATIVE_TAGS)):
             raise Error("only the native executor can offload, or split the work on a batch")
         if layout.tagged("group") and not layout.splits:
@@ -131,5 +135,5 @@ def _check_adapters(model: nn.Module) -> None:
         if any(vars(module).get(key, size) != size for key, size in sizes.items()):
             raise Error(
                 f"peft has sized the adapter of {name} for one rank's part of the weight: "
-                "call peft.get_peft_model before regraft.compile"
+                "call get_peft_model, and add all adapters, before regraft.compile"
             )

@@ -15,6 +15,7 @@ from torch.distributed.tensor import DTensor, Partial, Placement
 
 from regraft import _on_parts, _private
 from regraft._copies import call_on_copies, describe, expect_plain_gradient
+from regraft._errors import Error
 from regraft._functions import (
     Function,
     Kind,
@@ -136,7 +137,17 @@ class ShardedTensor(DTensor):
         return saved.__reduce_ex__(protocol)
 
 
+def _check_data(tensor: torch.Tensor, data: torch.Tensor) -> None:
+    """PyTorch would leave the plain tensor with no memory, and crash at its next use."""
+    if isinstance(data, ShardedTensor) and not isinstance(tensor, DTensor):
+        raise Error(
+            f"a plain tensor cannot share the memory of {label(data)}, which is distributed: "
+            "copy it with q.data.copy_(p), or assign p.full_tensor().detach().clone()"
+        )
+
+
 _private.allow_foreach(ShardedTensor)
+_private.before_assigning_data(_check_data)
 
 
 def users_attributes(tensor: torch.Tensor) -> dict[str, Any]:

@@ -19,7 +19,7 @@ from torch import nn
 
 from regraft._errors import Error
 from regraft._peers import Peers
-from regraft._roll_call import Intent, differing_groups
+from regraft._roll_call import Figures, Intent, differing_groups
 
 _START = Intent("the comparison of batches")
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
@@ -55,12 +55,15 @@ class SharedBatch:
                 source.write(state)
         return contents
 
-    def compare(self, intent: Intent, digest: int) -> None:
-        """Announces the intent, and raises on all ranks if a group's digests differ."""
-        figures = self._peers.roll.post(intent, [min(self._peers.model_ranks), digest]).by_rank()
-        self._has_agreed = not differing_groups(figures)
+    def compare(self, intent: Intent, digest: int, *others: float) -> Figures:
+        """Announces the intent with the other numbers, which it gives by rank. Raises on all ranks
+        if a group's digests differ."""
+        said = [min(self._peers.model_ranks), digest, *others]
+        figures = self._peers.roll.post(intent, said).by_rank()
+        self._has_agreed = not differing_groups(figures[:, :2])
         if not self._has_agreed:
             self._refuse(digest)
+        return figures[:, 2:]
 
     def _refuse(self, digest: int) -> None:
         everyone = self._peers.roll.collect(

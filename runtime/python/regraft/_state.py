@@ -10,9 +10,11 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
+from regraft import _history, _private
+from regraft._buffers import average_statistics
 from regraft._errors import Error
 from regraft._peers import peers_of
-from regraft._roll_call import RollCall
+from regraft._roll_call import Intent, RollCall
 
 State = dict[str, torch.Tensor]
 
@@ -36,6 +38,16 @@ def untied(state: State) -> State:
 def require_values(state: State) -> None:
     if meta := next((name for name, tensor in state.items() if tensor.is_meta), None):
         raise Error(f"{meta} is on the meta device, and has no values to save")
+
+
+def settle(model: nn.Module) -> None:
+    """Before all ranks save it: they hold one model, or all raise."""
+    parameters = dict(_private.named_parameters(model))
+    if (mesh := mesh_of(parameters.values())) is not None and mesh.size() > 1:
+        peers, history = peers_of(mesh), _history.combined(parameters.values())
+        figures = peers.roll.post(Intent("the start of saving"), [history]).by_rank()
+        _history.require_alike(peers.roll, parameters, figures[:, 0])
+        average_statistics(peers, model)
 
 
 def adapter_folder(folder: Path, adapter: str) -> Path:

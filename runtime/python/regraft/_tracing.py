@@ -18,6 +18,7 @@ from torch._dynamo import config
 from torch._dynamo.exc import BackendCompilerFailed, unimplemented
 from torch._dynamo.side_effects import SideEffects
 from torch._dynamo.source import AttrSource
+from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.utils import get_current_node
 from torch._dynamo.variables import ConstantVariable, TensorVariable, UserDefinedObjectVariable
 from torch._dynamo.variables.functions import WrapperUserFunctionVariable
@@ -32,6 +33,7 @@ from regraft._whole import whole
 _OLD_DYNAMO = torch.__version__ < "2.14"
 _GETATTR = "var_getattr" if "var_getattr" in vars(TensorVariable) else "tp_getattro_impl"
 _ALIASING_CHECK = [n for n in ["check_custom_op_aliasing"] if hasattr(torch._functorch.config, n)]
+_OWN = "regraft.compile"
 _LEVELS = logging.getLevelNamesMapping()
 
 
@@ -39,8 +41,15 @@ def compile_apart(
     function: Callable[..., Any], backend: Callable[..., Any], recompile_limit: int
 ) -> Callable[..., Any]:
     """`torch.compile` with a limit of its own. Call the result under `dynamo_settings`."""
+    backend.__name__ = _OWN
     own: dict[str, Any] = {"recompile_limit": recompile_limit, "isolate_recompiles": True}
     return torch.compile(function, backend=backend, **({} if _OLD_DYNAMO else own))
+
+
+@torch.compiler.assume_constant_result
+def is_own_trace() -> bool:
+    """And not that of a `torch.compile` of the user's, around the model or inside it."""
+    return getattr(InstructionTranslator.current_tx().output.compiler_fn, "__name__", "") == _OWN
 
 
 @contextlib.contextmanager
@@ -183,6 +192,8 @@ class _TracedDTensor(DTensor):
 
 def traced_dtensor(*flattened: Any) -> DTensor:
     """What Dynamo traces in the place of a sharded tensor."""
+    if _private.code_being_compiled() is not None and not is_own_trace():
+        _break_graph("a sharded tensor would be the input of another compiler's graph")
     made = DTensor.__tensor_unflatten__(*flattened)
     if _calls:
         made.__class__ = _TracedDTensor

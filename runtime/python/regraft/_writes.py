@@ -3,8 +3,10 @@
 import torch
 from torch.distributed.tensor import DTensor
 
+from regraft import _history
 from regraft._errors import Error
 from regraft._peers import Peers, peers_of
+from regraft._placement import is_spread
 from regraft._roll_call import Intent
 from regraft._shared_batch import checksum
 
@@ -23,6 +25,8 @@ def agreed(
     digest = checksum(list(after.reshape(-1).split(_CHECKED_AT_ONCE)), after.device.type)()
     digests = peers.roll.post(Intent(f"a write to {name}"), [digest]).by_rank()
     if (digests == digest).all():
+        if not is_spread(tensor):  # as after a broadcast of what one rank has changed alone
+            _history.forget(tensor)
         return after
     exact = torch.complex128 if after.is_complex() else torch.float64
     mine = after.to(peers.device, exact)
