@@ -30,3 +30,6 @@ dependencies:
   - graphviz=14.1
   - ruff=0.16
   - mypy=1.20
+  - pip
+  - pip:
+      - import-linter==2.18.*

@@ -60,7 +60,7 @@ TypeOracle oracle_from(const py::object& ask) {
       };
 }
 
-/// Takes a `regraft._derivatives.Derivatives`.
+/// Takes a `regraft._fx.derivatives.Derivatives`.
 std::optional<Differentiation> differentiation_from(const py::object& host) {
   if (host.is_none()) return std::nullopt;
   const auto receivers = [&host](const Graph& graph, ValueId value) {

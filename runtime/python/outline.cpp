@@ -13,7 +13,7 @@ namespace {
 namespace py = pybind11;
 
 py::object make(const char* name, const auto&... fields) {
-  return py::module_::import("regraft._outline").attr(name)(fields...);
+  return py::module_::import("regraft._verify.outline").attr(name)(fields...);
 }
 
 py::object signature(const Operator& op) {

@@ -1,4 +1,4 @@
-// What `regraft verify` needs to know of a rule, as the classes of regraft._outline.
+// What `regraft verify` needs to know of a rule, as the classes of regraft._verify.outline.
 #pragma once
 
 #include <pybind11/pybind11.h>

@@ -8,7 +8,7 @@ namespace {
 namespace py = pybind11;
 
 py::object make(const char* name, const auto&... fields) {
-  return py::module_::import("regraft._terms").attr(name)(fields...);
+  return py::module_::import("regraft._ir.terms").attr(name)(fields...);
 }
 
 }  // namespace

@@ -1,4 +1,4 @@
-// The engine's data as the classes of regraft._terms.
+// The engine's data as the classes of regraft._ir.terms.
 #pragma once
 
 #include <pybind11/pybind11.h>

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-import regraft._kernels  # noqa: F401 (it registers the operators)
+import regraft._compat.kernels  # noqa: F401 (it registers the operators)
 
 sys.path.append(str(Path(__file__).parents[1] / "python"))
 from references import REFERENCES

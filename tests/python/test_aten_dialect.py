@@ -11,14 +11,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import models
 import regraft
-from regraft import _private
-from regraft._generate_aten import aten_dialect
-from regraft._literals import to_word
-from regraft._rule_set import STANDARD_FOLDER
-from regraft._rules import load_rules
-from regraft._signatures import find_operator, operator_name
-from regraft._terms import spell
-from regraft._writer import GraphWriter, Types, call, file_text
+from regraft._cli.generate_aten import aten_dialect
+from regraft._compat import private
+from regraft._compat.literals import to_word
+from regraft._compat.signatures import find_operator, operator_name
+from regraft._config.rule_set import STANDARD_FOLDER
+from regraft._config.rules import load_rules
+from regraft._fx.writer import GraphWriter, Types, call, file_text
+from regraft._ir.terms import spell
 
 SIGNATURES = (STANDARD_FOLDER / "dialects/aten/signatures.ops").read_text()
 DESCRIPTIONS = [
@@ -115,7 +115,7 @@ class Draws:
 
 
 def run(op, arguments):
-    named = dict(zip((p.name for p in _private.schema(op).arguments), arguments, strict=True))
+    named = dict(zip((p.name for p in private.schema(op).arguments), arguments, strict=True))
     # Python's bindings take a number for a tensor only in arithmetic, and the runtime everywhere.
     if op.__name__[:3] in ("eq.", "ne.", "lt.", "le.", "gt.", "ge."):
         op = op.overloadpacket
@@ -141,7 +141,7 @@ def as_graph(index, op_name, arguments):
             else value
         )
 
-    formal = _private.schema(find_operator(op_name)).arguments
+    formal = private.schema(find_operator(op_name)).arguments
     given = ", ".join(f"{p.name}={term(value)}" for p, value in zip(formal, arguments, strict=True))
     writer.add(call("test.marker", [index, inputs]))
     writer.add("return")
@@ -158,7 +158,7 @@ def test_type_rule(name, tmp_path):
     """Where the rule gives a type, as it does for most valid calls, the kernel agrees."""
     op = find_operator(name)
     cases = [
-        [draws.argument(formal) for formal in _private.schema(op).arguments]
+        [draws.argument(formal) for formal in private.schema(op).arguments]
         for draws in map(Draws, range(120))
     ]
     valid, typed = hold_against_kernel(name, cases, tmp_path)
@@ -171,7 +171,7 @@ class Recording(TorchDispatchMode):
         self.calls = defaultdict(list)
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        formal = _private.schema(op).arguments
+        formal = private.schema(op).arguments
         given = dict(zip((p.name for p in formal), args, strict=False)) | (kwargs or {})
         self.calls[operator_name(op)].append([given.get(p.name, p.default_value) for p in formal])
         return op(*args, **(kwargs or {}))
@@ -270,7 +270,7 @@ def test_operators_alias_and_write_only_as_declared():
     for name, parameters, results, traits in re.findall(
         r"^op (\S+?)\((.*)\) -> (.*) is (.*)$", SIGNATURES, re.M
     ):
-        op, formal = find_operator(name), _private.schema(find_operator(name)).arguments
+        op, formal = find_operator(name), private.schema(find_operator(name)).arguments
         public = not name.startswith("aten._") or "view" in name
         if not public or not SAFE.fullmatch(name):
             continue
@@ -279,25 +279,25 @@ def test_operators_alias_and_write_only_as_declared():
             draws.dtype = torch.float32
             arguments = [draws.argument(parameter) for parameter in formal]
             inputs = [
-                leaf for leaf in _private.tree_leaves(arguments) if isinstance(leaf, torch.Tensor)
+                leaf for leaf in private.tree_leaves(arguments) if isinstance(leaf, torch.Tensor)
             ]
-            versions = list(map(_private.version, inputs))
+            versions = list(map(private.version, inputs))
             outputs = [
                 leaf
-                for leaf in _private.tree_leaves(run(op, arguments))
+                for leaf in private.tree_leaves(run(op, arguments))
                 if isinstance(leaf, torch.Tensor)
             ]
             outputs = [
                 output for output in outputs if output.layout == torch.strided and output.numel()
             ]
             shared = any(
-                _private.shares_storage(a, b) for a, b in itertools.product(inputs, outputs)
+                private.shares_storage(a, b) for a, b in itertools.product(inputs, outputs)
             )
             if shared and "Tensor(" not in results:
                 wrong.add(f"{name} returns an alias")
             if outputs and not shared and "view" in traits:
                 wrong.add(f"{name} is no view")
-            if "!" not in parameters and versions != list(map(_private.version, inputs)):
+            if "!" not in parameters and versions != list(map(private.version, inputs)):
                 wrong.add(f"{name} writes")
             checked += bool(outputs)
     assert sorted(wrong) == []

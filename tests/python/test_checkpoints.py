@@ -18,7 +18,7 @@ import models
 import regraft
 from models import next_token
 from ranks import assert_same_weights, on_ranks, start_ranks, whole
-from regraft import _export
+from regraft._checkpoint import export
 
 
 def seeded(build=models.llama):
@@ -39,7 +39,7 @@ def export_and_load(folder):
     reference.model.layers[0].requires_grad_(False)
     model = sharded(copy.deepcopy(reference))
     for limit, files in ((2**30, 1), (8000, 4), (12000, 3), (2**30, 1)):
-        _export._FILE_BYTES = limit
+        export._FILE_BYTES = limit
         regraft.export(model, folder / "exported")
         assert len(list(folder.glob("exported/model*"))) >= files
         assert_same_weights(AutoModelForCausalLM.from_pretrained(folder / "exported"), reference, 0)
@@ -100,7 +100,7 @@ def test_adapters_are_initialised_exported_alone_and_loaded(tmp_path):
 
 
 def die_in_export(folder):
-    _export._FILE_BYTES = 8000
+    export._FILE_BYTES = 8000
     regraft.export(model := sharded(seeded()), folder)
     with torch.no_grad():
         for parameter in model.parameters():

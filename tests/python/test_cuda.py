@@ -13,7 +13,7 @@ import models
 import regraft
 from models import WIDTH, Pair, next_token, squared
 from ranks import SHARD_ALL, on_ranks, train_like_one_process, whole
-from regraft._rules import load_rules
+from regraft._config.rules import load_rules
 from regraft._runtime import Endpoint, Program
 from test_scheduling import SCHEDULED, within_budget
 

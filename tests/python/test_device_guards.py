@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 import regraft
 from models import WIDTH, Pair
 from ranks import on_ranks
-from regraft import _private
+from regraft._compat import private
 
 DOUBLE = Path(regraft.__file__).parents[2] / "tests/libdevices_double.so"
 seen = []
@@ -30,7 +30,7 @@ def install_double():
     context._exchange_fn = staticmethod(exchange_device)
     context._maybe_exchange_fn = staticmethod(restore_device)
     torch.cuda._exchange_device, torch.cuda._maybe_exchange_device = exchange_device, restore_device
-    _private.GUARDS[exchange_device] = restore_device
+    private.GUARDS[exchange_device] = restore_device
     # Autograd's threads would each take a device, and no test has a tensor on one.
     torch.autograd.set_multithreading_enabled(False)
     exchange_device(7)

@@ -12,9 +12,10 @@ from torch import nn
 import regraft
 from models import Pair
 from ranks import on_ranks
-from regraft import _devices, _private
-from regraft._hardware import device_memory
-from regraft._peers import Peers, peers_of
+from regraft._compat import private
+from regraft._distributed import devices
+from regraft._distributed.hardware import device_memory
+from regraft._distributed.mesh_info import Peers, peers_of
 
 GIB = 2**30
 
@@ -27,7 +28,7 @@ def test_any_group_with_nccl_trains_on_gpus(config, device):
     with mock.patch.multiple(
         dist, is_initialized=lambda: True, get_backend_config=lambda _: config
     ):
-        assert _devices.default_device_type(Pair()) == device
+        assert devices.default_device_type(Pair()) == device
 
 
 def take_gpus():
@@ -47,7 +48,7 @@ def take_gpus():
             mock.patch.multiple(torch.cuda, **cuda),
             mock.patch.object(dist, "get_backend_config", lambda _: backend),
         ):
-            _devices.take_own_gpu(model, mesh, peers_of(mesh).roll)
+            devices.take_own_gpu(model, mesh, peers_of(mesh).roll)
         return chosen[0]
 
     assert taken() == taken(held=0) == rank
@@ -70,7 +71,7 @@ def test_the_automatic_budget_leaves_out_what_others_hold():
 
 
 def without_gloo():
-    failing = mock.patch.object(_private, "gloo_twin", side_effect=RuntimeError("no route"))
+    failing = mock.patch.object(private, "gloo_twin", side_effect=RuntimeError("no route"))
     with failing, pytest.raises(regraft.Error, match=r"GLOO_SOCKET_IFNAME .*\(no route\)"):
         regraft.compile(Pair())
 

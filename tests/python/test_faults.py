@@ -26,7 +26,8 @@ from ranks import (
     train_like_one_process,
     whole,
 )
-from regraft import _deadlocks, _entry, _executable, _roll_call
+from regraft._backend import entry, executable
+from regraft._distributed import collective_checker, deadlocks
 
 SCHEDULED = ["zero3", "schedule"]
 
@@ -104,7 +105,7 @@ def test_other_branches_and_other_models():
 
 
 def past_the_limit():
-    _entry._COMPILATIONS_PER_MODULE = 1
+    entry._COMPILATIONS_PER_MODULE = 1
     model = compiled(Pair(lambda m, x: m.a(x) * len(m.word), word="a"))
 
     def grow():
@@ -237,17 +238,20 @@ def interrupt():
             signal.raise_signal(signal.SIGINT)
 
     def during_announcement(*arguments, **named):
-        _roll_call._all_gather = post
+        collective_checker._all_gather = post
         signal.raise_signal(signal.SIGINT)
         return post(*arguments, **named)
 
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
-    post, model = _roll_call._all_gather, Pair(lambda m, x: m.b((m.a(x), press(m))[0]), pressed=0)
+    post, model = (
+        collective_checker._all_gather,
+        Pair(lambda m, x: m.b((m.a(x), press(m))[0]), pressed=0),
+    )
     step(compiled(model))
     for early in (False, True):
         model.pressed = odd() and not early
         if odd() and early:
-            _roll_call._all_gather = during_announcement
+            collective_checker._all_gather = during_announcement
         with pytest.raises(KeyboardInterrupt if odd() else regraft.Error) as raised:
             step(model)
         assert odd() or "KeyboardInterrupt" in str(raised.value)
@@ -264,7 +268,7 @@ def count_waits():
     for _ in range(4):
         step(model)
         model.zero_grad()
-    post, running = _roll_call._all_gather, _executable.Executable._running
+    post, running = collective_checker._all_gather, executable.Executable._running
 
     def noting_post(*arguments, **named):
         work = post(*arguments, **named)
@@ -277,7 +281,7 @@ def count_waits():
             events.append("backward" if backward else "forward")
             yield given
 
-    _roll_call._all_gather, _executable.Executable._running = noting_post, noting_run
+    collective_checker._all_gather, executable.Executable._running = noting_post, noting_run
     step(model)
     assert " ".join(events) == (
         "post wait post forward wait post wait post backward wait post wait"
@@ -349,7 +353,7 @@ def test_with_whole_weights_one_rank_can_evaluate_alone():
 
 
 def save_alone():
-    _deadlocks.PATIENCE = 1.0
+    deadlocks.PATIENCE = 1.0
     model = compiled(Pair())
     if odd():
         time.sleep(2.5)  # a rank that is only slow is waited for

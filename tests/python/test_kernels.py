@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-import regraft._kernels  # noqa: F401 (it registers the operators)
+import regraft._compat.kernels  # noqa: F401 (it registers the operators)
 from references import REFERENCES
 
 ops = torch.ops.regraft

@@ -14,9 +14,10 @@ from torch.distributed.tensor import Shard, distribute_tensor
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import regraft
-import regraft._whole  # registers an operator
+import regraft._distributed.unshard  # registers an operator
 from ranks import on_ranks
-from regraft import _private, _tracing
+from regraft._compat import private
+from regraft._model import tracing
 
 
 def traced(function, *inputs, **options):
@@ -27,39 +28,38 @@ def traced(function, *inputs, **options):
 
 
 def test_no_other_module_reaches_into_pytorch():
-    private = re.compile(r"torch[\w.]*\._(?!_)|\b(?!self|regraft)\w+\._(?!_|regraft)\w")
+    reaching = re.compile(r"torch[\w.]*\._(?!_)|\b(?!self|regraft)\w+\._(?!_|regraft)\w")
     for file in Path(regraft.__file__).resolve().parent.rglob("*.py"):
-        assert file.name in ("_private.py", "_tracing.py", "_rule_set.py") or not private.search(
-            file.read_text()
-        ), file.name
+        is_allowed = file.name in ("private.py", "tracing.py", "rule_set.py")
+        assert is_allowed or not reaching.search(file.read_text()), file.name
 
 
 def test_schemas():
     aten = torch.ops.aten
-    assert "aten.add.Tensor" in _private.operator_names()
-    assert _private.is_composite(aten.reshape.default)
-    assert not _private.is_composite(aten.view.default)
-    dtype = next(a for a in _private.schema(aten.randperm.default).arguments if a.name == "dtype")
-    assert _private.enumerator(str(dtype.real_type), dtype.default_value) == torch.int64
-    assert _private.is_custom_operator(torch.ops.regraft.gather)
-    assert not _private.is_custom_operator(aten.add.Tensor)
+    assert "aten.add.Tensor" in private.operator_names()
+    assert private.is_composite(aten.reshape.default)
+    assert not private.is_composite(aten.view.default)
+    dtype = next(a for a in private.schema(aten.randperm.default).arguments if a.name == "dtype")
+    assert private.enumerator(str(dtype.real_type), dtype.default_value) == torch.int64
+    assert private.is_custom_operator(torch.ops.regraft.gather)
+    assert not private.is_custom_operator(aten.add.Tensor)
 
 
 def test_modules_and_autograd():
     layer = nn.Linear(2, 2)
-    assert _private.own_parameters(layer)["weight"] is layer.weight
-    setattr(layer, _private.CALL_METHOD, lambda x: "called")
+    assert private.own_parameters(layer)["weight"] is layer.weight
+    setattr(layer, private.CALL_METHOD, lambda x: "called")
     assert layer(None) == "called"
 
     x, seen = torch.ones(2, requires_grad=True), []
-    x.register_hook(lambda _: seen.append(_private.in_backward()))
+    x.register_hook(lambda _: seen.append(private.in_backward()))
     x.sum().backward()
-    assert (seen, _private.in_backward()) == ([True], False)
+    assert (seen, private.in_backward()) == ([True], False)
 
     y = torch.ones(2)
-    assert _private.version(y[:1].zero_()) == _private.version(y) == 1
-    assert _private.shares_storage(y, y[1:])
-    assert not _private.shares_storage(y, y.clone())
+    assert private.version(y[:1].zero_()) == private.version(y) == 1
+    assert private.shares_storage(y, y[1:])
+    assert not private.shares_storage(y, y.clone())
 
 
 def test_device_guards_and_module_ids_appear_in_dynamos_graph():
@@ -72,8 +72,8 @@ def test_device_guards_and_module_ids_appear_in_dynamos_graph():
     enter, call, restore = [
         n for n in traced(function, torch.ones(2))[0].graph.nodes if n.op == "call_function"
     ]
-    assert _private.GUARDS[enter.target] is restore.target
-    assert _private.module_ids(call) == [id(layer)]
+    assert private.GUARDS[enter.target] is restore.target
+    assert private.module_ids(call) == [id(layer)]
 
 
 def test_module_paths_appear_in_exported_and_compiled_graphs():
@@ -88,23 +88,23 @@ def test_module_paths_appear_in_exported_and_compiled_graphs():
     x = torch.ones(2)
     for graph in (torch.export.export(Outer(), (x,)).graph, traced(Outer(), x)[0].graph):
         calls = [node for node in graph.nodes if node.op.startswith("call")]
-        assert [*map(_private.module_path, calls)] == ["layers.0.up", ""]
+        assert [*map(private.module_path, calls)] == ["layers.0.up", ""]
 
 
 def test_a_custom_function_differs_from_no_grad():
     class Telling(torch.autograd.Function):
         @staticmethod
         def forward(context):
-            return _private.in_custom_function()
+            return private.in_custom_function()
 
     assert Telling.apply()
     for mode in (torch.enable_grad, torch.no_grad, torch.inference_mode):
         with mode():
-            assert not _private.in_custom_function()
+            assert not private.in_custom_function()
 
 
 def test_a_function_that_is_never_a_frame_is_still_inlined():
-    helper = _private.never_a_frame(lambda x: x.sin())
+    helper = private.never_a_frame(lambda x: x.sin())
     assert traced(helper, torch.ones(2)) == []
     assert "sin" in traced(lambda x: helper(x) + 1, torch.ones(2))[0].code
 
@@ -120,10 +120,10 @@ def test_dynamo_settings_last_for_one_call():
     def failing(graph, inputs):
         raise regraft.Error("ours")
 
-    with _tracing.dynamo_settings(8):
+    with tracing.dynamo_settings(8):
         assert len(traced(function, torch.ones(2))) == 1
     assert len(traced(function, torch.ones(2))) == 2
-    with pytest.raises(regraft.Error, match="ours"), _tracing.dynamo_settings(8):
+    with pytest.raises(regraft.Error, match="ours"), tracing.dynamo_settings(8):
         torch.compile(lambda x: x + 1, backend=failing)(torch.ones(2))
 
 
@@ -132,25 +132,25 @@ def test_aot_autograd_takes_our_partitioner_and_runs_on_other_shapes():
 
     def partition(joint, inputs, **options):
         example = joint.graph.find_nodes(op="placeholder")[-1].meta["val"]
-        assert _private.is_fake(example)
-        assert example.fake_mode is _private.fake_mode()
-        with _private.real_tensors():
-            assert not _private.is_fake(torch.ones(1))
-        expression, nonnegative = _private.symbolic_form(example.shape[0])
+        assert private.is_fake(example)
+        assert example.fake_mode is private.fake_mode()
+        with private.real_tensors():
+            assert not private.is_fake(torch.ones(1))
+        expression, nonnegative = private.symbolic_form(example.shape[0])
         seen["signs"] = nonnegative(expression), nonnegative(expression - 100)
-        return _private.default_partition(joint, inputs, **options)
+        return private.default_partition(joint, inputs, **options)
 
     def compile_part(graph, _):
-        return _private.boxed(lambda arguments: graph(*arguments))
+        return private.boxed(lambda arguments: graph(*arguments))
 
     def backend(graph, inputs):
-        seen["compiled"] = _private.differentiate(
+        seen["compiled"] = private.differentiate(
             graph, inputs, partition, compile_part, compile_part
         )
         return seen["compiled"]
 
     x = torch.ones(3, 4, requires_grad=True)
-    _private.mark_dynamic(x, 0)
+    private.mark_dynamic(x, 0)
     torch.compile(lambda x: x.sin(), backend=backend)(x)
     assert seen["signs"] == (True, False)
 
@@ -161,30 +161,30 @@ def test_aot_autograd_takes_our_partitioner_and_runs_on_other_shapes():
 
 def test_the_end_of_backward_and_hooks_on_saved_tensors():
     x, seen = torch.ones(1, requires_grad=True), []
-    x.register_hook(lambda _: _private.after_backward(lambda: seen.append(x.grad.item())))
+    x.register_hook(lambda _: private.after_backward(lambda: seen.append(x.grad.item())))
     (3 * x).backward()
     assert seen == [3]
-    assert _private.has_gradient_hooks(x)
+    assert private.has_gradient_hooks(x)
     y, z, fates = torch.ones(1, requires_grad=True), torch.ones(1, requires_grad=True), []
-    (product := y * z).register_hook(lambda _: fates.append(_private.fate_of_gradient(y)))
+    (product := y * z).register_hook(lambda _: fates.append(private.fate_of_gradient(y)))
     product.backward(retain_graph=True)
     product.backward(retain_graph=True, inputs=z)
     torch.autograd.grad(product, y)
     assert fates == ["accumulated", "dropped", "returned"]
     with torch.autograd.graph.save_on_cpu():
-        assert _private.hooks_saved_tensors()
-    assert not _private.hooks_saved_tensors()
+        assert private.hooks_saved_tensors()
+    assert not private.hooks_saved_tensors()
 
 
 def parts_and_twins():
     spread = distribute_tensor(torch.arange(4.0), dist.init_device_mesh("cpu", (2,)), [Shard(0)])
-    doubled = _private.placed_like(spread, 2 * _private.stored_part(spread))
+    doubled = private.placed_like(spread, 2 * private.stored_part(spread))
     assert doubled.full_tensor().tolist() == [0, 2, 4, 6]
-    twin, total = _private.gloo_twin(dist.group.WORLD, "cpu"), torch.ones(1)
+    twin, total = private.gloo_twin(dist.group.WORLD, "cpu"), torch.ones(1)
     twin.allreduce([total]).wait()
     assert total == 2
     assert twin.group_name != dist.group.WORLD.group_name
-    assert _private.timeout(twin, "cpu").total_seconds() == 120
+    assert private.timeout(twin, "cpu").total_seconds() == 120
 
 
 def test_dtensors_and_process_groups():
@@ -195,8 +195,8 @@ def test_a_function_that_is_never_compiled_nor_what_it_calls():
     def inner(x):
         return x.sin()
 
-    outer = _private.never_compiled(lambda x: inner(x).cos())
-    skipped = _private.never_a_frame(lambda function, x: function(x))
+    outer = private.never_compiled(lambda x: inner(x).cos())
+    skipped = private.never_a_frame(lambda function, x: function(x))
     assert traced(skipped, inner, torch.ones(2))
     assert not traced(skipped, outer, torch.ones(2))
 
@@ -205,7 +205,7 @@ def test_transforms_and_functional_calls_are_known():
     seen = []
     module = nn.Linear(1, 1)
     module.register_forward_hook(
-        lambda *_: seen.append((_private.is_transformed(), _private.in_functional_call()))
+        lambda *_: seen.append((private.is_transformed(), private.in_functional_call()))
     )
     module(x := torch.ones(1, 1))
     torch.func.vmap(module)(x)
@@ -220,15 +220,15 @@ def test_the_compiled_code_its_breaks_and_the_traced_graph_are_known():
         return x
 
     def backend(graph, inputs):
-        seen.append((_private.is_tracing(), _private.code_being_compiled()))
+        seen.append((private.is_tracing(), private.code_being_compiled()))
         return graph
 
     seen = []
     torch.compile(function, backend=backend)(torch.ones(1))
     assert seen == [(True, function.__code__)]
-    assert not _private.is_tracing()
-    assert _private.graph_breaks()[-1].user_stack[-1].name == "function"
-    traced = make_fx(lambda: seen.append(_private.graph_being_traced()))()
+    assert not private.is_tracing()
+    assert private.graph_breaks()[-1].user_stack[-1].name == "function"
+    traced = make_fx(lambda: seen.append(private.graph_being_traced()))()
     assert seen[-1] is traced.graph
 
 
@@ -241,18 +241,18 @@ def test_forgotten_compilations_leave_no_guards_behind():
         return nn.functional.linear(x, x)
 
     torch.compiler.reset()  # so that no other test's guards go with these
-    _private.forget_compilations(function)
+    private.forget_compilations(function)
     before = guards()
     torch.compile(function, backend="eager")(torch.ones(1))
     assert guards() == before + 1
-    _private.forget_compilations(function)
+    private.forget_compilations(function)
     assert guards() == before
 
 
 def test_a_joint_graph_tells_which_inputs_are_written():
     def partition(joint, inputs, **options):
-        written.append(_private.written_inputs(joint))
-        return _private.default_partition(joint, inputs, **options)
+        written.append(private.written_inputs(joint))
+        return private.default_partition(joint, inputs, **options)
 
     written = []
     backend = regraft.backend(partition_fn=partition)
@@ -268,23 +268,23 @@ def test_autocast_is_marked_in_a_graph_and_can_be_suspended():
 
     x = torch.ones(1, 1)
     enter, product, leave = (n.target for n in list(traced(function, x)[0].graph.nodes)[1:-1])
-    assert (enter, leave) == (_private.ENTER_AUTOCAST, _private.EXIT_AUTOCAST)
-    assert (_private.is_operator(product), _private.is_operator(enter)) == (True, False)
-    with torch.autocast("cpu"), _private.without_autocast():
+    assert (enter, leave) == (private.ENTER_AUTOCAST, private.EXIT_AUTOCAST)
+    assert (private.is_operator(product), private.is_operator(enter)) == (True, False)
+    with torch.autocast("cpu"), private.without_autocast():
         assert (x @ x).dtype == torch.float32
 
 
 def test_generated_functions_name_their_modules():
     functions = nn.functional.linear, torch.linalg.norm, torch.special.erf, torch.fft.fft
-    assert tuple(function.__module__ for function in functions) == _private.NATIVE_MODULES
+    assert tuple(function.__module__ for function in functions) == private.NATIVE_MODULES
 
 
 def test_an_optimizers_step_can_be_replaced():
     optimizer, calls = torch.optim.AdamW(nn.Linear(1, 1).parameters()), []
     optimizer.register_step_pre_hook(lambda *_: calls.append("hook"))
-    bare = _private.step_without_hooks(optimizer)
+    bare = private.step_without_hooks(optimizer)
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
-    _private.replace_step(optimizer, lambda self: calls.append(bare(self)))
+    private.replace_step(optimizer, lambda self: calls.append(bare(self)))
     with warnings.catch_warnings(action="error"):
         optimizer.step()
         scheduler.step()
@@ -295,10 +295,10 @@ def test_traced_values_come_into_one_fake_mode():
     traced_values = [
         n.meta["val"] for n in make_fx(torch.t)(torch.ones(2, 3)).graph.nodes if n.users
     ]
-    mode = _private.fake_mode_of(traced_values)
-    moved = _private.as_fake_of(mode, traced_values[-1])
+    mode = private.fake_mode_of(traced_values)
+    moved = private.as_fake_of(mode, traced_values[-1])
     assert (moved.fake_mode, moved.stride()) == (mode, (1, 3))
-    assert _private.storage_id(moved) == _private.storage_id(moved[1:])
+    assert private.storage_id(moved) == private.storage_id(moved[1:])
 
 
 def test_switches_of_mode_show_in_a_graph():
@@ -307,4 +307,4 @@ def test_switches_of_mode_show_in_a_graph():
             return x.sin()
 
     nodes = make_fx(function, pre_dispatch=True)(torch.ones(1)).graph.nodes
-    assert sum(_private.switches_mode(node.target) for node in nodes) == 3
+    assert sum(private.switches_mode(node.target) for node in nodes) == 3

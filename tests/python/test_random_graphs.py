@@ -6,10 +6,10 @@ from collections import Counter
 import pytest
 import torch
 
-from regraft._rules import load_rules
+from regraft._compat.signatures import find_operator
+from regraft._config.rules import load_rules
+from regraft._fx.writer import GraphWriter, Types, call, file_text
 from regraft._runtime import Endpoint, Program
-from regraft._signatures import find_operator
-from regraft._writer import GraphWriter, Types, call, file_text
 
 # Each is right on its own. Only the engine keeps them from breaking a graph.
 RECKLESS = """

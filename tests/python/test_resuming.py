@@ -18,7 +18,7 @@ import models
 import regraft
 from models import VOCABULARY, WIDTH, Pair
 from ranks import SHARD_ALL, assert_same_weights, on_ranks
-from regraft import _drafts
+from regraft._checkpoint import drafts
 from test_checkpoints import moments_of_death, seeded
 from test_ecosystem import as_under_torchrun
 
@@ -207,7 +207,7 @@ def test_a_trainer_that_is_killed_leaves_the_checkpoint_of_that_name(
     tmp_path, monkeypatch, can_exchange
 ):
     if not can_exchange:
-        monkeypatch.setattr(_drafts, "_exchange", lambda *folders: False)
+        monkeypatch.setattr(drafts, "_exchange", lambda *folders: False)
     folder, outcomes = tmp_path / "run", []
     short = {"max_steps": 1, "save_steps": 1, "lr_scheduler_type": "constant"}
 

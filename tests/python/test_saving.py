@@ -203,7 +203,7 @@ def test_each_parameter_is_stepped_as_often_as_it_is_listed(fails, monkeypatch):
     reference = Pair()
     model = regraft.compile(copy.deepcopy(reference), ["offload_optimizer"], options=LEAST)
     if fails:
-        monkeypatch.setattr("regraft._offload.Relocation", exhausted)
+        monkeypatch.setattr("regraft._model.offload.Relocation", exhausted)
     for each in (reference, model):
         optimizer = torch.optim.SGD([*each.parameters(), each.a.weight], 0.1)
         if each is model:

@@ -4,7 +4,7 @@ import random
 
 import torch
 
-from regraft._signatures import find_operator
+from regraft._compat.signatures import find_operator
 
 SHAPES = [(4, 4), (4, 4, 4), (4, 1, 4), (4,), (16, 4), (4, 16)]
 

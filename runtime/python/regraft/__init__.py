@@ -3,8 +3,8 @@
 import pkgutil
 from typing import TYPE_CHECKING
 
-from regraft import _installation
-from regraft._errors import Diagnostic, Error
+from regraft._support import installation
+from regraft._support.errors import Diagnostic, Error
 
 if TYPE_CHECKING:
     from regraft._api import (
@@ -17,15 +17,15 @@ if TYPE_CHECKING:
         profile,
         report,
     )
-    from regraft._checkpoints import load_checkpoint, save_checkpoint
-    from regraft._compiler import Report
-    from regraft._deepspeed import from_deepspeed_config
+    from regraft._backend.compiler import Report
+    from regraft._checkpoint.export import export
+    from regraft._checkpoint.load import load
+    from regraft._checkpoint.resume import load_checkpoint, save_checkpoint
+    from regraft._config.rule_set import Firing, Graph, Rewritten, RuleSet
     from regraft._engine import VERSION as __version__  # noqa: F401
-    from regraft._export import export
-    from regraft._fx_pass import FxPass
-    from regraft._load import load
-    from regraft._rule_set import Firing, Graph, Rewritten, RuleSet
-    from regraft._trainer import Trainer
+    from regraft._integrations.deepspeed import from_deepspeed_config
+    from regraft._integrations.fx_pass import FxPass
+    from regraft._integrations.trainer import Trainer
 
 __all__ = [
     "Diagnostic",
@@ -53,18 +53,18 @@ __all__ = [
 ]
 
 _WITHOUT_TORCH = {
-    **{name: f"_rule_set:{name}" for name in ("Firing", "Graph", "Rewritten", "RuleSet")},
+    **{name: f"_config.rule_set:{name}" for name in ("Firing", "Graph", "Rewritten", "RuleSet")},
     "__version__": "_engine:VERSION",
 }
 _WITH_TORCH = {
     **{name: f"_api:{name}" for name in __all__},
-    "FxPass": "_fx_pass:FxPass",
-    "Trainer": "_trainer:Trainer",
-    "export": "_export:export",
-    "from_deepspeed_config": "_deepspeed:from_deepspeed_config",
-    "load": "_load:load",
-    "load_checkpoint": "_checkpoints:load_checkpoint",
-    "save_checkpoint": "_checkpoints:save_checkpoint",
+    "FxPass": "_integrations.fx_pass:FxPass",
+    "Trainer": "_integrations.trainer:Trainer",
+    "export": "_checkpoint.export:export",
+    "from_deepspeed_config": "_integrations.deepspeed:from_deepspeed_config",
+    "load": "_checkpoint.load:load",
+    "load_checkpoint": "_checkpoint.resume:load_checkpoint",
+    "save_checkpoint": "_checkpoint.resume:save_checkpoint",
     "_named_backend": "_api:named_backend",
 }
 
@@ -74,7 +74,7 @@ def _find(name: str) -> object:
     home = _WITHOUT_TORCH.get(name) or _WITH_TORCH.get(name)
     if home is None:
         raise AttributeError(f"module 'regraft' has no attribute '{name}'")
-    if name not in _WITHOUT_TORCH and (mismatch := _installation.torch_mismatch()):
+    if name not in _WITHOUT_TORCH and (mismatch := installation.torch_mismatch()):
         raise ImportError(mismatch)
     globals()[name] = found = pkgutil.resolve_name(f"regraft.{home}")
     return found

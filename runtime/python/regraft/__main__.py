@@ -8,8 +8,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from regraft._errors import Error
-from regraft._installation import torch_mismatch
+from regraft._support.errors import Error
+from regraft._support.installation import torch_mismatch
 
 
 def _positive(text: str) -> int:
@@ -54,7 +54,7 @@ def _add_run(command: argparse.ArgumentParser) -> None:
     command.epilog = (
         "Example: regraft rewrite step.graph -r zero3 -D world=2 | regraft run - --ranks 2"
     )
-    command.set_defaults(command="_run_command:run_command")
+    command.set_defaults(command="_cli.run:run_command")
     add = command.add_argument
     add("file", metavar="GRAPH", help="the graph file, or - for standard input")
     _add_run_options(command, "as the graph is planned")
@@ -101,7 +101,7 @@ def _add_verify(command: argparse.ArgumentParser) -> None:
 def _add_capture(command: argparse.ArgumentParser) -> None:
     command.description = "Write a model's training step as a graph file."
     command.epilog = "Example: regraft capture config.json --length 512 -o llama.graph"
-    command.set_defaults(command="_capture_command:capture_command")
+    command.set_defaults(command="_cli.capture:capture_command")
     add = command.add_argument
     add(
         "source",
@@ -125,7 +125,7 @@ def _add_capture(command: argparse.ArgumentParser) -> None:
 def _add_ops(command: argparse.ArgumentParser) -> None:
     command.description = "Write the declarations of the operators that a module registers."
     command.epilog = "Example: regraft ops my_kernels.py -o my_kernels.ops"
-    command.set_defaults(command="_ops_command:ops_command")
+    command.set_defaults(command="_cli.ops:ops_command")
     command.add_argument("module", help="a module's name, a .py file or a .so file")
     command.add_argument("-o", "--output", default="-", metavar="FILE", help="write them to a file")
 
@@ -153,7 +153,7 @@ def main() -> int:
         if mismatch := torch_mismatch():
             raise Error(mismatch)
         for module in getattr(arguments, "imports", []):
-            _load("_user_code:import_operators")(module)
+            _load("_cli.user_code:import_operators")(module)
         return 0 if _load(arguments.command)(arguments) else 1
     except Error as error:
         located = ": error: " in str(error)

@@ -4,7 +4,7 @@ import inspect
 import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -14,31 +14,37 @@ from torch.distributed.tensor import DTensor
 from torch.fx import GraphModule
 from torch.optim import Optimizer
 
-from regraft import _modules
-from regraft._compiler import Compiler, Report
-from regraft._devices import default_device_type, take_own_gpu
-from regraft._dumps import Dumps, Folder
-from regraft._entry import Entry
-from regraft._errors import Error
-from regraft._executors import GraphCompiler, UsersCompilers, inductor
-from regraft._layouts import Layouts
-from regraft._literals import to_word
-from regraft._loop import Loop, guard_steps
-from regraft._offload import step_in_chunks
-from regraft._peers import Peers, peers_of
-from regraft._planner import Planner
-from regraft._profile import File, profiling, read_profile
-from regraft._recorder import Recorder, leaving_no_trace
-from regraft._rule_set import RuleSets, set_names
-from regraft._rulebook import Course, Rulebook
-from regraft._rules import ALWAYS_APPLIED, load_rules, read_layout
-from regraft._setup import Setup
-from regraft._sharded import ShardedTensor
+from regraft._backend.compiler import Compiler, Report
+from regraft._backend.entry import Entry
+from regraft._backend.recorder import Recorder, leaving_no_trace
+from regraft._backend.setup import Setup
+from regraft._compat.literals import to_word
+from regraft._config.dumps import Dumps, Folder
+from regraft._config.layouts import Layouts
+from regraft._config.rule_config import Course, Rulebook
+from regraft._config.rule_set import RuleSets, set_names
+from regraft._config.rules import ALWAYS_APPLIED, load_rules, read_layout
+from regraft._distributed.devices import default_device_type, take_own_gpu
+from regraft._distributed.mesh_info import Peers, peers_of
+from regraft._fx.executors import GraphCompiler, UsersCompilers, inductor
+from regraft._model import modules
+from regraft._model.offload import step_in_chunks
+from regraft._model.sharded import ShardedTensor
+from regraft._planning.planner import Planner
+from regraft._planning.profile import File, profiling, read_profile
+from regraft._support.errors import Error
 
 M = TypeVar("M", bound=nn.Module)
 Opt = TypeVar("Opt", bound=Optimizer)
 
 _EXECUTORS = {"native": None, "inductor": inductor}
+
+
+class Loop(Protocol):
+    """Duties around the optimizer's step, which another framework's engine used to take."""
+
+    def check_for_own_loop(self, ranks: int) -> None: ...
+    def guard_steps(self, model: nn.Module) -> None: ...
 
 
 def compile(
@@ -77,7 +83,7 @@ def compile(
         sets, completed = [*ALWAYS_APPLIED, *set_names(rules)], _completed(options or {}, peers)
     setup.start(model, sets, completed, measured, transport)
     if loop is not None:
-        guard_steps(model, loop)
+        loop.guard_steps(model)
     return model
 
 
@@ -125,7 +131,7 @@ def named_backend(
 
 def is_compiled(model: object) -> bool:
     """Whether this very object is one that `regraft.compile` returned."""
-    return isinstance(model, nn.Module) and _modules.entry_of(model) is not None
+    return isinstance(model, nn.Module) and modules.entry_of(model) is not None
 
 
 def no_sync(model: nn.Module) -> AbstractContextManager[None]:
@@ -156,7 +162,7 @@ def profile(model: nn.Module, save: File | None = None) -> AbstractContextManage
     """Measures the training steps inside it. At its end the ranks agree on one profile, by which
     later steps are planned. The first rank writes it to `save`."""
     planner = _planner_of(model, "profile")
-    if _modules.entry_of(model).backend.compile_phase is not None:
+    if modules.entry_of(model).backend.compile_phase is not None:
         raise Error("regraft.profile times each node, which only the native executor can")
     return profiling(planner, save)
 
@@ -164,7 +170,7 @@ def profile(model: nn.Module, save: File | None = None) -> AbstractContextManage
 def _planner_of(model: nn.Module, function: str) -> Planner:
     if not is_compiled(model):
         raise Error(f"regraft.{function} takes a model from regraft.compile")
-    return _modules.entry_of(model).backend.planner  # type: ignore[no-any-return]
+    return modules.entry_of(model).backend.planner  # type: ignore[no-any-return]
 
 
 def report(compiled: nn.Module | Compiler) -> Report:
@@ -173,7 +179,7 @@ def report(compiled: nn.Module | Compiler) -> Report:
         return compiled.report()
     if not is_compiled(compiled):
         raise Error("regraft.report takes a model from regraft.compile or a regraft.backend")
-    return report(_modules.entry_of(compiled).backend)
+    return report(modules.entry_of(compiled).backend)
 
 
 def capture(model: nn.Module, /, *args: Any, **kwargs: Any) -> str:
@@ -188,7 +194,7 @@ def capture_stage(stage: str, model: nn.Module, /, *args: Any, **kwargs: Any) ->
     if stage == "layout":
         return read_layout(load_rules([]), model, None).text()
     recorder = Recorder(model, stage)
-    with leaving_no_trace(model), _modules.running():
+    with leaving_no_trace(model), modules.running():
         Entry(model, recorder)(model, *args, **kwargs)
     return recorder.text()
 
@@ -204,7 +210,7 @@ def _check_arguments(
         raise Error(f"there is no transport '{transport}': there are torch and nccl")
     if mesh is not None and mesh.ndim > 2:
         raise Error(f"the mesh has {mesh.ndim} dimensions, and regraft takes one or two")
-    if any(map(_modules.is_adopted, model.modules())):
+    if any(map(modules.is_adopted, model.modules())):
         raise Error("this model, or a part of it, is already compiled")
     for name, parameter in model.named_parameters():
         if isinstance(parameter, DTensor) and not isinstance(parameter, ShardedTensor):

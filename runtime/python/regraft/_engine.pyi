@@ -2,10 +2,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from regraft._derivatives import Derivatives
-from regraft._errors import Diagnostic
-from regraft._outline import Rule
-from regraft._terms import Node
+from regraft._fx.derivatives import Derivatives
+from regraft._ir.terms import Node
+from regraft._support.errors import Diagnostic
+from regraft._verify.outline import Rule
 
 Oracle: TypeAlias = Callable[[str, list[Any]], list[str] | str | None]
 

@@ -8,15 +8,15 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 
+from regraft._cli.run_graph import Setup, count_ranks
+from regraft._compat.signatures import declare_by_name
 from regraft._engine import find_declaration
-from regraft._errors import Error
-from regraft._files import check_output, read_input
-from regraft._outline import Rule
-from regraft._progress import progress
-from regraft._run_graph import Setup, count_ranks
-from regraft._signatures import declare_by_name
+from regraft._support.errors import Error
+from regraft._support.files import check_output, read_input
+from regraft._support.progress import progress
 from regraft._verify.isolation import isolated
 from regraft._verify.local import check_rule, is_local
+from regraft._verify.outline import Rule
 from regraft._verify.report import Report
 from regraft._verify.samples import Files, Plans, sample_trials
 from regraft._verify.subject import Finding, Subject

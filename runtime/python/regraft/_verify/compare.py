@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from regraft._literals import to_word
+from regraft._compat.literals import to_word
 
 # A few roundings of each type. Integers and truth values must be equal.
 TOLERANCES = {torch.float64: 1e-12, torch.float32: 1e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}

@@ -5,7 +5,11 @@ from typing import Any
 
 import torch
 
-from regraft._outline import (
+from regraft._ir.terms import spell
+from regraft._verify.contracts import required_shape
+from regraft._verify.dice import Dice
+from regraft._verify.operands import STYLE, Operands, Undrawable
+from regraft._verify.outline import (
     ROOT,
     Call,
     Choice,
@@ -17,10 +21,6 @@ from regraft._outline import (
     Same,
     Signature,
 )
-from regraft._terms import spell
-from regraft._verify.contracts import required_shape
-from regraft._verify.dice import Dice
-from regraft._verify.operands import STYLE, Operands, Undrawable
 from regraft._verify.sketch import Held, Sketch, for_kernel
 
 _TRIES_PER_CALL = 10

@@ -4,9 +4,9 @@ import itertools
 import re
 from collections.abc import Iterator
 
+from regraft._compat.private import tree_leaves
 from regraft._engine import Module
-from regraft._private import tree_leaves
-from regraft._terms import GraphName, Node, TensorType, Value, spell
+from regraft._ir.terms import GraphName, Node, TensorType, Value, spell
 from regraft._verify.sketch import consumer
 
 _DEPTHS = (0, 1, 2, 4, 8, 16)

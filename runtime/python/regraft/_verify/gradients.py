@@ -7,16 +7,16 @@ from typing import Any, TypeGuard
 
 import torch
 
-from regraft import _private
-from regraft._derivatives import lacks_derivative
-from regraft._errors import first_line
-from regraft._fx_graph import SYM_FUNCTIONS
-from regraft._literals import from_term, from_word
-from regraft._ranks import Results
-from regraft._run_graph import Setup
-from regraft._run_inputs import Inputs, Place, with_strides
-from regraft._signatures import call_operator, find_operator
-from regraft._terms import Node, TensorType, evaluate
+from regraft._cli.run_graph import Setup
+from regraft._cli.run_inputs import Inputs, Place, with_strides
+from regraft._compat import private
+from regraft._compat.literals import from_term, from_word
+from regraft._compat.signatures import call_operator, find_operator
+from regraft._distributed.local_ranks import Results
+from regraft._fx.derivatives import lacks_derivative
+from regraft._fx.phase import SYM_FUNCTIONS
+from regraft._ir.terms import Node, TensorType, evaluate
+from regraft._support.errors import first_line
 from regraft._verify.compare import (
     REPLAYS,
     SHARE_OF_THE_LARGEST,
@@ -106,7 +106,7 @@ class _Forward:
         self._nodes = [node for node in nodes if not node.in_backward]
         self._setup, self._dense = setup, dense
         ops = filter(None, (find_operator(node.op) for node in self._nodes if "." in node.op))
-        self._writes = any(_private.schema(op).is_mutable for op in ops)
+        self._writes = any(private.schema(op).is_mutable for op in ops)
 
     def learned(self) -> list[str]:
         def is_learned(node: Node) -> bool:

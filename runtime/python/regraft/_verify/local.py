@@ -7,15 +7,15 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
-from regraft._errors import Error, NoKernel, first_line
-from regraft._outline import ROOT, Call, Choice, Constraint, Rule
-from regraft._ranks import Results
-from regraft._run_graph import Setup, run_graph
+from regraft._cli.run_graph import Setup, run_graph
+from regraft._distributed.local_ranks import Results
+from regraft._support.errors import Error, NoKernel, first_line
 from regraft._verify.compare import Difference, compare, tolerance_of
 from regraft._verify.dice import Dice, Recipe
 from regraft._verify.example import build_example
 from regraft._verify.gradients import compare_gradients
 from regraft._verify.operands import STYLE, Undrawable
+from regraft._verify.outline import ROOT, Call, Choice, Constraint, Rule
 from regraft._verify.sketch import GRAPH, Leaves, Sketch
 from regraft._verify.subject import Finding, Subject
 

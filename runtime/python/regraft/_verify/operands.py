@@ -12,11 +12,11 @@ from typing import Any
 
 import torch
 
-from regraft._literals import from_word
-from regraft._outline import Parameter
-from regraft._run_inputs import with_strides
-from regraft._terms import Word
+from regraft._cli.run_inputs import with_strides
+from regraft._compat.literals import from_word
+from regraft._ir.terms import Word
 from regraft._verify.dice import Dice
+from regraft._verify.outline import Parameter
 
 STYLE = -1
 """The slot of the choices that hold for a whole graph."""

@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from regraft._files import write_output
-from regraft._outline import Rule
+from regraft._support.files import write_output
+from regraft._verify.outline import Rule
 from regraft._verify.subject import Finding
 
 _MOST_LINES_SHOWN = 60

@@ -5,10 +5,10 @@ import tomllib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from regraft._files import read_input
-from regraft._rule_set import STANDARD_FOLDER
-from regraft._rules import load_rules
-from regraft._run_graph import Setup
+from regraft._cli.run_graph import Setup
+from regraft._config.rule_set import STANDARD_FOLDER
+from regraft._config.rules import load_rules
+from regraft._support.files import read_input
 from regraft._verify.subject import Subject
 
 Files = Sequence[tuple[str, bytes]]

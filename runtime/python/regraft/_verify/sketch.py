@@ -13,20 +13,20 @@ from typing import Any, Literal
 
 import torch
 
+from regraft._cli.run_inputs import with_strides
+from regraft._compat.literals import from_word
+from regraft._compat.private import tree_leaves
+from regraft._compat.signatures import call_operator, find_operator
 from regraft._engine import Rules
-from regraft._errors import NoKernel, Unsupported, first_line
-from regraft._literals import from_word
-from regraft._outline import Signature
-from regraft._private import tree_leaves
-from regraft._run_inputs import with_strides
+from regraft._fx.writer import GraphWriter, Types, call, file_text
+from regraft._ir.terms import TensorType, Value, Word, spell
 from regraft._runtime import Endpoint, Program
-from regraft._signatures import call_operator, find_operator
-from regraft._terms import TensorType, Value, Word, spell
+from regraft._support.errors import NoKernel, Unsupported, first_line
 from regraft._verify.compare import REPLAYS, disturbed
 from regraft._verify.contracts import required_shape
 from regraft._verify.gradients import LEARNED
 from regraft._verify.operands import MOST_ELEMENTS, Drawn, Undrawable
-from regraft._writer import GraphWriter, Types, call, file_text
+from regraft._verify.outline import Signature
 
 GRAPH = "example"
 

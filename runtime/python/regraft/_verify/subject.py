@@ -7,17 +7,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from regraft import _private
+from regraft._cli.run_graph import Setup
+from regraft._compat import private
+from regraft._config.rule_set import Declare
+from regraft._config.rules import load_rules
 from regraft._engine import Module, Rules
-from regraft._errors import Error
-from regraft._oracle import infer_types
-from regraft._outline import Rule
-from regraft._rule_set import Declare
-from regraft._rules import load_rules
-from regraft._run_graph import Setup
-from regraft._terms import spell
+from regraft._fx.fake_types import infer_types
+from regraft._fx.writer import Types
+from regraft._ir.terms import spell
+from regraft._support.errors import Error
 from regraft._verify.compare import Difference
-from regraft._writer import Types
+from regraft._verify.outline import Rule
 
 
 @dataclass(frozen=True)
@@ -97,5 +97,5 @@ class Subject:
         except Error as error:
             if "nothing tells the type" not in str(error):
                 raise
-        with _private.FakeTensorMode():
+        with private.FakeTensorMode():
             return attempt(functools.partial(infer_types, Types()))

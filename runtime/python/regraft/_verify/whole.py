@@ -4,11 +4,11 @@ import bisect
 import dataclasses
 import functools
 
+from regraft._cli.run_graph import Setup, mesh_of, outer_graphs, run_graph
+from regraft._config.rules import check_placements
+from regraft._distributed.local_ranks import Results
 from regraft._engine import Module
-from regraft._errors import Error, NoKernel, first_line
-from regraft._ranks import Results
-from regraft._rules import check_placements
-from regraft._run_graph import Setup, mesh_of, outer_graphs, run_graph
+from regraft._support.errors import Error, NoKernel, first_line
 from regraft._verify.compare import (
     SHARE_OF_THE_LARGEST,
     Difference,

@@ -1,0 +1,257 @@
+"""The backend that Dynamo calls: from one FX graph to a function that runs the rewritten step."""
+
+import functools
+import re
+import warnings
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+from torch.fx import GraphModule
+
+from regraft._backend.boundary import Boundary
+from regraft._backend.capture_stage import apply_capture_rules, bodies
+from regraft._backend.compiled_graph import CompiledGraph
+from regraft._backend.executable import Executable, runner
+from regraft._backend.forward_stage import TracedStretch, may_match
+from regraft._backend.logical import check_inputs, make_logical
+from regraft._backend.rerun import PlainGraph
+from regraft._backend.uncompiled import left_by_regraft
+from regraft._compat import private
+from regraft._config.dumps import Dumps
+from regraft._config.rule_config import Course
+from regraft._config.rules import check_placements
+from regraft._engine import Module, Rules
+from regraft._fx.executors import CompilePhase, ForeignProgram, check_foreign
+from regraft._fx.fake_types import infer_types
+from regraft._fx.guards import noting_devices
+from regraft._fx.regions import stretches
+from regraft._fx.replays import partition_with_draws, save_copies
+from regraft._fx.translate import Names, Step, placeholders, translate
+from regraft._fx.writer import file_text
+from regraft._model.modules import stored_parameters
+from regraft._planning.plan import Plan, Plans
+from regraft._planning.planner import Planner
+from regraft._support.errors import Error, Unsupported
+
+
+@dataclass
+class Report:
+    """What has been compiled so far. Dynamo compiles a graph the first time that it runs."""
+
+    graphs: list[str] = field(default_factory=list, repr=False)
+    """The text of each rewritten graph, as it ran last."""
+    fired: dict[str, int] = field(default_factory=dict)
+    """How often each rule has fired."""
+    uncompiled: list[str] = field(default_factory=list)
+    """Each function or call that runs uncompiled, as "file:line: in function: reason"."""
+
+
+class Tracer:
+    """Takes Dynamo's graphs as far as their step graphs. Subclasses say what happens then."""
+
+    def __init__(self, rules: Rules, dumps: Dumps, model: nn.Module | None) -> None:
+        self._rules = rules
+        self._dumps = dumps
+        self._model = weakref.ref(model) if model is not None else lambda: None
+        self._fired: Counter[str] = Counter()
+        self._steps = self._stretch_count = 0
+        self._partition: Callable[..., Any] = private.default_partition
+
+    def trace(
+        self, graph: GraphModule, inputs: Sequence[object], finish: Callable[[Step], Executable]
+    ) -> Callable[..., Any]:
+        """Edits `graph`. Raises `Unsupported` for one that regraft cannot express."""
+        names, boundary = self._bound(graph, inputs)
+        plain = PlainGraph(graph, self._noting_reruns())
+        logical = self._prepare(graph, inputs, names)
+        for stretch in self._stretches(graph, names) if may_match(self._rules, graph) else ():
+            self._rewrite_forward(stretch)
+        built: list[Executable] = []
+
+        def build(*halves: Any) -> Executable:
+            name = f"step{self._steps or ''}"
+            built.append(finish(translate(name, names, self._rules.is_standard, *halves)))
+            self._steps += 1
+            return built[-1]
+
+        def partition(
+            joint: GraphModule, joint_inputs: Any, *, num_fwd_outputs: int, **options: Any
+        ) -> Any:
+            written = private.written_inputs(joint)
+            plain.written = [i for i, n in enumerate(placeholders(joint)) if n.name in written]
+            forward, backward = partition_with_draws(
+                self._partition, joint, joint_inputs, num_fwd_outputs, **options
+            )
+            halves = forward, backward, num_fwd_outputs
+            save_copies(written, *halves)
+            return build(*halves).stand_ins(*halves)
+
+        def compile_inference(forward: GraphModule, example_inputs: object) -> Any:
+            return private.boxed(build(forward).infer)
+
+        with noting_devices(list(bodies(graph))):
+            compiled = private.differentiate(graph, logical, partition, runner, compile_inference)
+        return CompiledGraph(compiled, built[0], plain, boundary, list(names.parameters))
+
+    def _noting_reruns(self) -> Callable[[str], None]:
+        return lambda cause: None
+
+    def _bound(self, graph: GraphModule, inputs: Sequence[object]) -> tuple[Names, Boundary]:
+        """Leaves in the graph only what can be compiled."""
+        names = self._names(graph, inputs)
+        check_inputs(graph, inputs, names.parameters)
+        return names, Boundary(graph)
+
+    def _prepare(self, graph: GraphModule, inputs: Sequence[object], names: Names) -> list[object]:
+        """Takes the graph through the capture stage. Gives the inputs to trace it with."""
+        apply_capture_rules(graph, self._rewrite_capture)
+        return make_logical(graph, inputs, names.parameters)
+
+    def _names(self, graph: GraphModule, inputs: Sequence[object]) -> Names:
+        model = self._model() or nn.Module()
+        positions = {id(value): position for position, value in enumerate(inputs)}
+        used = [(name, p) for name, p in stored_parameters(model) if id(p) in positions]
+        buffers = {id(buffer): name for name, buffer in model.named_buffers()}
+        return Names(
+            parameters={positions[id(parameter)]: name for name, parameter in used},
+            modules={id(module): name for name, module in model.named_modules()},
+            inputs=[
+                buffers.get(id(value)) or _input_name(str(node.target), value)
+                for node, value in zip(placeholders(graph), inputs, strict=True)
+            ],
+            frozen={name for name, parameter in used if not parameter.requires_grad},
+        )
+
+    def _stretches(self, graph: GraphModule, names: Names) -> Iterator[TracedStretch]:
+        inputs = placeholders(graph)
+        for stretch in stretches(graph, {inputs[i]: name for i, name in names.parameters.items()}):
+            name = f"forward{self._stretch_count or ''}"
+            try:
+                traced = TracedStretch(stretch, name, names, self._rules.is_standard)
+            except Unsupported as reason:
+                note = left_by_regraft(str(reason))
+                warnings.warn(f"the forward stage passes over part of {note}", stacklevel=1)
+                continue
+            self._stretch_count += 1
+            yield traced
+
+    def _rewrite_forward(self, stretch: TracedStretch) -> None:
+        step = stretch.step
+        text = file_text(list(step.declarations.values()), step.graphs)
+        module = self._rules.read("<captured graph>", text)
+        oracle = functools.partial(infer_types, step.types)
+        with self._dumps.around("forward", module):
+            outcome = self._rules.rewrite(
+                module, None, oracle, derivatives=stretch.derivatives(module)
+            )
+            fired = _warn_of_refusals(*outcome)
+        self._fired.update(fired)
+        if any(fired.values()):
+            stretch.replace_with(module)
+
+    def _rewrite_capture(self, text: str) -> tuple[Module, Module]:
+        before, after = (self._rules.read("<Dynamo's graph>", text) for _ in range(2))
+        with self._dumps.around("capture", after):
+            self._fired.update(_warn_of_refusals(*self._rules.rewrite(after, None, None)))
+        return before, after
+
+
+class Compiler(Tracer):
+    """A backend for `torch.compile`."""
+
+    def __init__(
+        self,
+        planner: Planner,
+        dumps: Dumps,
+        model: nn.Module | None = None,
+        compile_phase: CompilePhase | None = None,
+        partition: Callable[..., Any] | None = None,
+    ) -> None:
+        """Without `compile_phase`, the native executor runs the graphs."""
+        super().__init__(planner.rulebook.given, dumps, model)
+        self.compile_phase = compile_phase
+        if partition is not None:
+            self._partition = partition
+        self.__name__ = "regraft"
+        self.planner = planner
+        self._executables: list[Executable] = []
+        self._uncompiled: dict[str, None] = {}
+
+    def __call__(
+        self, graph: GraphModule, inputs: Sequence[object], **settings: object
+    ) -> Callable[..., Any]:
+        if settings:
+            raise Error(
+                f"this backend takes no {' or '.join(settings)} from torch.compile: "
+                "give the rules and their options to regraft.backend"
+            )
+        try:
+            return self.trace(graph, inputs, self._finish)
+        except Unsupported as reason:
+            is_news = not any(note.endswith(str(reason)) for note in self._uncompiled)
+            self.note_uncompiled(note := left_by_regraft(str(reason)))
+            if is_news:  # and not only its caller's or its callee's turn
+                warnings.warn(f"regraft leaves a function uncompiled: {note}", stacklevel=1)
+            # Dynamo then runs this function uncompiled, and tries the functions that it calls.
+            raise private.SkipFrame(str(reason)) from None
+
+    def _noting_reruns(self) -> Callable[[str], None]:
+        place, notes = left_by_regraft(""), self._uncompiled
+        return lambda cause: notes.setdefault(place + cause)
+
+    def note_uncompiled(self, note: str) -> None:
+        self._uncompiled[note] = None
+
+    def report(self) -> Report:
+        plans = [executable.plan for executable in self._executables]
+        fired = sum((Counter(plan.fired) for plan in plans), self._fired)
+        fired += Counter(self.planner.layout().fired)
+        return Report([plan.module.text() for plan in plans], dict(fired), list(self._uncompiled))
+
+    def _finish(self, step: Step) -> Executable:
+        text = file_text(list(step.declarations.values()), step.graphs)
+        name, types, traced_in = step.name, step.types, private.fake_mode()
+        dumps, layouts, label = self._dumps, self.planner.layouts, self.planner.label
+
+        foreign = None
+        if self.compile_phase is not None:
+            check_foreign(step, self.compile_phase)
+            foreign = functools.partial(
+                ForeignProgram, types=types, compile_phase=self.compile_phase, traced_in=traced_in
+            )
+
+        def oracle(op: str, arguments: list[Any]) -> list[str] | str | None:
+            with traced_in:  # a later plan is made when tracing is long over
+                return infer_types(types, op, arguments)
+
+        def rewrite(course: Course, sizes: Mapping[str, int] | None) -> Plan:
+            module = course.rules().read("<captured graph>", text)
+            layout = layouts.of(course).module
+            with dumps.around("step", module):
+                outcome = course.rules().rewrite(module, layout, oracle, course.conditions(sizes))
+            check_placements(module.nodes(name))
+            return Plan(course, module, name, label, _warn_of_refusals(*outcome), foreign)
+
+        self._executables.append(
+            Executable(step, self.planner, Plans(rewrite, self.planner.plainest_course()))
+        )
+        return self._executables[-1]
+
+
+def _warn_of_refusals(fired: dict[str, int], refusals: list[str]) -> dict[str, int]:
+    for refusal in refusals:
+        warnings.warn(refusal, stacklevel=1)
+    return fired
+
+
+def _input_name(source: str, value: object) -> str:
+    """Dynamo names an input after the way to it, as in `L_kwargs_labels_`."""
+    if not isinstance(value, torch.Tensor):
+        return "size"
+    name = re.sub(r"^[LG]_(kwargs_)?|_(modules|parameters|buffers)(?=_)", "", source)
+    return re.sub(r"^args_", "input_", name)

@@ -1,0 +1,157 @@
+"""Takes the calls of one model through Dynamo."""
+
+import gc
+import itertools
+import types
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from typing import Any, Protocol
+
+import torch
+from torch import nn
+from torch.distributed.tensor import DTensor
+from torch.fx import GraphModule
+
+from regraft._backend.compiler import Compiler
+from regraft._backend.uncompiled import LeftByDynamo
+from regraft._compat import private
+from regraft._compat.literals import from_word
+from regraft._model import modules
+from regraft._model.tracing import compile_apart, dynamo_settings
+from regraft._support.errors import Error
+
+_COMPILATIONS_PER_MODULE = 8
+
+_copies = itertools.count()
+
+
+class Renewing(Protocol):
+    """Each gives the model a new entry."""
+
+    def renew(self, model: nn.Module, compiler: Compiler) -> None: ...
+    def start_copy(self, model: nn.Module, original: Compiler) -> None: ...
+
+
+class Entry:
+    """It belongs to its model, and owns all that was compiled for it while its parameters were
+    these."""
+
+    def __init__(
+        self, model: nn.Module, backend: Callable[..., Any], setup: Renewing | None = None
+    ) -> None:
+        self.backend, self._setup = backend, setup
+        self.compiled: list[Callable[..., Any]] = []
+        self._compiler = backend if isinstance(backend, Compiler) else None
+        options = self._compiler.planner.rulebook.given.options() if self._compiler else {}
+        self._input_dtype = from_word(word) if (word := options.get("param_dtype")) else None
+        self._parameters = dict(modules.stored_parameters(model))  # so that no id is used again
+        self._structure = _structure(model)
+        self._called: set[int] = set()
+        """The modules that were called directly since the structure was last compared."""
+        # Each module of a class compiles that class's code anew, as its parameters are its own.
+        self._limit = _COMPILATIONS_PER_MODULE * len(list(model.modules()))
+        frame = _own_copy(modules.call_plainly)
+        self._call = compile_apart(frame, _weak_backend(weakref.ref(self)), self._limit)
+        weakref.finalize(self, private.forget_compilations, frame).atexit = False  # type: ignore[misc]
+
+    def for_call(self, model: nn.Module) -> Callable[..., Any]:
+        """What takes this call of the model."""
+        assert self._setup is not None and self._compiler is not None
+        changed = _structure(model) != self._structure
+        self._called.clear()
+        if private.is_transformed() or (changed and private.in_functional_call()):
+            self._compiler.note_uncompiled("the model's call: it is one of torch.func's")
+            return modules.call_plainly
+        if changed:
+            self._setup.renew(model, self._compiler)
+        return modules.entry_of(model)  # type: ignore[no-any-return]
+
+    def note_direct_call(self, model: nn.Module, module: nn.Module) -> None:
+        """Of one of its modules, as when a wrapper such as peft's has added parameters and then
+        calls `forward`. The structure is compared once in each round of such calls."""
+        assert self._compiler is not None
+        if torch.is_grad_enabled():
+            self._compiler.planner.expect_written_buffers(model)
+        is_first = bool(self._structure) and self._structure[0][0] == id(module)
+        if is_first or not self._called or id(module) in self._called:
+            self.for_call(model)
+        modules.entry_of(model)._called.add(id(module))
+
+    def start_copy(self, model: nn.Module, made: nn.Module) -> None:
+        """If the model has changed, so has its copy."""
+        assert self._setup is not None and self._compiler is not None
+        self._setup.start_copy(made, self._compiler)
+        if _structure(model) != self._structure:
+            modules.entry_of(made)._structure = []
+
+    def __call__(self, model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        compiler = self._compiler
+        if self._input_dtype is not None:
+            args, kwargs = _cast_floats((args, kwargs), self._input_dtype)
+        step = compiler.planner.step(model, (args, kwargs)) if compiler else nullcontext()
+        with private.as_plain_tensors():
+            meta = [name for name, parameter in self._parameters.items() if parameter.is_meta]
+        if meta and compiler:
+            raise Error(f"the parameter {meta[0]} is on the meta device: call regraft.load first")
+        modules.unproxy_forwards(model)
+        traced, left = private.frames_traced(), LeftByDynamo()
+        try:
+            with step, dynamo_settings(self._limit):
+                return self._call(model, *args, **kwargs)
+        except Exception:
+            if left.frames():  # and the other ranks may not have
+                private.retry_frames_given_up()
+            raise
+        finally:
+            if private.frames_traced() != traced:
+                for note in left.notes():
+                    if compiler is not None:
+                        compiler.note_uncompiled(note)
+                gc.collect()  # tracing leaves cycles, through which the model would outlive `del`
+
+
+def _structure(model: nn.Module) -> list[tuple[int, str, int, object]]:
+    """All that the layout and the adopted modules depend on."""
+    return [
+        (
+            id(module),
+            key,
+            id(p),
+            private.placing_of(p) if isinstance(p, DTensor) else (p.shape, p.dtype),
+        )
+        for module in model.modules()
+        for key, p in private.own_parameters(module).items()
+        if p is not None
+    ]
+
+
+def _cast_floats(arguments: Any, dtype: torch.dtype) -> Any:
+    """A container that holds none stays the same object."""
+
+    def differs(leaf: object) -> bool:
+        return isinstance(leaf, torch.Tensor) and leaf.is_floating_point() and leaf.dtype != dtype
+
+    def keeps(part: object) -> bool:
+        return not any(map(differs, private.tree_leaves(part)))
+
+    return private.tree_map(lambda x: x.to(dtype) if differs(x) else x, arguments, is_leaf=keeps)
+
+
+def _weak_backend(owner: weakref.ref[Entry]) -> Callable[..., Any]:
+    """Dynamo keeps its backends and what they give for good, so it gets only weak references."""
+
+    def regraft(graph: GraphModule, inputs: Sequence[object]) -> Callable[..., Any]:
+        entry = owner()
+        assert entry is not None
+        entry.compiled.append(entry.backend(graph, inputs))
+        compiled = weakref.proxy(entry.compiled[-1])
+        return lambda *arguments: compiled(*arguments)
+
+    return regraft
+
+
+def _own_copy(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Dynamo keeps what it learns on the code object, and one model's shapes are not another's."""
+    code = function.__code__.replace(co_name=f"call_{next(_copies)}")
+    return types.FunctionType(code, function.__globals__)

@@ -1,0 +1,103 @@
+"""Makes Dynamo's graph take whole, plain parameters, so that it is the same on every rank.
+
+AOTAutograd then traces a single-device model. At run time the compiled graph is given each rank's
+shard in the place of the whole parameter, and the rewritten graph expects exactly that.
+"""
+
+import operator
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch.distributed.tensor import DTensor
+from torch.fx import GraphModule, Node
+
+from regraft._backend.boundary import example, storage
+from regraft._backend.capture_stage import bodies
+from regraft._compat import private
+from regraft._compat.functions import is_in_place
+from regraft._distributed.unshard import whole
+from regraft._fx.translate import outputs, placeholders
+from regraft._support.errors import Unsupported
+
+_CHANGES_OF_THE_OBJECT = ("set_", "shallow_copy_data_", "requires_grad_")
+
+
+def check_inputs(
+    graph: GraphModule, inputs: Sequence[object], parameters: Mapping[int, str]
+) -> None:
+    """Raises if the graph cannot be made logical."""
+    for position, value in enumerate(inputs):
+        if position not in parameters and private.is_traceable_wrapper_subclass(value):
+            raise Unsupported(f"an input is a {type(value).__name__}")
+    stored = {node for i, node in enumerate(placeholders(graph)) if i in parameters}
+    for body in bodies(graph):
+        markers: dict[int | None, Node] = {}
+        for node in body.graph.nodes:
+            spread = any(isinstance(example(operand), DTensor) for operand in node.all_input_nodes)
+            if node.target is whole:
+                markers[storage(node)] = node
+            elif spread and not isinstance(node.target, private.HigherOrderOperator):
+                raise Unsupported("a parameter is used as a DTensor, not as its module's attribute")
+            if marker := markers.get(storage(node) or 0):
+                _check_writes(marker, node, stored)
+            if node.target is torch.ops.higher_order.tag_activation_checkpoint:
+                _check_checkpoint(operator.attrgetter(node.args[0].target)(body))
+
+
+def _check_checkpoint(body: GraphModule) -> None:
+    """Autograd repeats its writes in backward, as to a norm's statistics. AOTAutograd does not."""
+    given = set(map(storage, placeholders(body))) - {None}
+    results = private.tree_leaves([example(node) for node in outputs(body)])
+    if any(getattr(result, "requires_grad", False) for result in results):
+        for node in body.graph.nodes:
+            if is_in_place(node.target) and node.args and storage(node.args[0]) in given:
+                raise Unsupported("a checkpoint writes a buffer, which backward must do again")
+
+
+def _check_writes(marker: Node, alias: Node, stored: set[Node]) -> None:
+    """A graph can write only what the model holds, and only so that autograd sees it."""
+    parameter, name, _ = marker.args
+    changed = getattr(alias.target, "__name__", alias.target) in _CHANGES_OF_THE_OBJECT
+    value = example(alias)
+    changed |= example(marker).requires_grad != example(parameter).requires_grad
+    if not changed and storage(alias) and not value.is_inference() and private.version(value) > 0:
+        is_held = parameter in stored and storage(parameter) == storage(marker)
+        changed = not is_held or private.version(value) != private.version(example(marker))
+    if changed:
+        raise Unsupported(f"it writes the parameter {name}")
+
+
+def make_logical(
+    graph: GraphModule, inputs: Sequence[object], parameters: Mapping[int, str]
+) -> list[object]:
+    """Removes the markers, and returns the inputs to trace the graph with."""
+    for body in bodies(graph):
+        for marker in body.graph.find_nodes(op="call_function", target=whole):
+            _remove_marker(marker)
+        body.recompile()
+    logical = list(inputs)
+    with private.fake_mode():
+        for position in parameters:
+            given = inputs[position]
+            assert isinstance(given, torch.Tensor)
+            logical[position] = torch.empty(
+                given.shape,
+                dtype=given.dtype,
+                device=given.device,
+                requires_grad=given.requires_grad,
+            )
+    return logical
+
+
+def _remove_marker(marker: Node) -> None:
+    """Only its cast stays, if it has one."""
+    (parameter,) = marker.all_input_nodes
+    value, stored = example(marker), example(parameter).dtype
+    if value.dtype == stored:
+        parameter.meta["example_value"] = value
+        marker.replace_all_uses_with(parameter)
+        marker.graph.erase_node(marker)
+    else:
+        with private.fake_mode_of([value]):
+            parameter.meta["example_value"] = value.to(stored)
+        marker.op, marker.target, marker.args = "call_method", "to", (parameter, value.dtype)

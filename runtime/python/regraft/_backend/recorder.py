@@ -1,0 +1,77 @@
+"""Records a model's graphs as the rules of one stage are given them."""
+
+import contextlib
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import nn
+from torch.fx import GraphModule
+
+from regraft._backend.capture_stage import capture_texts
+from regraft._backend.compiler import Tracer
+from regraft._config.dumps import Dumps
+from regraft._config.rules import ALWAYS_APPLIED, load_rules
+from regraft._fx.translate import Step
+from regraft._fx.writer import file_text
+from regraft._support.errors import Error, Unsupported
+
+
+class _Recorded(Exception):
+    """Ends AOTAutograd's work once the graph is known."""
+
+
+class Recorder(Tracer):
+    """A backend that records each graph and then lets it run as it was."""
+
+    def __init__(self, model: nn.Module, stage: str) -> None:
+        super().__init__(load_rules(list(ALWAYS_APPLIED)), Dumps(None), model)
+        self._stage = stage
+        self._graphs: list[str] = []
+        self._declarations: dict[str, str] = {}
+
+    def __call__(self, graph: GraphModule, inputs: Sequence[object]) -> Callable[..., Any]:
+        original = copy.deepcopy(graph).forward  # tracing removes the markers
+        try:
+            with contextlib.suppress(_Recorded):
+                if self._stage == "capture":
+                    self._graphs += capture_texts(graph, len(self._graphs))
+                elif self._stage == "forward":
+                    names, _ = self._bound(graph, inputs)
+                    self._prepare(graph, inputs, names)
+                    for stretch in self._stretches(graph, names):
+                        self._note(stretch.step)
+                else:
+                    self.trace(graph, inputs, self._record)
+        except Unsupported as reason:
+            raise Error(f"the model cannot be captured: {reason}") from None
+        return original
+
+    def text(self) -> str:
+        if not self._graphs:
+            raise Error("the model cannot be captured: Dynamo compiled none of it")
+        text = file_text(list(self._declarations.values()), self._graphs)
+        return self._rules.read("<captured graph>", text).text()
+
+    def _note(self, step: Step) -> None:
+        self._graphs += step.graphs
+        self._declarations |= step.declarations
+
+    def _record(self, step: Step) -> NoReturn:
+        self._note(step)
+        self._steps += 1
+        raise _Recorded
+
+
+@contextlib.contextmanager
+def leaving_no_trace(model: nn.Module) -> Iterator[None]:
+    """Undoes what a forward pass does to the random generator and to buffers."""
+    buffers = [(buffer, buffer.clone()) for buffer in model.buffers()]
+    try:
+        with torch.random.fork_rng():
+            yield
+    finally:
+        with torch.no_grad():
+            for buffer, saved in buffers:
+                buffer.copy_(saved)

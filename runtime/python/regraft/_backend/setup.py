@@ -1,0 +1,146 @@
+"""Lays a model out and distributes it: in `regraft.compile`, and again when it has changed."""
+
+import dataclasses
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+
+from regraft._backend.compiler import Compiler
+from regraft._backend.entry import Entry
+from regraft._checkpoint.export import saving_whole
+from regraft._config.dumps import Dumps
+from regraft._config.layouts import Layout, Layouts
+from regraft._config.rule_config import Course, Rulebook
+from regraft._config.rules import read_layout
+from regraft._distributed.collective_checker import Intent
+from regraft._distributed.hardware import device_memory
+from regraft._distributed.mesh_info import Peers
+from regraft._engine import Profile
+from regraft._fx.executors import CompilePhase
+from regraft._model import modules
+from regraft._model.distribute import check_aliases, describe_model, distribute_model
+from regraft._model.generation import generating_together
+from regraft._planning.planner import Planner
+from regraft._support.errors import Error
+
+_NATIVE_TAGS = ("mesh", "offloaded")
+_END = Intent("the end of regraft.compile")
+
+
+@dataclasses.dataclass
+class Setup:
+    peers: Peers
+    mesh: DeviceMesh | None
+    dumps: Dumps
+    compile_phase: CompilePhase | None
+    _parameters_mesh: DeviceMesh | None = None
+
+    def start(
+        self,
+        model: nn.Module,
+        sets: Sequence[str],
+        options: Mapping[str, object],
+        profile: Profile,
+        transport: str,
+    ) -> None:
+        peers, roll = self.peers, self.peers.roll
+        with roll.telling_of_failure():
+            for extra in ([], ["ddp"]):  # parameters that no rule places must still stay in step
+                rulebook = Rulebook([*sets, *extra], options, profile)
+                layouts, layout = self._lay_out(model, rulebook)
+                if peers.count == 1 or None not in layout.placements.values():
+                    break
+            self._check(model, rulebook, layout)
+        roll.announce(describe_model(model, layout, again=False))
+        roll.announce(Intent(f"the transport {transport}"))
+        endpoint = peers.new_nccl_endpoint(self.mesh) if transport == "nccl" else None
+        if self.mesh is not None:
+            self._parameters_mesh = peers.turned(self.mesh) if layout.tagged("group") else self.mesh
+            distribute_model(model, self._parameters_mesh, layout, again=False)
+        memory = device_memory(peers, model)
+        with roll.telling_of_failure():
+            if rulebook.budget == "auto":
+                rulebook = rulebook.amended({"device_memory": memory}, rulebook.profile)
+            planner = Planner(rulebook, layouts, peers, model, endpoint)
+        roll.announce(_END)
+        roll.forget_habits()
+        self._adopt(model, Compiler(planner, self.dumps, model, self.compile_phase))
+
+    def renew(self, model: nn.Module, compiler: Compiler) -> None:
+        """After parameters were added, removed or replaced, or got another shape or dtype."""
+        planner, roll = compiler.planner, self.peers.roll
+        with roll.telling_of_failure():
+            _check_adapters(model)
+            layouts, layout = self._lay_out(model, planner.rulebook)
+            unplaced = [name for name, placement in layout.placements.items() if placement is None]
+            if unplaced and self.peers.count > 1:
+                raise Error(f"no rule places the new parameter {unplaced[0]}: add the set ddp")
+            if self.mesh is not None:
+                check_aliases(model, self.mesh, layout)
+        roll.announce(describe_model(model, layout, again=True))
+        if self._parameters_mesh is not None:
+            distribute_model(model, self._parameters_mesh, layout, again=True)
+        with roll.telling_of_failure():
+            planner.follow_layouts(layouts)
+        roll.announce(_END)
+        roll.forget_habits()
+        self._adopt(model, compiler)
+
+    def start_copy(self, model: nn.Module, original: Compiler) -> None:
+        """One rank may do this alone."""
+        planner = original.planner
+        layouts, _ = self._lay_out(model, planner.rulebook)
+        label = f" in a copy of the model{planner.label.removeprefix(' in model')}"
+        own = Planner(
+            planner.rulebook, layouts, self.peers, model, planner.endpoint.sibling(), label
+        )
+        self._adopt(model, Compiler(own, Dumps(None), model, self.compile_phase))
+
+    def _lay_out(self, model: nn.Module, rulebook: Rulebook) -> tuple[Layouts, Layout]:
+        layouts = Layouts(read_layout(rulebook.given, model, self._device()).text())
+        return layouts, layouts.of(Course(rulebook))
+
+    def _device(self) -> str | None:
+        return None if self.mesh is None else self.mesh.device_type
+
+    def _check(self, model: nn.Module, rulebook: Rulebook, layout: Layout) -> None:
+        if self.dumps.is_active():
+            unplaced = read_layout(rulebook.given, model, self._device())
+            with self.dumps.around("layout", unplaced):
+                rulebook.given.rewrite(unplaced, None, None)
+        if self.mesh is not None:
+            check_aliases(model, self.mesh, layout)
+        if self.compile_phase is not None and any(map(layout.tagged, _NATIVE_TAGS)):
+            raise Error("only the native executor can offload, or split the work on a batch")
+        if layout.tagged("group") and not layout.splits:
+            warnings.warn(
+                "tensor_parallel splits no weight, so each rank does all the work: see that "
+                "column_modules and row_modules name modules whose sizes divide",
+                stacklevel=4,
+            )
+
+    def _adopt(self, model: nn.Module, compiler: Compiler) -> None:
+        planner = compiler.planner
+        dtypes = planner.layouts.of(Course(planner.rulebook)).dtypes
+        modules.adopt(model, Entry(model, compiler, self), dtypes, _overrides)
+
+
+def _overrides(base: Any) -> dict[str, Any]:
+    return saving_whole(base) | generating_together(base)
+
+
+def _check_adapters(model: nn.Module) -> None:
+    """peft takes any DTensor for a part under tensor parallelism, and sizes its adapter by that."""
+    for name, module in model.named_modules():
+        base = getattr(module, "base_layer", None)
+        if not isinstance(base, nn.Linear) or not type(module).__module__.startswith("peft."):
+            continue
+        sizes = {"in_features": base.in_features, "out_features": base.out_features}
+        if any(vars(module).get(key, size) != size for key, size in sizes.items()):
+            raise Error(
+                f"peft has sized the adapter of {name} for one rank's part of the weight: "
+                "call get_peft_model, and add all adapters, before regraft.compile"
+            )

@@ -1,0 +1,180 @@
+"""Runs one graph of a file, forward and backward, on inputs that are given or drawn."""
+
+import math
+import os
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from regraft._cli.run_inputs import Inputs, Place, key_of
+from regraft._compat.literals import from_word
+from regraft._distributed.local_ranks import Results, on_ranks
+from regraft._engine import Module
+from regraft._ir.terms import GraphName, Node, TensorType, evaluate, spell
+from regraft._runtime import Endpoint, Program
+from regraft._support.errors import Error, NoKernel
+
+_MOST_RANKS = 64
+
+
+@dataclass(frozen=True)
+class Setup:
+    world: int = 1
+    seed: int = 0
+    sizes: Mapping[str, int] = field(default_factory=dict)
+    given: Mapping[str, torch.Tensor] = field(default_factory=dict)
+    comparable: bool = False
+    """Gives the same results at any point of a graph's sharding: a parameter's gradient is averaged
+    here unless a rule has done so. The inputs, as the graph leaves them, are results too."""
+    device: str = "cpu"
+    """It stands for the graph's GPUs, or for the CPU in a graph that has none."""
+    sharing: int = 1
+    """So many neighbouring ranks get one batch, if the graph does not say."""
+
+
+def outer_graphs(module: Module) -> list[str]:
+    """Those that no other graph runs."""
+    names = module.graphs()
+    arguments = (a for name in names for node in module.nodes(name) for a in node.arguments)
+    nested = {argument.name for argument in arguments if isinstance(argument, GraphName)}
+    return [name for name in names if name not in nested]
+
+
+def count_ranks(nodes: Sequence[Node], wanted: int | None, otherwise: int = 1) -> int:
+    """A graph for a two-dimensional mesh does not tell the number of replicas, so that is 2."""
+    sizes = _group_sizes(nodes)
+    planned, shards = sizes.get("all"), sizes.get("shard")
+    if mesh := mesh_of(nodes):
+        planned, shards = math.prod(mesh), None
+    world = wanted or planned or (2 * shards if shards else otherwise)
+    if planned not in (None, world):
+        raise Error(f"the graph is planned for {planned} ranks, not for {world}")
+    if shards and (world % shards != 0 or world == shards):
+        raise Error(f"the graph is planned for replicas of {shards} ranks, not for {world} ranks")
+    if not isinstance(world, int) or not 1 <= world <= _MOST_RANKS:
+        raise Error(f"this command starts 1 to {_MOST_RANKS} ranks, not {spell(world)}")
+    return world
+
+
+def mesh_of(nodes: Sequence[Node]) -> list[int]:
+    """Its two sizes, if the ranks of the last dimension share a batch."""
+    mesh: Any = next((node.tags["mesh"] for node in nodes if "mesh" in node.tags), [])
+    if mesh != [] and not (
+        isinstance(mesh, list) and [type(n) for n in mesh] == [int, int] and min(mesh) > 0
+    ):
+        raise Error(f"the tag mesh is two numbers of ranks, not {spell(mesh)}")
+    return mesh  # type: ignore[no-any-return]
+
+
+def _group_sizes(nodes: Sequence[Node]) -> dict[str, int]:
+    sized = ("comm.all_gather", "comm.reduce_scatter", "comm.all_to_all")
+    return {
+        node.arguments[-1]: next(a for a in node.arguments if isinstance(a, int))
+        for node in nodes
+        if node.op.startswith(sized) and any(isinstance(a, int) for a in node.arguments)
+    }
+
+
+def run_graph(module: Module, name: str, setup: Setup) -> list[Results]:
+    """Each rank's outputs and gradients."""
+    nodes = module.nodes(name)
+    _check_memory(nodes, setup)
+    try:
+        on_cpu = Program(module, name, True, "cpu")
+    except Error as error:
+        raise NoKernel(str(error)) from None
+
+    sharing = (mesh_of(nodes) or [setup.sharing])[-1]
+    shards = sharing if sharing > 1 else max(_group_sizes(nodes).get("shard", setup.world), 1)
+
+    def run_rank(rank: int, endpoint: Endpoint) -> Results:
+        place = Place(rank, setup.world, shards, sharing)
+        torch.default_generator.manual_seed(setup.seed + place.batch)
+        device = f"cuda:{rank}" if setup.device == "cuda" else setup.device
+        inputs = Inputs(nodes, setup.given, setup.sizes, setup.seed, place, device)
+        try:
+            program = on_cpu
+            if device != "cpu":
+                torch.cuda.set_device(device)
+                torch.cuda.manual_seed(setup.seed + place.batch)
+                program = Program(module, name, True, device)
+            return _run_step(
+                program,
+                nodes,
+                inputs,
+                endpoint,
+                "all" if shards == setup.world else "shard",
+                setup.comparable,
+            )
+        except Error:
+            raise
+        except Exception as error:  # a kernel in Python may raise anything
+            raise Error(str(error) or type(error).__name__) from error
+
+    return on_ranks(setup.world, setup.world // shards, run_rank, setup.device)
+
+
+def _check_memory(nodes: Sequence[Node], setup: Setup) -> None:
+    """Being killed for memory would say nothing, and the parameters alone are often too much."""
+    sizes = defaultdict(int, setup.sizes)
+    needed = setup.world * sum(
+        math.prod(evaluate(size, sizes) for size in type.shape)
+        * getattr(from_word(type.dtype), "itemsize", 1)
+        for node in nodes
+        if node.op in ("param", "input") and isinstance(type := node.results[0].type, TensorType)
+    )
+    installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if 2 * needed > installed:
+        raise Error(
+            f"the graph's parameters and inputs take {needed / 2**30:.1f} GiB, which is over "
+            "half of this machine's memory: use a smaller model"
+        )
+
+
+def _run_step(
+    program: Program,
+    nodes: Sequence[Node],
+    inputs: Inputs,
+    endpoint: Endpoint,
+    shard_group: str,
+    comparable: bool,
+) -> Results:
+    sources = [node for node in nodes if node.op in ("param", "input") and not node.in_backward]
+    given = inputs.of_phase(backward=False)
+    kept = {
+        f"input.{key_of(node)}": value
+        for node, value in zip(sources, given, strict=True)
+        if comparable and node.op == "input"
+    }
+    produced = program.forward(given, endpoint)
+    count = len(produced) - len(program.saved())
+    results = {f"output.{index}": value for index, value in enumerate(produced[:count])}
+    gradients = program.backward(produced[count:] + inputs.of_phase(backward=True), endpoint)
+    definitions = {node.results[0].name: node for node in nodes if node.op in ("param", "input")}
+    deferred = endpoint.exchange_deferred({})
+    for line, reduced in zip((node for node in nodes if node.op == "grad"), gradients, strict=True):
+        target = definitions[line.arguments[0].name]
+        rows = target.tags.get("rows")
+        own = deferred.get(key_of(target))
+        gradient = reduced if own is None else own
+        unreduced = "averaged" not in line.tags and (rows is None or rows == len(gradient))
+        local = own is not None or unreduced
+        group = target.tags.get("group")
+        if comparable and target.op == "param" and local:
+            gradient = endpoint.all_reduce(gradient, True, group or "all")
+        elif rows is not None and not local:
+            gradient = endpoint.all_gather(gradient, rows, group or shard_group)
+        if "parts" in target.tags:
+            parts = endpoint.all_gather(gradient[None], target.tags["parts"], "model")
+            gradient = torch.cat(parts.unbind(), target.tags["split"])
+        results[f"grad.{key_of(target)}"] = gradient
+    return {
+        key: torch.as_tensor(value, dtype=torch.float64 if isinstance(value, float) else None).to(
+            "cpu", copy=True, memory_format=torch.contiguous_format
+        )
+        for key, value in (results | kept).items()
+        if value is not None
+    }

@@ -1,0 +1,1 @@
+"""Rule sets with their options, and the layouts that they give a model."""

@@ -1,0 +1,76 @@
+"""A model's rule sets, loaded for each kind of step that it takes."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+
+from regraft._config.rules import load_rules
+from regraft._engine import Conditions, Envelope, Profile, Rules
+from regraft._support.errors import Error
+
+BUDGET = "memory_budget"
+_USABLE = 0.9
+
+
+@dataclasses.dataclass(frozen=True)
+class Course:
+    """All that a plan depends on, beside its graph. It is the same on all ranks."""
+
+    rulebook: "Rulebook"
+    accumulation: str | None = None
+    """The option of the no_sync set, if that takes part."""
+    envelope: tuple[int, int, float] | None = None
+    """Without one, the plan spends no memory on speed."""
+    effort: float | None = None
+    """For sets that save memory. With neither, the plan is cautious, as under min."""
+
+    def rules(self) -> Rules:
+        return self.rulebook.rules(self.accumulation, self.envelope is None and self.effort is None)
+
+    def conditions(self, sizes: Mapping[str, int] | None = None) -> Conditions:
+        """A size that only the data tells counts as 1 in an estimate."""
+        envelope = None if self.envelope is None else Envelope(*self.envelope)
+        other_sizes = None if sizes is None else 1
+        return Conditions(
+            self.rulebook.profile, envelope, dict(sizes or {}), other_sizes, self.effort or 0
+        )
+
+
+class Rulebook:
+    def __init__(
+        self, sets: list[str], options: Mapping[str, object], profile: Profile | None = None
+    ) -> None:
+        """The options override the profile's."""
+        self._sets, self._options = sets, dict(options)
+        self.profile = profile or Profile()
+        self.given = self._load(sets, {})
+        if "accumulation" in self.given.options():
+            raise Error(
+                "the set no_sync is not for a model's rules: use `with regraft.no_sync(model)`"
+            )
+        self.budget = self.given.options().get(BUDGET, "min")
+        """A number of bytes, "auto", or "min", which also stands for sets that have no budget."""
+        self._loaded: dict[tuple[str | None, bool], Rules] = {}
+
+    def limit(self) -> float:
+        """The bytes that sets which save memory must bring a step down to."""
+        if isinstance(self.budget, int):
+            return self.budget
+        return _USABLE * self.given.options()["device_memory"] or math.inf
+
+    def amended(self, options: Mapping[str, object], profile: Profile) -> "Rulebook":
+        """With another profile, and these options where none are given."""
+        return Rulebook(self._sets, {**options, **self._options}, profile)
+
+    def rules(self, accumulation: str | None, cautious: bool) -> Rules:
+        if accumulation is None and (self.budget == "min" or not cautious):
+            return self.given
+        if (accumulation, cautious) not in self._loaded:
+            sets = self._sets if accumulation is None else [*self._sets, "no_sync"]
+            options = {BUDGET: "min"} if cautious else {}
+            options |= {} if accumulation is None else {"accumulation": accumulation}
+            self._loaded[accumulation, cautious] = self._load(sets, options)
+        return self._loaded[accumulation, cautious]
+
+    def _load(self, sets: list[str], overrides: Mapping[str, object]) -> Rules:
+        return load_rules(sets, {**self.profile.hardware, **self._options, **overrides})

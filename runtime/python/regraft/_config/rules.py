@@ -1,0 +1,64 @@
+"""Loads rule sets, and asks their layout rules where each parameter goes."""
+
+import dataclasses
+import warnings
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import nn
+
+from regraft._compat.literals import to_word
+from regraft._compat.signatures import declare_by_name
+from regraft._config.rule_set import STANDARD_FOLDER, Declare, option_texts
+from regraft._engine import Module, Rules
+from regraft._fx.writer import GraphWriter, Types, add_parameter, file_text
+from regraft._ir.terms import Node, TensorType
+from regraft._support.errors import Error, Unsupported
+
+ALWAYS_APPLIED = ("device_guards", "param_dtype", "attention", "casts")
+"""The sets that `regraft.compile` puts before the user's."""
+
+
+def load_rules(
+    sets: list[str], options: Mapping[str, object] | None = None, declare: Declare = declare_by_name
+) -> Rules:
+    rules = Rules(STANDARD_FOLDER, sets, option_texts(options), declare, {}, {}, True)
+    if rules.warnings():
+        warnings.warn("\n".join(warning.text for warning in rules.warnings()), stacklevel=3)
+    return rules
+
+
+def read_layout(rules: Rules, model: nn.Module, device: str | None) -> Module:
+    writer, types = GraphWriter("layout", "stage=layout"), Types()
+    for name, parameter in model.named_parameters():
+        if nn.parameter.is_lazy(parameter):
+            raise Error(
+                f"the parameter {name} has no shape yet: run the model once before compiling"
+            )
+        try:
+            type = types.of(torch.empty(parameter.shape, dtype=parameter.dtype, device="meta"))
+        except Unsupported as reason:
+            raise Error(f"the parameter {name} cannot be planned: {reason}") from None
+        assert isinstance(type, TensorType)
+        place = to_word(torch.device(device or parameter.device)).name
+        add_parameter(
+            writer, name, dataclasses.replace(type, device=place), parameter.requires_grad
+        )
+    writer.add("return")
+    return rules.read("<parameters>", file_text([], [writer.text()]))
+
+
+def check_placements(nodes: Sequence[Node]) -> None:
+    """The step rules must have carried out what the layout rules decided."""
+    gradients = {node.arguments[0].name: node for node in nodes if node.op == "grad"}
+    for node in nodes:
+        if node.op != "param" or "placement" not in node.tags:
+            continue
+        name, gradient = node.arguments[0], gradients.get(node.results[0].name)
+        planned = node.tags["placement"] == "shard", "split" in node.tags
+        if planned != ("rows" in node.tags, "parts" in node.tags):
+            raise Error(
+                f"the layout rules and the step rules disagree on whether {name} is sharded"
+            )
+        if gradient is not None and "averaged" not in gradient.tags:
+            raise Error(f"no rule averages the gradient of {name} and tags it 'averaged'")

@@ -1,0 +1,1 @@
+"""The ranks: their groups, the parts that they hold, and checks that they agree."""

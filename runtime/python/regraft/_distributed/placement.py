@@ -1,0 +1,189 @@
+"""How a parameter is spread over the ranks."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
+
+from regraft._compat import private
+from regraft._runtime import share_version
+
+
+def shard_position(mesh: DeviceMesh) -> tuple[int, int]:
+    """This rank's place among those that share a parameter's rows, and their number."""
+    return mesh.get_local_rank(mesh.ndim - 1), mesh.size(mesh.ndim - 1)
+
+
+def padded_rows(rows: int, world: int) -> int:
+    return -(-rows // world)
+
+
+def take_shard(whole: torch.Tensor, rank: int, world: int) -> torch.Tensor:
+    """A rank's rows, at the start of a buffer that is as large as every other rank's."""
+    share = padded_rows(len(whole), world)
+    rows = whole[rank * share : (rank + 1) * share]
+    buffer = whole.new_zeros(share, *whole.shape[1:])
+    buffer[: len(rows)] = rows
+    return buffer[: len(rows)]
+
+
+def pad(shard: torch.Tensor, rows: int) -> torch.Tensor:
+    """The shard with its padding. That needs no copy while it is still in its first buffer."""
+    shard = shard.contiguous()
+    if len(shard) == rows:
+        return shard
+    layout = torch.empty(rows, *shard.shape[1:], device="meta")
+    if (
+        shard.untyped_storage().nbytes()
+        >= (shard.storage_offset() + layout.numel()) * shard.itemsize
+    ):
+        return shard.as_strided(layout.shape, layout.stride())
+    return torch.cat([shard, shard.new_zeros(rows - len(shard), *shard.shape[1:])])
+
+
+def is_sharded(parameter: torch.Tensor) -> bool:
+    return isinstance(parameter, DTensor) and parameter.placements[-1].is_shard()
+
+
+def is_spread(parameter: torch.Tensor) -> bool:
+    """Whether it takes other ranks to make it whole."""
+    return isinstance(parameter, DTensor) and any(p.is_shard() for p in parameter.placements)
+
+
+def is_partial(tensor: DTensor) -> bool:
+    """Whether it is the mean of what the ranks hold, as a gradient is under `no_sync`."""
+    return tensor.placements[-1].is_partial()
+
+
+def fitting(
+    placements: Sequence[Placement], shape: Sequence[int], mesh: DeviceMesh
+) -> list[Placement]:
+    """Without the sharding and the split that this shape does not allow."""
+
+    def fits(axis: int, placement: Placement) -> bool:
+        if not isinstance(placement, Shard) or placement.dim >= len(shape):
+            return False
+        return axis == mesh.ndim - 1 or shape[placement.dim] % mesh.size(axis) == 0
+
+    return [p if fits(axis, p) else Replicate() for axis, p in enumerate(placements)]
+
+
+def split_of(parameter: torch.Tensor) -> int | None:
+    """The dimension along which tensor parallelism has divided it, before any sharding."""
+    first = parameter.placements[:-1] if isinstance(parameter, DTensor) else ()
+    return first[0].dim if first and isinstance(first[0], Shard) else None
+
+
+def part_index(shape: Sequence[int], split: int | None, mesh: DeviceMesh) -> list[slice]:
+    """Where this rank's part of a split lies in the whole."""
+    index = [slice(0, size) for size in shape]
+    if split is not None:
+        size = shape[split] // mesh.size(0)
+        index[split] = slice(size * mesh.get_local_rank(0), size * (mesh.get_local_rank(0) + 1))
+    return index
+
+
+def part_shape(parameter: Any) -> list[int]:
+    """After its split, and before any sharding."""
+    shape = list(parameter.shape)
+    if (split := split_of(parameter)) is not None:
+        shape[split] //= parameter.device_mesh.size(0)
+    return shape
+
+
+def local_part(parameter: torch.Tensor) -> torch.Tensor:
+    """What this rank holds, outside autograd."""
+    return private.stored_part(parameter) if isinstance(parameter, DTensor) else parameter
+
+
+def own_index(tensor: torch.Tensor) -> tuple[slice, ...]:
+    """Where this rank's part lies in the whole."""
+    if not isinstance(tensor, DTensor):
+        return ()
+    index = part_index(tensor.shape, split_of(tensor), tensor.device_mesh)
+    if is_sharded(tensor):
+        rank, ranks = shard_position(tensor.device_mesh)
+        first, last = index[0].start, index[0].stop
+        share = padded_rows(last - first, ranks)
+        index[0] = slice(min(first + rank * share, last), min(first + (rank + 1) * share, last))
+    return tuple(index)
+
+
+def own_part(whole: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    return whole[own_index(like)]
+
+
+def part_to_keep(part: torch.Tensor, like: DTensor) -> torch.Tensor:
+    """A copy. A shard lies at the start of a buffer that is as large as every other rank's."""
+    if not is_sharded(like):
+        return part.clone(memory_format=torch.contiguous_format)
+    share = padded_rows(part_shape(like)[0], shard_position(like.device_mesh)[1])
+    return part.new_zeros(share, *part.shape[1:])[: len(part)].copy_(part).detach()
+
+
+def share_writes(tensor: torch.Tensor, part: torch.Tensor) -> None:
+    """From now on autograd takes a write to the part for one to the DTensor."""
+    share_version(tensor, part)
+
+
+def label(tensor: torch.Tensor) -> str:
+    return getattr(tensor, "regraft_name", None) or f"a tensor of the shape {list(tensor.shape)}"
+
+
+def stamp(tensor: torch.Tensor) -> tuple[int, int]:
+    """It changes with every write, also one through `.data` or by a fused optimizer."""
+    part = local_part(tensor)
+    version = 0 if part.is_inference() else private.version(part)
+    return getattr(tensor, "regraft_assignments", 0), version
+
+
+def place(
+    kind: type, value: torch.Tensor, mesh: DeviceMesh, placements: Sequence[Placement]
+) -> DTensor:
+    """A DTensor of that class, from a whole value. A replicated one keeps the value's storage."""
+    with private.as_plain_tensors():
+        like = private.new_dtensor(kind, value.detach(), mesh, placements, value.shape)
+        part = own_part(value.detach(), like)
+        part = part_to_keep(part, like) if is_spread(like) else part.contiguous().detach()
+    share_writes(made := private.placed_like(like, part), part)
+    return made
+
+
+def padded_bytes(parameter: torch.Tensor) -> int:
+    """Of the part that each rank holds."""
+    if not isinstance(parameter, DTensor) or not is_sharded(parameter):
+        return local_part(parameter).nbytes
+    rows, *others = part_shape(parameter)
+    ranks = parameter.device_mesh.shape[-1]
+    return padded_rows(rows, ranks) * math.prod(others) * parameter.itemsize
+
+
+def local_parts(parameters: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+    """Contiguous. Gradients flow back through them to the parameters."""
+    if not any(isinstance(parameter, DTensor) for parameter in parameters):
+        return [parameter.contiguous() for parameter in parameters]
+    return _LocalParts.apply(*parameters)  # type: ignore[no-any-return]
+
+
+class _LocalParts(torch.autograd.Function):
+    """One node for all of a graph's parameters, as a `to_local` for each takes 2% of a step."""
+
+    @staticmethod
+    def forward(context: Any, *parameters: DTensor) -> Any:
+        context.parameters = parameters
+        parts = [local_part(parameter).detach().contiguous() for parameter in parameters]
+        pairs = zip(parts, parameters, strict=True)
+        context.mark_non_differentiable(*(part for part, p in pairs if not p.requires_grad))
+        context.set_materialize_grads(False)
+        return tuple(parts)
+
+    @staticmethod
+    @private.never_compiled
+    def backward(context: Any, *gradients: torch.Tensor | None) -> Any:
+        return tuple(
+            None if gradient is None else private.placed_like(parameter, gradient.contiguous())
+            for parameter, gradient in zip(context.parameters, gradients, strict=True)
+        )

@@ -1,0 +1,1 @@
+"""Between FX graphs and the engine's graphs."""

@@ -1,0 +1,131 @@
+"""Makes an FX graph agree with its rewritten text. Nodes that no rule touched stay as they are."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+from torch.fx import Graph, Node, map_arg
+
+from regraft._compat import private
+from regraft._compat.literals import from_term
+from regraft._compat.signatures import find_operator
+from regraft._fx.importer import OPAQUE, VIEW, Reading, operands, traced
+from regraft._fx.phase import SYM_FUNCTIONS
+from regraft._ir import terms
+from regraft._ir.terms import spell, values_in
+from regraft._support.errors import Error
+
+_INPUTS = ("param", "input")
+_ORIGIN = ("nn_module_stack", "stack_trace", "source_fn_stack", "torch_fn", "custom", "seq_nr")
+
+
+def check_editable(before: Sequence[terms.Node], after: Sequence[terms.Node]) -> None:
+    """So that `Editing` does not fail halfway."""
+    inputs = [node.results for node in before if node.op in _INPUTS]
+    if inputs != [node.results for node in after if node.op in _INPUTS]:
+        raise Error("an FX pass cannot change the type of an input: regraft.compile shards models")
+    known = {node.op for node in before}
+    for op in sorted({node.op for node in after} - known):
+        if op not in SYM_FUNCTIONS and find_operator(op) is None:
+            hint = ": regraft.compile shards models" if op.startswith("comm.") else ""
+            raise Error(f"PyTorch has no operator {op}, so an FX graph cannot hold it{hint}")
+
+
+class Editing:
+    def __init__(
+        self,
+        graph: Graph,
+        reading: Reading,
+        before: Sequence[terms.Node],
+        mode: private.FakeTensorMode,
+    ) -> None:
+        self._graph, self._reading, self._mode = graph, reading, mode
+        self._before = {node.tags["id"]: node for node in before}
+        self._output = graph.output_node()
+        self._values: dict[str, Node] = {}
+        self._kept: set[Node] = set()
+        self._items: list[Node] = []
+
+    def follow(self, after: Sequence[terms.Node]) -> None:
+        with self._graph.inserting_before(self._output):
+            for line in after:
+                self._place(line)
+        idle = {node for node in self._items if not node.users} - set(self._reading.nodes)
+        for node in [*idle, *(n for n in reversed(self._reading.nodes) if n not in self._kept)]:
+            self._graph.erase_node(node)
+
+    def _place(self, line: terms.Node) -> None:
+        old = self._before.get(line.tags.get("id"))
+        origin = self._reading.nodes[line.tags["id"] - 1] if old else None
+        if old and origin and origin not in self._kept and _same_call(old, line):
+            node = origin
+            self._update(node, old, line)
+        else:
+            node = self._make(line, origin if line.op in (OPAQUE, VIEW) else None)
+            node.meta |= {key: origin.meta[key] for key in _ORIGIN if origin and key in origin.meta}
+        self._keep(node)
+        if not isinstance(traced(node), list | tuple) or line.op in (OPAQUE, VIEW, *_INPUTS):
+            self._values.update((value.name, node) for value in line.results)
+            return
+        items = {user.args[1]: user for user in node.users}
+        for index, value in enumerate(line.results):
+            item = items.get(index) or self._graph.call_function(operator.getitem, (node, index))
+            item.meta.setdefault("val", traced(node)[index])
+            self._values[value.name] = item
+            self._items.append(item)
+            self._keep(item)
+
+    def _keep(self, node: Node) -> None:
+        self._kept.add(node)
+        if node.op not in ("placeholder", "output"):
+            self._output.prepend(node)
+
+    def _update(self, node: Node, old: terms.Node, line: terms.Node) -> None:
+        if node.op in ("placeholder", "get_attr"):
+            return
+        given = [self._values[value.name] for value in values_in(line.arguments)]
+        if line.op in (OPAQUE, VIEW, "return"):
+            _set_operands(node, given)
+        elif spell(old.arguments) != spell(line.arguments) or set(given) != set(operands(node)):
+            _, node.args, node.kwargs = self._call(line)
+
+    def _make(self, line: terms.Node, original: Node | None) -> Node:
+        if original is not None:
+            node = self._graph.node_copy(original)
+            _set_operands(node, [self._values[value.name] for value in values_in(line.arguments)])
+            return node
+        target, arguments, named = self._call(line)
+        node = self._graph.call_function(target, arguments, named)
+        fakes: Any = map_arg(
+            (arguments, named), lambda operand: private.as_fake_of(self._mode, traced(operand))
+        )
+        with self._mode:
+            node.meta["val"] = target(*fakes[0], **fakes[1])
+        return node
+
+    def _call(self, line: terms.Node) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
+        """Spelled as tracing would, without the defaults at the end."""
+        arguments = from_term(line.arguments, lambda value: self._values[value.name])
+        if line.op in SYM_FUNCTIONS:
+            return SYM_FUNCTIONS[line.op], tuple(arguments), {}
+        op = find_operator(line.op)
+        assert op is not None
+        pairs = list(zip(private.schema(op).arguments, arguments, strict=True))
+        named = {f.name: given for f, given in pairs if f.kwarg_only and not _is_default(f, given)}
+        positional = [(formal, given) for formal, given in pairs if not formal.kwarg_only]
+        while positional and _is_default(*positional[-1]):
+            positional.pop()
+        return op, tuple(given for _, given in positional), named
+
+
+def _same_call(old: terms.Node, new: terms.Node) -> bool:
+    return old.op == new.op and [v.type for v in old.results] == [v.type for v in new.results]
+
+
+def _is_default(formal: private.SchemaArgument, given: object) -> bool:
+    return formal.has_default_value() and repr(formal.default_value) == repr(given)
+
+
+def _set_operands(node: Node, given: Sequence[Node]) -> None:
+    remaining = iter(given)
+    node.args, node.kwargs = map_arg((node.args, node.kwargs), lambda _: next(remaining))

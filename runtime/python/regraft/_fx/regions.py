@@ -1,0 +1,133 @@
+"""Splits Dynamo's graphs into the stretches that the forward stage sees.
+
+A stretch is a run of plain calls. It ends at whatever ATen's operators would not say: a change of
+the gradient mode or of autocast, a device guard, a nested body, a size that the data decides. So
+no rule can match across one of those.
+"""
+
+import contextlib
+import operator
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from regraft._compat import private
+from regraft._fx.translate import rule_tags, set_rule_tags
+
+_HOMES = ("_operator", "math", "torch", "torch.functional", "torch.nn.functional")
+_AUTOGRAD_METHODS = ("backward", "register_hook", "requires_grad_", "retain_grad", "detach_")
+_NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+@dataclass(frozen=True)
+class Stretch:
+    body: GraphModule
+    nodes: list[Node]
+    parameters: Mapping[Node, str]
+    """The nodes of the body that are parameters, with their names."""
+    is_outermost: bool
+    written: Collection[int]
+    """The storages that the body writes anywhere."""
+
+    def tags(self, node: Node) -> dict[str, object]:
+        """What rules have said of an earlier value, unless a write may have made that untrue."""
+        value = example(node)
+        lasts = (
+            isinstance(value, torch.Tensor)
+            and _is_simple(value)
+            and private.storage_id(value) not in self.written
+        )
+        return rule_tags(node) if lasts else {}
+
+    def inputs(self) -> list[Node]:
+        own = set(self.nodes)
+        operands = (operand for node in self.nodes for operand in node.all_input_nodes)
+        return list(dict.fromkeys(operand for operand in operands if operand not in own))
+
+    def outputs(self) -> list[Node]:
+        own = set(self.nodes)
+        return [node for node in self.nodes if not own.issuperset(node.users)]
+
+
+def example(node: Node) -> Any:
+    return node.meta.get("example_value")
+
+
+def stretches(
+    body: GraphModule, parameters: Mapping[Node, str], outermost: bool = True
+) -> Iterator[Stretch]:
+    """Autocast is as the graph has it at each stretch, which the caller may replace meanwhile."""
+    _hoist_sources(body)
+    run: dict[Node, None] = {}
+    whole = Stretch(body, [], parameters, outermost, _written_storages(body))
+    with contextlib.ExitStack() as all_autocasts:
+        autocasts: dict[Node, contextlib.ExitStack] = {}
+        for node in list(body.graph.nodes):
+            if _is_plain(node) and all(
+                n in run or _is_simple(example(n)) for n in node.all_input_nodes
+            ):
+                run[node] = None
+                continue
+            if run:
+                yield replace(whole, nodes=list(run))
+                run = {}
+            if node.target is private.ENTER_AUTOCAST:
+                autocasts[node] = all_autocasts.enter_context(contextlib.ExitStack())
+                autocasts[node].enter_context(torch.autocast(*node.args))
+            elif node.target is private.EXIT_AUTOCAST and node.args[0] in autocasts:
+                autocasts[node.args[0]].close()
+            elif node.target is torch.ops.higher_order.tag_activation_checkpoint:
+                yield from _nested(whole, node.args[0], node.args[1:])
+            elif node.target is torch.ops.higher_order.cond:
+                for branch in node.args[1:3]:
+                    yield from _nested(whole, branch, node.args[3])
+
+
+def _nested(outer: Stretch, attribute: Any, operands: Any) -> Iterator[Stretch]:
+    body = operator.attrgetter(attribute.target)(outer.body)
+    parameters = {}
+    for own, given in zip(body.graph.find_nodes(op="placeholder"), operands, strict=False):
+        set_rule_tags(own, outer.tags(given) if isinstance(given, Node) else {})
+        if given in outer.parameters:
+            parameters[own] = outer.parameters[given]
+    return stretches(body, parameters, False)
+
+
+def _written_storages(body: GraphModule) -> set[int]:
+    examples = private.tree_leaves([example(node) for node in body.graph.nodes])
+    tensors = (e for e in examples if isinstance(e, torch.Tensor) and _is_simple(e))
+    return {private.storage_id(t) for t in tensors if t.is_inference() or private.version(t) > 0}
+
+
+def _hoist_sources(body: GraphModule) -> None:
+    """With dynamic shapes, Dynamo reads a float such as an epsilon from a tensor at its first use.
+    That would split a stretch."""
+    inputs = body.graph.find_nodes(op="placeholder")
+    for node in list(reversed(body.graph.nodes)):
+        reads = node.op == "call_method" and node.target == "item"
+        if reads and node.args[0] in inputs and len(node.all_input_nodes[0].users) == 1:
+            inputs[-1].append(node)
+
+
+def _is_plain(node: Node) -> bool:
+    target: Any = node.target
+    if node.meta.get("unbacked_bindings") or node.kwargs.get("requires_grad"):
+        return False
+    if node.op == "call_method":
+        known = target not in (*_AUTOGRAD_METHODS, "item")
+    elif target is getattr:
+        known = node.args[1] in ("T", "mT", "shape")
+    else:
+        home = getattr(target, "__module__", None)
+        known = private.is_operator(target) or home in (*_HOMES, *private.NATIVE_MODULES)
+    results = private.tree_leaves(example(node))
+    return known and (target is operator.setitem or all(map(_is_simple, results)))
+
+
+def _is_simple(value: object) -> bool:
+    return isinstance(value, _NUMBERS) or (
+        isinstance(value, torch.Tensor) and private.is_fake(value) and value.layout == torch.strided
+    )

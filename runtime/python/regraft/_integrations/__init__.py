@@ -1,0 +1,1 @@
+"""regraft in other tools: transformers, DeepSpeed's configurations and FX passes."""

@@ -1,0 +1,133 @@
+"""A rule set as a pass over PyTorch's own graphs."""
+
+import dataclasses
+import functools
+import warnings
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+from torch.export import ExportedProgram
+from torch.fx import Graph, GraphModule, Node
+from torch.overrides import TorchFunctionMode
+
+from regraft._compat import private
+from regraft._config.rule_set import RuleSet, RuleSets, engine_of, fingerprint
+from regraft._fx.derivatives import Derivatives
+from regraft._fx.exporter import Editing, check_editable
+from regraft._fx.fake_types import infer_types
+from regraft._fx.importer import NAME, Reading, first_untraced, read, traced
+from regraft._support.errors import Error
+
+Target = TypeVar("Target", Graph, GraphModule, ExportedProgram)
+
+
+class FxPass(private.CustomGraphPass):
+    """Rewrites a `GraphModule` or an `ExportedProgram`, and serves as a custom pass of Inductor."""
+
+    def __init__(
+        self, rules: RuleSet | RuleSets, options: Mapping[str, object] | None = None
+    ) -> None:
+        if isinstance(rules, RuleSet) and options is not None:
+            raise Error("a RuleSet already has its options")
+        self._rules = rules if isinstance(rules, RuleSet) else RuleSet(rules, options)
+        for warning in () if self._rules is rules else self._rules.warnings:
+            warnings.warn(warning.text, stacklevel=2)
+        self.fired: Counter[str] = Counter()
+        """How often each rule has fired, in all calls."""
+
+    def __call__(  # type: ignore[override]
+        self, target: Target, example_inputs: Sequence[object] | None = None
+    ) -> Target:
+        """Edits the target in place and returns it. A module that is not made of ATen operators is
+        exported with the example inputs first, and then the result is another module."""
+        if isinstance(target, ExportedProgram):
+            self._rewrite_program(target)
+        elif isinstance(target, Graph):
+            self._rewrite(target, {})
+        elif not isinstance(target, GraphModule):
+            raise Error(f"an FX pass takes a GraphModule or an ExportedProgram, not {type(target)}")
+        elif example_inputs is not None and first_untraced(target.graph):
+            return self(_exported(target, example_inputs)).module()
+        else:
+            held = {name: name for name, _ in nn.Module.named_parameters(target)}
+            self._rewrite_module(target, held)
+        return target
+
+    def uuid(self) -> bytes | None:
+        """The key for Inductor's cache."""
+        return fingerprint(self._rules)
+
+    def __deepcopy__(self, memo: object) -> "FxPass":
+        """Inductor copies its settings."""
+        return self
+
+    def _rewrite_program(self, program: ExportedProgram) -> None:
+        if any(entry.signature and entry.fqn for entry in program.module_call_graph):
+            raise Error("rules cannot keep the signatures that this program preserves")
+        signature = program.graph_signature
+        self._rewrite_module(program.graph_module, signature.inputs_to_parameters)
+        returned: Any = program.graph.output_node().args[0]
+        for spec, node in zip(signature.output_specs, returned, strict=True):
+            if isinstance(node, Node):
+                spec.arg = dataclasses.replace(spec.arg, name=node.name)
+
+    def _rewrite_module(self, module: GraphModule, parameters: Mapping[str, str]) -> None:
+        bodies = [traced(node) for node in module.graph.find_nodes(op="get_attr")]
+        if self._rewrite(module.graph, parameters):
+            module.recompile()
+        for body in bodies:
+            if isinstance(body, GraphModule) and not first_untraced(body.graph):
+                self._rewrite_module(body, {})
+
+    def _rewrite(self, graph: Graph, parameters: Mapping[str, str]) -> bool:
+        if node := first_untraced(graph):
+            raise Error(
+                f"rules need ATen operators with known types, which `{node.format_node()}` is not: "
+                "give the pass example inputs, or export the module first"
+            )
+        engine = engine_of(self._rules)
+        reading, before = read(graph, parameters, engine)
+        mode = private.fake_mode_of([traced(node) for node in reading.nodes])
+        with mode:
+            oracle = functools.partial(infer_types, reading.types)
+            after, fired, notes = engine.rewritten(before, oracle, None, _derivatives(reading))
+        for note in notes:
+            warnings.warn(note.text, stacklevel=1)
+        if fired:
+            old, new = before.nodes(NAME), after.nodes(NAME)
+            check_editable(old, new)
+            Editing(graph, reading, old, mode).follow(new)
+            self.fired.update(fired)
+        return bool(fired)
+
+
+def _derivatives(reading: Reading) -> Derivatives | None:
+    """Under `no_grad` the graph is for inference, or has been differentiated."""
+    sources = (node for node in reading.values if node.op in ("placeholder", "get_attr"))
+    learned = (node for node in sources if getattr(traced(node), "requires_grad", False))
+    names = {reading.values[node].name for node in learned}
+    return Derivatives(names) if names and torch.is_grad_enabled() else None
+
+
+def _exported(module: GraphModule, inputs: Sequence[object]) -> ExportedProgram:
+    if isinstance(inputs, torch.Tensor):
+        raise Error("the example inputs are a list, even of one tensor")
+    with _CustomFunctions() as functions:
+        program = torch.export.export(module, tuple(inputs))
+    if functions.found and torch.is_grad_enabled():
+        raise Error(
+            "this module calls a custom autograd Function, whose backward an export would lose: "
+            "make it an operator with torch.library, or for inference call the pass under no_grad"
+        )
+    return program
+
+
+class _CustomFunctions(TorchFunctionMode):
+    found = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.found |= private.in_custom_function()
+        return func(*args, **(kwargs or {}))

@@ -1,0 +1,1 @@
+"""Makes a model with distributed parameters behave as the plain one."""

@@ -1,0 +1,109 @@
+"""Replaces a model's parameters with sharded tensors."""
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import Replicate, Shard
+
+from regraft._compat import private
+from regraft._config.layouts import Layout
+from regraft._distributed.buffers import persistent_buffers
+from regraft._distributed.collective_checker import Intent
+from regraft._distributed.placement import place
+from regraft._distributed.unshard import whole
+from regraft._model.aliases import overlapping
+from regraft._model.optimizers import renew_optimizers
+from regraft._model.replaced import forward_to, successor
+from regraft._model.sharded import ShardedTensor, rebind
+from regraft._support.errors import Error
+
+
+def describe_model(model: nn.Module, layout: Layout, again: bool) -> Intent:
+    """All that must be alike on the ranks for `distribute_model`."""
+
+    def typed(tensor: torch.Tensor) -> str:
+        return f"{tensor.dtype} {list(tensor.shape)}{', on the meta device' * tensor.is_meta}"
+
+    parameters = (
+        f"the parameter {name} ({typed(p)}, {'trainable' if p.requires_grad else 'frozen'}, "
+        f"placement {layout.placements[name]}"
+        + f", split along {layout.splits.get(name)}" * (name in layout.splits)
+        + ")"
+        for name, p in private.named_parameters(model)
+    )
+    buffers = (f"the buffer {name} ({typed(b)})" for name, b in _buffers(model, again).items())
+    return Intent(*parameters, *buffers, "the end of the model")
+
+
+def check_aliases(model: nn.Module, mesh: DeviceMesh, layout: Layout) -> None:
+    """Only a parameter that stays whole, where and as it lies, keeps its memory."""
+    parameters = {name: successor(p) for name, p in private.named_parameters(model)}
+
+    def stays(name: str) -> bool:
+        is_whole = layout.placements[name] != "shard" and name not in layout.splits
+        lies_right = parameters[name].device.type == mesh.device_type
+        return is_whole and lies_right and parameters[name].is_contiguous()
+
+    for pair in overlapping(parameters):
+        if not all(map(stays, pair)):
+            raise Error(
+                f"the parameters {' and '.join(pair)} share memory, which distributing them would "
+                "end: make them one parameter, and take any transpose or slice of it in forward"
+            )
+
+
+def distribute_model(model: nn.Module, mesh: DeviceMesh, layout: Layout, again: bool) -> None:
+    """Keeps tied parameters tied. Buffers and plain parameters get rank 0's values."""
+    owners: dict[int, list[tuple[nn.Module, str]]] = {}
+    for module in model.modules():
+        for key, parameter in private.own_parameters(module).items():
+            owners.setdefault(id(parameter), []).append((module, key))
+    # One at a time, so that each whole parameter is freed as soon as it is sharded.
+    for name, placement in layout.placements.items():
+        path, _, key = name.rpartition(".")
+        parameter = private.own_parameters(model.get_submodule(path))[key]
+        holders, parameter = owners[id(parameter)], successor(parameter)
+        split = Shard(layout.splits[name]) if name in layout.splits else Replicate()
+        placements = (*[split] * (mesh.ndim - 1), Shard(0) if placement == "shard" else Replicate())
+        if isinstance(parameter, ShardedTensor):
+            parameter.regraft_name = name
+            if (parameter.device_mesh, parameter.placements) != (mesh, placements):
+                values = whole(parameter.detach(), name)
+                rebind(parameter, place(ShardedTensor, values, mesh, placements))
+        else:
+            values = from_first_rank(parameter.detach(), mesh)
+            spread = _as_parameter(place(ShardedTensor, values, mesh, placements), parameter, name)
+            forward_to(spread, parameter, name)
+        for module, key in holders:
+            private.own_parameters(module)[key] = successor(parameter)
+    renew_optimizers()
+    for name, buffer in _buffers(model, again).items():
+        path, _, key = name.rpartition(".")
+        # One that was made from a parameter, as a pruning mask is, could not be a graph's input.
+        plain = whole(buffer, name) if isinstance(buffer, ShardedTensor) else buffer
+        setattr(model.get_submodule(path), key, from_first_rank(plain, mesh))
+
+
+def _buffers(model: nn.Module, again: bool) -> dict[str, torch.Tensor]:
+    """Once the model has run, the others may hold what is each rank's own."""
+    return persistent_buffers(model) if again else dict(model.named_buffers(remove_duplicate=False))
+
+
+def _as_parameter(spread: torch.Tensor, plain: nn.Parameter, name: str) -> nn.Parameter:
+    made = nn.Parameter(spread, plain.requires_grad)
+    vars(made).update(vars(plain), regraft_name=name)
+    private.copy_gradient_hooks(plain, made)
+    return made
+
+
+def from_first_rank(tensor: torch.Tensor, mesh: DeviceMesh) -> torch.Tensor:
+    """The tensor on the mesh's device with rank 0's values. It is the same object if it can be."""
+    if tensor.is_meta:
+        return tensor
+    tensor = tensor.to(mesh.device_type).contiguous()
+    if tensor.numel() > 0:
+        as_bytes = tensor.detach().view(-1).view(torch.uint8)  # Gloo rejects some dtypes
+        for group in mesh.get_all_groups():
+            dist.broadcast(as_bytes, group=group, group_src=0)
+    return tensor

@@ -1,0 +1,1 @@
+"""Chooses the plan that each step runs, alike on all ranks."""

@@ -1,0 +1,97 @@
+"""How the ranks agree on the memory that a step needs, so that all plan the same collectives."""
+
+import operator
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+import torch
+
+from regraft._compat import private
+from regraft._distributed.collective_checker import Answer, Intent, RollCall
+from regraft._engine import Envelope, size_text
+from regraft._support.errors import Error
+
+_AGREEMENT = Intent(
+    "the agreement on memory, which a training step makes unless memory_budget is min"
+)
+
+
+class _Need(NamedTuple):
+    peak: float = 0
+    reserved: float = 0
+    weights: float = 0
+    pace: float = 0
+    effort: float = 0
+
+
+class Agreement:
+    """The most that any rank has needed so far. Only `propose` and `settle` communicate."""
+
+    def __init__(self, roll: RollCall, budget: int | str, effort: float) -> None:
+        self._roll, self._budget = roll, budget
+        self._own = self._agreed = _Need(effort=effort)
+
+    def effort(self) -> float:
+        return self._agreed.effort
+
+    def envelope(self) -> tuple[int, int, float] | None:
+        """A step that takes any effort to fit has nothing to spend."""
+        if self.effort() > 0:
+            return None
+        return int(self._agreed.reserved), int(self._agreed.weights), self._agreed.pace
+
+    def note(self, peak: int, envelope: Envelope, effort: float) -> None:
+        """Takes in a step of this rank, by its plans that spend nothing."""
+        need = _Need(peak, envelope.reserved, envelope.weights, envelope.pace, effort)
+        self._own = _Need(*map(max, self._own, need))
+
+    def propose(self, doubt: bool = False) -> Answer:
+        return self._roll.post(_AGREEMENT, [doubt, *self._own])
+
+    def settle(self, proposal: Answer | None = None) -> bool:
+        """Whether any rank has a doubt. Raises on all of them if one cannot keep the budget."""
+        doubts, *figures = (proposal or self.propose()).maxima()
+        need = _Need(*figures)
+        if isinstance(self._budget, int) and need.peak > self._budget:
+            self._own = self._agreed  # smaller batches may go on
+            least = int(need.peak)
+            raise Error(
+                f"the step does not fit a memory_budget of {size_text(self._budget)}: "
+                f"the least that it fits is {least} ({size_text(least)}), and a step with a larger "
+                "batch, or that finds earlier gradients, needs more"
+            )
+        self._own = self._agreed = need
+        return doubts > 0
+
+
+class Batches:
+    """Remembers the largest inputs of each form. One that is no larger needs no more memory."""
+
+    def __init__(self) -> None:
+        self._largest: defaultdict[Hashable, list[Sequence[int]]] = defaultdict(list)
+
+    def covers(self, form: Hashable, sizes: Sequence[int]) -> bool:
+        return any(_within(sizes, known) for known in self._largest.get(form, ()))
+
+    def add(self, form: Hashable, sizes: Sequence[int]) -> None:
+        if not self.covers(form, sizes):
+            others = [known for known in self._largest[form] if not _within(known, sizes)]
+            self._largest[form] = [*others, sizes]
+
+
+def describe_batch(arguments: object) -> tuple[Hashable, list[int]]:
+    """The form of a call's arguments, and the sizes of their tensors."""
+    form: list[Hashable] = []
+    sizes: list[int] = []
+    for leaf in private.tree_leaves(arguments):
+        if isinstance(leaf, torch.Tensor):
+            form.append((leaf.dtype, leaf.dim(), leaf.requires_grad))
+            sizes += leaf.shape
+        elif leaf is None or isinstance(leaf, bool):
+            form.append(leaf)
+    return tuple(form), sizes
+
+
+def _within(sizes: Sequence[int], bounds: Sequence[int]) -> bool:
+    return all(map(operator.le, sizes, bounds))

@@ -1,0 +1,128 @@
+"""One graph as the rules rewrote it for one course, ready to run."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from regraft._compat import private
+from regraft._config.rule_config import Course
+from regraft._engine import Footprint, Module
+from regraft._fx.executors import ForeignProgram
+from regraft._fx.tangents import Tangents, values_to_clear
+from regraft._ir.terms import Size, TensorType, Word
+from regraft._planning.fingerprints import has_fixed_sizes, intents
+from regraft._runtime import Endpoint, Program
+
+Sizes = tuple[int, ...]
+"""The numbers that a graph's symbols stand for in one call."""
+
+_REMEMBERED_SIZES = 1024
+
+
+class Plan:
+    def __init__(
+        self,
+        course: Course,
+        module: Module,
+        name: str,
+        label: str,
+        fired: Mapping[str, int],
+        foreign: Callable[[Module, str, list[str]], ForeignProgram] | None,
+    ) -> None:
+        self.module, self.fired = module, fired
+        with private.real_tensors():
+            native = Program(module, name, False)
+        saved_names = native.saved()
+        self.program = native if foreign is None else foreign(module, name, saved_names)
+        nodes = module.nodes(name)
+        collectives = module.collectives(name)
+        self.intents = intents(nodes, collectives, label)
+        fixed = foreign is None and all(has_fixed_sizes(nodes[place]) for place in collectives)
+        self._fixed = native if fixed else None
+        self.inputs = [n for n in nodes if n.op in ("param", "input") and not n.in_backward]
+        types = {value.name: value.type for node in nodes for value in node.results}
+        saved = [types[name] for name in saved_names]
+        self.saved_count = len(saved)
+        self.saved_numbers = [i for i, type in enumerate(saved) if not isinstance(type, TensorType)]
+        held = {
+            node.results[0].name: node.arguments[1] for node in nodes if node.op == "comm.defer"
+        }
+        self.held = set(held.values())
+        """The parameters whose gradients it only adds to this rank's own sums."""
+        self.finished = {node.arguments[1] for node in nodes if node.op == "comm.add_deferred"}
+        self.gives = [node.arguments[1].name not in held for node in nodes if node.op == "grad"]
+        """For each `grad` line, whether it has a gradient for autograd."""
+        self.cleared = functools.cache(functools.partial(_values_to_clear, module, name))
+        """What backward must set to zero when these tangents are absent."""
+        self._symbols = _places_of_symbols([node.results[0].type for node in self.inputs])
+        self._course = course
+        self.footprint = functools.lru_cache(_REMEMBERED_SIZES)(
+            functools.partial(_footprint, course, module, list(self._symbols))
+        )
+
+    def stand_in(self, backward: bool, endpoint: Endpoint) -> Callable[[], None] | None:
+        """What runs only its collectives, if they are the same for every batch."""
+        if self._fixed is None:
+            return None
+        return functools.partial(self._fixed.stand_in, backward, endpoint)
+
+    def sizes(self, inputs: Sequence[Any]) -> Sizes:
+        return tuple(
+            inputs[position] if dimension is None else inputs[position].shape[dimension]
+            for position, dimension in self._symbols.values()
+        )
+
+    def named(self, sizes: Sizes) -> dict[str, int]:
+        return dict(zip(self._symbols, sizes, strict=True))
+
+    def signatures(self, sizes: Sizes) -> list[str]:
+        """What a profile calls each node, or nothing if it is no call."""
+        conditions = self._course.conditions(self.named(sizes))
+        return self._course.rules().signatures(self.module, conditions)
+
+
+class Plans:
+    """Of one graph, numbered in the order in which they were made."""
+
+    def __init__(
+        self, rewrite: Callable[[Course, Mapping[str, int] | None], Plan], first: Course
+    ) -> None:
+        self._rewrite = rewrite
+        self.all, self._numbers = [rewrite(first, None)], {first: 0}
+        self.parameters = {node.arguments[0] for node in self.all[0].inputs if node.op == "param"}
+
+    def number(self, course: Course, sizes: Sizes) -> int:
+        """One plan serves all sizes. Only sets that save memory are told those of its first call,
+        by which they rank what they can drop."""
+        if course not in self._numbers:
+            self.all.append(
+                self._rewrite(course, self.all[0].named(sizes) if course.effort else None)
+            )
+            self._numbers[course] = len(self.all) - 1
+        return self._numbers[course]
+
+    def of(self, course: Course, sizes: Sizes) -> Plan:
+        return self.all[self.number(course, sizes)]
+
+
+def _values_to_clear(module: Module, name: str, absent: Tangents) -> frozenset[str]:
+    return values_to_clear(module.nodes(name), absent) if absent else frozenset()
+
+
+def _footprint(course: Course, module: Module, symbols: list[str], sizes: Sizes) -> Footprint:
+    conditions = course.conditions(dict(zip(symbols, sizes, strict=True)))
+    return course.rules().footprint(module, conditions)
+
+
+def _places_of_symbols(types: Sequence[object]) -> dict[str, tuple[int, int | None]]:
+    """An input that tells each symbol's number, and its dimension if it is a tensor."""
+    places: dict[str, tuple[int, int | None]] = {}
+    for position, type in enumerate(types):
+        match type:
+            case Word("int", [Size(text)]):
+                places[text] = position, None
+            case TensorType(shape=shape):
+                places |= {
+                    s.text: (position, d) for d, s in enumerate(shape) if isinstance(s, Size)
+                }
+    return places

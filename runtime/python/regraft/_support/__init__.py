@@ -1,0 +1,1 @@
+"""Errors, files and the installation. Nothing here knows graphs or PyTorch."""
