@@ -1,15 +1,17 @@
-regraft_library(runtime . regraft_syntax regraft_kernels)
+regraft_library(streams streams regraft_syntax regraft_libtorch)
+regraft_library(comm comm regraft_streams regraft_kernels)
+regraft_library(ops ops regraft_comm)
+regraft_library(executor executor regraft_ops)
 
 # Whoever links this also links NCCL, or in tests its double.
 if(REGRAFT_HAS_NCCL)
-  add_library(regraft_nccl STATIC nccl/communicators.cpp nccl/transport.cpp)
+  regraft_library(nccl nccl regraft_comm)
   target_include_directories(regraft_nccl SYSTEM PUBLIC ${REGRAFT_NCCL_INCLUDE_DIR})
   target_compile_definitions(regraft_nccl PUBLIC REGRAFT_NCCL)
-  target_link_libraries(regraft_nccl PUBLIC regraft_runtime)
 endif()
 
 if(NOT SKBUILD)
-  regraft_library(runtime_api api regraft_runtime)
+  regraft_library(runtime_api api regraft_executor)
   target_include_directories(regraft_runtime_api PRIVATE include ${PROJECT_BINARY_DIR}/include/api)
   if(REGRAFT_HAS_NCCL AND REGRAFT_TORCH_CUDA_LIBRARY)
     target_link_libraries(regraft_runtime_api PUBLIC regraft_nccl ${REGRAFT_NCCL_LIBRARY})

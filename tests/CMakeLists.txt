@@ -1,6 +1,6 @@
 add_compile_options(-O1)
 
-regraft_library(support support regraft_workbench)
+regraft_library(support support regraft_tools)
 
 function(regraft_test name)
   add_test(NAME ${name} COMMAND ${name}_tests)
@@ -18,7 +18,7 @@ endfunction()
 
 if(REGRAFT_HAS_NCCL)
   add_executable(gpu_tests nccl/linked.cpp)
-  regraft_test(gpu regraft_nccl ${REGRAFT_NCCL_LIBRARY})
+  regraft_test(gpu regraft_executor regraft_nccl ${REGRAFT_NCCL_LIBRARY})
   # PyTorch's CUDA library only registers itself, so the linker would leave it out.
   if(REGRAFT_TORCH_CUDA_LIBRARY)
     target_link_libraries(gpu_tests PRIVATE -Wl,--no-as-needed ${REGRAFT_TORCH_CUDA_LIBRARY})
@@ -57,7 +57,7 @@ if(REGRAFT_RUNTIME)
 endif()
 
 if(REGRAFT_RUNTIME)
-  regraft_catch_test(runtime regraft_runtime)
+  regraft_catch_test(runtime regraft_executor)
   # It compiles gpu.cu for the CPU, and so takes only the CPU's kernels from their library.
   regraft_catch_test(kernels regraft_kernels)
   target_compile_options(kernels_tests PRIVATE -fno-strict-aliasing -Wno-unknown-pragmas)
@@ -67,7 +67,7 @@ if(REGRAFT_RUNTIME)
   endforeach()
 endif()
 if(REGRAFT_HAS_NCCL)
-  regraft_catch_test(nccl regraft_nccl)
+  regraft_catch_test(nccl regraft_executor regraft_nccl)
   target_sources(nccl_tests PRIVATE doubles/nccl.cpp)
 endif()
 

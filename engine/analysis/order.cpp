@@ -26,19 +26,19 @@ bool disturbs(const Operator& actor, const Operator& other, std::span<const std:
 }
 
 /// An unfinished operation goes on reading its operands until its wait.
-bool touches(const Graph& graph, Storage& storage, NodeId node, ValueId owner) {
+bool touches(const Graph& graph, AliasAnalysis& aliasing, NodeId node, ValueId owner) {
   return std::ranges::any_of(graph.operands(node), [&](UseId use) {
     const ValueId operand = graph.value(use);
-    return storage.base(operand) == owner ||
+    return aliasing.base(operand) == owner ||
            (graph.op(node).traits.waits &&
-            touches(graph, storage, graph.definition(operand), owner));
+            touches(graph, aliasing, graph.definition(operand), owner));
   });
 }
 
-bool overwrites(const Graph& graph, Storage& storage, NodeId writer, NodeId other) {
+bool overwrites(const Graph& graph, AliasAnalysis& aliasing, NodeId writer, NodeId other) {
   return std::ranges::any_of(graph.operands(writer), [&](UseId use) {
     return (graph.parameter(use).kind.written || graph.op(writer).traits.releases) &&
-           touches(graph, storage, other, storage.base(graph.value(use)));
+           touches(graph, aliasing, other, aliasing.base(graph.value(use)));
   });
 }
 
@@ -61,8 +61,8 @@ bool effects_conflict(const Operator& a, const Operator& b, std::span<const std:
   return disturbs(a, b, ignored) || disturbs(b, a, ignored);
 }
 
-bool storage_conflicts(const Graph& graph, Storage& storage, NodeId a, NodeId b) {
-  return overwrites(graph, storage, a, b) || overwrites(graph, storage, b, a);
+bool storage_conflicts(const Graph& graph, AliasAnalysis& aliasing, NodeId a, NodeId b) {
+  return overwrites(graph, aliasing, a, b) || overwrites(graph, aliasing, b, a);
 }
 
 bool sized_alike_on_all_ranks(const Graph& graph, ValueId value) {

@@ -4,7 +4,7 @@
 #include <span>
 #include <string>
 
-#include "analysis/storage.hpp"
+#include "analysis/alias_analysis.hpp"
 #include "ir/graph.hpp"
 
 namespace regraft::impl {
@@ -19,7 +19,7 @@ bool has_effects(const Operator& op, std::span<const std::string> ignored);
 bool effects_conflict(const Operator& a, const Operator& b, std::span<const std::string> ignored);
 
 /// Whether one node writes or frees storage that the other touches.
-bool storage_conflicts(const Graph& graph, Storage& storage, NodeId a, NodeId b);
+bool storage_conflicts(const Graph& graph, AliasAnalysis& aliasing, NodeId a, NodeId b);
 
 struct Dependence {
   bool holds;

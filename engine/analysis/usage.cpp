@@ -7,7 +7,7 @@
 
 namespace regraft::impl {
 
-const Ledger& Usage::ledger() {
+const PrefixSumTree& Usage::sums() {
   if (!std::exchange(open_, true)) {
     for (const NodeId node : graph_.nodes()) mark_stale(node);
   }
@@ -16,10 +16,10 @@ const Ledger& Usage::ledger() {
   stale_.clear();
   for (const NodeId node : unposted_) {
     account(node).unposted = false;
-    if (!graph_.erased(node)) ledger_.set(node, entry_of(node));
+    if (!graph_.erased(node)) sums_.set(node, entry_of(node));
   }
   unposted_.clear();
-  return ledger_;
+  return sums_;
 }
 
 const std::optional<NodeCost>& Usage::cost(NodeId node) {
@@ -29,8 +29,8 @@ const std::optional<NodeCost>& Usage::cost(NodeId node) {
 }
 
 std::int64_t Usage::peak(Level Entry::* level, NodeId first, NodeId last) {
-  const Entry earlier = first ? ledger().before(first) : Entry();
-  return (earlier.*level).change + (ledger().over(first, last).*level).peak;
+  const Entry earlier = first ? sums().before(first) : Entry();
+  return (earlier.*level).change + (sums().over(first, last).*level).peak;
 }
 
 void Usage::touched(NodeId node) {
@@ -41,14 +41,14 @@ void Usage::touched(NodeId node) {
 
 void Usage::leaving(NodeId node) {
   touched(node);
-  if (open_) ledger_.erase(node);
+  if (open_) sums_.erase(node);
 }
 
 void Usage::redirected(UseId use, ValueId before) {
   if (graph_.user(use).index < accounts_.size()) account(graph_.user(use)).priced = false;
   if (!open_) return;
   const NodeId source = graph_.definition(before);
-  mark_stale(graph_.definition(storage_.base(before)));
+  mark_stale(graph_.definition(aliasing_.base(before)));
   if (graph_.op(source).traits.async) mark_operands(source);
   touched(graph_.user(use));
 }
@@ -70,7 +70,7 @@ void Usage::mark_unposted(NodeId node) {
 void Usage::mark_operands(NodeId node) {
   for (const UseId use : graph_.operands(node)) {
     const ValueId operand = graph_.value(use);
-    mark_stale(graph_.definition(storage_.base(operand)));
+    mark_stale(graph_.definition(aliasing_.base(operand)));
     if (graph_.op(node).traits.waits) mark_operands(graph_.definition(operand));
   }
 }
@@ -114,7 +114,7 @@ std::optional<Usage::Span> Usage::span_of(ValueId owner) {
   if (op.role == Role::input) return Span{node, {}, *bytes, false};
   if (op.traits.persists) return Span{graph_.nodes().front(), {}, *bytes, op.traits.collective};
   Span span{node, node, *bytes, planned(node)};
-  for (const UseId use : storage_.uses(owner)) {
+  for (const UseId use : aliasing_.uses(owner)) {
     const NodeId user = graph_.user(use);
     const Operator& reader = graph_.op(user);
     if (reader.role != Role::call) return Span{node, {}, *bytes, false};

@@ -12,8 +12,8 @@
 #include <optional>
 #include <vector>
 
-#include "analysis/ledger.hpp"
-#include "analysis/storage.hpp"
+#include "analysis/alias_analysis.hpp"
+#include "analysis/prefix_sum_tree.hpp"
 
 namespace regraft::impl {
 
@@ -39,11 +39,11 @@ class Prices {
 
 class Usage {
  public:
-  Usage(const Graph& graph, Storage& storage, Prices& prices)
-      : graph_(graph), storage_(storage), prices_(prices), ledger_(graph) {}
+  Usage(const Graph& graph, AliasAnalysis& aliasing, Prices& prices)
+      : graph_(graph), aliasing_(aliasing), prices_(prices), sums_(graph) {}
 
   const Graph& graph() const { return graph_; }
-  const Ledger& ledger();
+  const PrefixSumTree& sums();
   const std::optional<NodeCost>& cost(NodeId node);
   /// The highest level from `first` to `last`, both included. An absent end is open.
   std::int64_t peak(Level Entry::* level, NodeId first, NodeId last);
@@ -90,14 +90,14 @@ class Usage {
   Entry entry_of(NodeId node);
 
   const Graph& graph_;
-  Storage& storage_;
+  AliasAnalysis& aliasing_;
   Prices& prices_;
-  Ledger ledger_;
+  PrefixSumTree sums_;
   bool open_ = false;
   std::int64_t booked_ = 0;
   /// Indexed by node.
   std::vector<Account> accounts_;
-  /// The nodes whose spans, and those whose entries in the ledger, are out of date.
+  /// The nodes whose spans, and those whose entries in the tree, are out of date.
   std::vector<NodeId> stale_, unposted_;
 };
 

@@ -4,10 +4,10 @@
 #include <utility>
 
 #include "api/access.hpp"
+#include "edit/editor.hpp"
+#include "edit/refusal.hpp"
 #include "ir/kinds.hpp"
 #include "ir/verifier.hpp"
-#include "rewrite/editor.hpp"
-#include "rewrite/refusal.hpp"
 #include "rewrite/rule_set.hpp"
 #include "syntax/graph_lines.hpp"
 #include "syntax/graph_printer.hpp"

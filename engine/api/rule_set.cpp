@@ -35,7 +35,7 @@ Function adapt(const std::string& name, const NativeFunction& given) {
     for (const Term& argument : call.arguments())
       arguments.push_back(Access::wrap(borrowed, argument));
     Term result = Access::unwrap(code(arguments), call.graph());
-    require_known_graphs(result, call.scene().module);
+    require_known_graphs(result, call.context().module);
     return result;
   };
   return {.arity = given.arity, .inspects = true, .native = native};

@@ -2,10 +2,10 @@
 #include "cli/commands.hpp"
 #include "cli/job.hpp"
 #include "cli/system.hpp"
-#include "workbench/dot.hpp"
-#include "workbench/explain.hpp"
-#include "workbench/page.hpp"
-#include "workbench/plan_formats.hpp"
+#include "tools/dot.hpp"
+#include "tools/explain.hpp"
+#include "tools/page.hpp"
+#include "tools/plan_formats.hpp"
 
 namespace regraft::impl::cli {
 

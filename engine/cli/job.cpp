@@ -7,7 +7,7 @@
 #include "cli/system.hpp"
 #include "ir/text.hpp"
 #include "syntax/graph_reader.hpp"
-#include "workbench/profile.hpp"
+#include "tools/profile.hpp"
 
 namespace regraft::impl::cli {
 namespace {
@@ -80,7 +80,7 @@ Job::Job(const JobArguments& arguments, Progress& progress) {
   settings.disabled = named_rules(*rules, arguments.disabled);
   settings.max_firings = arguments.max_firings.value_or(settings.max_firings);
   progress.show("reading the graph");
-  Stopwatch clock;
+  StepTimer clock;
   module = read_module(sources, text, rules->dialects);
   parse_seconds = clock.lap();
   progress.show("rewriting");

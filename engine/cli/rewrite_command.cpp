@@ -69,7 +69,7 @@ void rewrite_command(const RewriteArguments& arguments) {
   const std::string before = arguments.diff ? print(job.module) : "";
 
   nlohmann::ordered_json stats{{"parse_seconds", job.parse_seconds}};
-  Stopwatch clock;
+  StepTimer clock;
   const Report report = rewrite(job.module, *job.rules, job.settings);
   stats["rewrite_seconds"] = clock.lap();
   std::string after = print(job.module);

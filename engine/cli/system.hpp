@@ -22,7 +22,7 @@ std::filesystem::path standard_folder();
 std::vector<std::filesystem::path> find_files(std::span<const std::string> paths,
                                               const std::vector<std::string>& extensions);
 
-class Stopwatch {
+class StepTimer {
  public:
   /// The seconds since the last lap.
   double lap() {

@@ -4,8 +4,8 @@
 #include "cli/system.hpp"
 #include "cli/terminal.hpp"
 #include "ir/text.hpp"
-#include "workbench/junit.hpp"
-#include "workbench/suite.hpp"
+#include "tools/junit.hpp"
+#include "tools/suite.hpp"
 
 namespace regraft::impl::cli {
 namespace {
@@ -43,7 +43,7 @@ class TestRun {
     for (const Case& given : file.cases()) {
       if (title(given.name).find(arguments_.filter) == std::string::npos) continue;
       progress_.tick(concat("case ", passed_ + failed_ + updated_ + 1));
-      Stopwatch clock;
+      StepTimer clock;
       const Verdict verdict = suite_.run(file, given);
       if (arguments_.update && verdict.update) file.expect(given, *verdict.update);
       record(given.name, clock.lap(), verdict);

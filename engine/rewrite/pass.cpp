@@ -17,15 +17,15 @@ namespace {
 constexpr std::size_t kBaseFirings = 10'000;
 constexpr std::size_t kFiringsPerNode = 20;
 constexpr std::size_t kFiringsPerNodeInOneCascade = 2;
-/// Likewise for the work of a cascade. That of all passes is the graph's `Allowance`.
+/// Likewise for the work of a cascade. That of all passes is the graph's `WorkLimit`.
 constexpr std::size_t kBaseStepsInOneCascade = 20'000'000;
 constexpr std::size_t kStepsPerNodeInOneCascade = 2'000;
 
 class Worklist {
  public:
-  Worklist(const Graph& graph, Allowance& allowance)
-      : graph_(graph), allowance_(allowance), states_(graph.node_capacity()) {
-    allowance.spend(graph.size());
+  Worklist(const Graph& graph, WorkLimit& work_limit)
+      : graph_(graph), work_limit_(work_limit), states_(graph.node_capacity()) {
+    work_limit.spend(graph.size());
     stack_.reserve(graph.size());
     for (NodeId node = graph.last(); node; node = graph.previous(node)) {
       stack_.push_back(node);
@@ -48,7 +48,7 @@ class Worklist {
 
   /// Queues the node and its users, `depth` operators deep in all.
   void push(NodeId node, std::size_t depth) {
-    allowance_.spend(1);
+    work_limit_.spend(1);
     if (node.index >= states_.size()) states_.resize(2 * graph_.node_capacity());
     // The users of a node that the sweep has not reached are still ahead of it too.
     if (graph_.erased(node) || states_[node.index] == State::unvisited) return;
@@ -67,7 +67,7 @@ class Worklist {
  private:
   enum class State : std::uint8_t { done, unvisited, queued };
   const Graph& graph_;
-  Allowance& allowance_;
+  WorkLimit& work_limit_;
   std::vector<NodeId> stack_;
   std::vector<State> states_;
   std::size_t progress_ = 0;
@@ -76,8 +76,8 @@ class Worklist {
 /// Ends a pass that would never end, and names the rules that were still firing.
 class Fuel {
  public:
-  Fuel(const Graph& graph, const Allowance& allowance)
-      : allowance_(allowance),
+  Fuel(const Graph& graph, const WorkLimit& work_limit)
+      : work_limit_(work_limit),
         in_all_(kBaseFirings + (kFiringsPerNode * graph.size())),
         per_cascade_(kBaseFirings + (kFiringsPerNodeInOneCascade * graph.size())),
         steps_per_cascade_(kBaseStepsInOneCascade + (kStepsPerNodeInOneCascade * graph.size())) {}
@@ -87,9 +87,9 @@ class Fuel {
   void burn(const Rule& rule, std::size_t progress) {
     if (std::exchange(progress_, progress) != progress) {
       limit_ = std::min(in_all_, used_ + per_cascade_);
-      spent_before_ = allowance_.spent();
+      spent_before_ = work_limit_.spent();
     }
-    const std::size_t steps = allowance_.spent() - spent_before_;
+    const std::size_t steps = work_limit_.spent() - spent_before_;
     if (++used_ + kWatched <= limit_ && steps <= steps_per_cascade_ / 2) {
       recent_.clear();
       return;
@@ -106,7 +106,7 @@ class Fuel {
 
  private:
   static constexpr std::size_t kWatched = 1000;
-  const Allowance& allowance_;
+  const WorkLimit& work_limit_;
   std::size_t in_all_, per_cascade_, steps_per_cascade_;
   std::size_t spent_before_ = 0;
   std::size_t limit_ = 0;
@@ -148,13 +148,13 @@ void Pass::run(const Graph& graph, Firing& firing, const RuleFilter& disabled,
     if (!disabled || !disabled(*rules_.front())) run_in_order(graph, firing, fired);
     return;
   }
-  Fuel fuel(graph, firing.allowance());
+  Fuel fuel(graph, firing.work_limit());
   std::vector<std::uint32_t> candidates;
   for (bool again = true; again;) {
     const std::size_t refusals = firing.refusals();
     bool changed = false;
     fuel.start_sweep();
-    Worklist worklist(graph, firing.allowance());
+    Worklist worklist(graph, firing.work_limit());
     while (const NodeId node = worklist.pop()) {
       index_.find(graph, node, candidates);
       const auto found = std::ranges::find_if(candidates, [&](std::uint32_t position) {

@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "rewrite/firing.hpp"
+#include "edit/firing.hpp"
 #include "rewrite/rule_index.hpp"
 
 namespace regraft::impl {

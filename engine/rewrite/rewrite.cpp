@@ -86,7 +86,7 @@ class Rewriter {
       for (std::size_t i = 0; i < firings.size() && selected(pass); ++i) {
         Graph& graph = workspaces.all[i].graph;
         if (stopped() || !applies(pass, graph)) continue;
-        workspaces.forecast.forget();
+        workspaces.memory_model.forget();
         firings[i].set_differentiation(differentiation_after(pass));
         pass.run(graph, firings[i], settings_.disabled, [&](const Rule& rule, NodeId root) {
           ++fired_[&rule];

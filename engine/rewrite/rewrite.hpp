@@ -8,8 +8,8 @@
 #include <string>
 #include <vector>
 
+#include "edit/record.hpp"
 #include "ir/module.hpp"
-#include "rewrite/record.hpp"
 #include "rewrite/rule_set.hpp"
 
 namespace regraft::impl {

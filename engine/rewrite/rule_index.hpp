@@ -6,8 +6,8 @@
 #include <span>
 #include <vector>
 
+#include "eval/program.hpp"
 #include "ir/graph.hpp"
-#include "rewrite/program.hpp"
 
 namespace regraft::impl {
 

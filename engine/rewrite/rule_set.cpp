@@ -7,9 +7,9 @@
 #include <utility>
 
 #include "ir/text.hpp"
-#include "rewrite/definitions.hpp"
 #include "rewrite/ordering.hpp"
-#include "rewrite/shadowing.hpp"
+#include "sema/definitions.hpp"
+#include "sema/shadowing.hpp"
 #include "syntax/tokens.hpp"
 
 namespace regraft::impl {

@@ -9,9 +9,9 @@
 #include <string>
 #include <vector>
 
+#include "eval/program.hpp"
 #include "ir/dialects.hpp"
 #include "rewrite/pass.hpp"
-#include "rewrite/program.hpp"
 #include "syntax/source.hpp"
 
 namespace regraft::impl {

@@ -4,20 +4,20 @@
 #include <utility>
 
 #include "api/access.hpp"
-#include "runtime/nccl/transport.hpp"
-#include "runtime/program.hpp"
+#include "executor/program.hpp"
+#include "nccl/transport.hpp"
 
 namespace regraft {
 
 namespace runtime = impl::runtime;
 
-Ranks::Ranks() : endpoint_(std::make_shared<runtime::Endpoint>()) {
-  endpoint_->groups["all"] = runtime::local_transport();
+Ranks::Ranks() : comm_(std::make_shared<runtime::CommContext>()) {
+  comm_->groups["all"] = runtime::local_transport();
 }
 
 Ranks Ranks::of_process_group(const std::string& name) {
   Ranks ranks;
-  ranks.endpoint_->groups["all"] = runtime::c10d_transport(name);
+  ranks.comm_->groups["all"] = runtime::c10d_transport(name);
   return ranks;
 }
 
@@ -27,7 +27,7 @@ std::string Ranks::nccl_id() { return runtime::nccl_unique_id(); }
 Ranks Ranks::with_nccl(const std::string& id, int size, int rank, const std::string& device,
                        std::chrono::milliseconds timeout) {
   Ranks ranks;
-  ranks.endpoint_->groups =
+  ranks.comm_->groups =
       runtime::nccl_transports({{"all", {id, size, rank}}}, c10::Device(device), timeout);
   return ranks;
 }
@@ -53,7 +53,7 @@ Program::Program(const Graph& graph, const std::string& device) {
 }
 
 Program::Values Program::forward(Values inputs, Values* saved, const Ranks& ranks) const {
-  Values all = program_->forward(std::move(inputs), *ranks.endpoint_);
+  Values all = program_->forward(std::move(inputs), *ranks.comm_);
   const auto first_saved = all.end() - std::ssize(program_->saved());
   if (saved != nullptr)
     saved->assign(std::move_iterator(first_saved), std::move_iterator(all.end()));
@@ -67,7 +67,7 @@ Program::Values Program::backward(Values saved, Values inputs, const Ranks& rank
                  " that forward saved, not ", saved.size());
   }
   std::ranges::move(inputs, std::back_inserter(saved));
-  return program_->backward(std::move(saved), *ranks.endpoint_);
+  return program_->backward(std::move(saved), *ranks.comm_);
 }
 
 }  // namespace regraft

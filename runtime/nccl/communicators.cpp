@@ -1,4 +1,4 @@
-#include "runtime/nccl/communicators.hpp"
+#include "nccl/communicators.hpp"
 
 #include <c10/core/DeviceGuard.h>
 

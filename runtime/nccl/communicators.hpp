@@ -19,7 +19,7 @@
 #include <thread>
 #include <vector>
 
-#include "runtime/nccl/transport.hpp"
+#include "nccl/transport.hpp"
 
 namespace regraft::impl::runtime {
 

@@ -1,9 +1,9 @@
-#include "runtime/nccl/transport.hpp"
+#include "nccl/transport.hpp"
 
 #include <ATen/core/Tensor.h>
 
 #include "kernels/transfer.hpp"
-#include "runtime/nccl/communicators.hpp"
+#include "nccl/communicators.hpp"
 
 namespace regraft::impl::runtime {
 namespace {

@@ -8,7 +8,7 @@
 #include <memory>
 #include <string>
 
-#include "runtime/transport.hpp"
+#include "comm/transport.hpp"
 
 namespace regraft::impl::runtime {
 

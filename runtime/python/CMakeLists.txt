@@ -32,7 +32,7 @@ function(regraft_extension name)
 endfunction()
 
 regraft_extension(_engine engine_module.cpp outline.cpp planning.cpp terms.cpp)
-target_link_libraries(_engine PRIVATE regraft_workbench)
+target_link_libraries(_engine PRIVATE regraft_tools)
 regraft_locate(engine_module.cpp ${regraft_LIBDIR})
 
 file(REMOVE ${package}/built_against.txt)
@@ -40,7 +40,7 @@ if(REGRAFT_RUNTIME)
   # It is only loaded after PyTorch, so it needs no path to PyTorch's libraries.
   find_library(REGRAFT_torch_python_LIBRARY torch_python HINTS ${torch_folder}/lib REQUIRED)
   regraft_extension(_runtime gradient_watch.cpp runtime_module.cpp)
-  target_link_libraries(_runtime PRIVATE regraft_runtime ${REGRAFT_torch_python_LIBRARY})
+  target_link_libraries(_runtime PRIVATE regraft_executor ${REGRAFT_torch_python_LIBRARY})
   if(REGRAFT_HAS_NCCL AND REGRAFT_TORCH_CUDA_LIBRARY)
     target_link_libraries(_runtime PRIVATE regraft_nccl ${REGRAFT_NCCL_LIBRARY})
   endif()

@@ -6,16 +6,16 @@
 #include <pybind11/stl/filesystem.h>
 
 #include "binding.hpp"
+#include "edit/refusal.hpp"
 #include "ir/text.hpp"
 #include "outline.hpp"
 #include "planning.hpp"
-#include "rewrite/refusal.hpp"
 #include "rewrite/rewrite.hpp"
 #include "syntax/graph_lines.hpp"
 #include "syntax/graph_printer.hpp"
 #include "syntax/graph_reader.hpp"
 #include "terms.hpp"
-#include "workbench/probe.hpp"
+#include "tools/probe.hpp"
 
 namespace regraft::impl::python {
 namespace {
@@ -184,16 +184,16 @@ class Rules {
   std::optional<Footprint> footprint_of(Module& module, const Conditions& conditions) const {
     const TypeOracle no_oracle;
     Workspaces workspaces(module, set_->formulas, no_oracle, conditions);
-    return footprint(workspaces.all.back().usage, workspaces.forecast.costing());
+    return footprint(workspaces.all.back().usage, workspaces.memory_model.cost_model());
   }
 
   /// For each node of the module's last graph, its name in a profile, if it is a call.
   std::vector<std::string> signatures(const Module& module, const Conditions& conditions) const {
-    const Costing costing(set_->formulas, *module.dialects, conditions);
+    const CostModel cost_model(set_->formulas, *module.dialects, conditions);
     const Graph& graph = module.graphs.back();
     std::vector<std::string> all;
     for (const NodeId node : graph.nodes())
-      all.push_back(graph.op(node).role == Role::call ? costing.signature(graph, node) : "");
+      all.push_back(graph.op(node).role == Role::call ? cost_model.signature(graph, node) : "");
     return all;
   }
 

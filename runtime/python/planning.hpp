@@ -1,4 +1,4 @@
-// The engine's view of a whole step, for Python: profiles, footprints and envelopes.
+// The engine's view of a whole step, for Python: profiles, footprints and memory statistics.
 #pragma once
 
 #include <pybind11/pybind11.h>

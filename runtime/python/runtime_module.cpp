@@ -7,19 +7,19 @@
 #include <torch/csrc/utils/pybind.h>
 
 #include "binding.hpp"
+#include "comm/collectives.hpp"
+#include "comm/offload.hpp"
+#include "executor/program.hpp"
 #include "gradient_watch.hpp"
 #include "kernels/operators.hpp"
-#include "runtime/collectives.hpp"
-#include "runtime/kernel.hpp"
-#include "runtime/nccl/transport.hpp"
-#include "runtime/offload.hpp"
-#include "runtime/program.hpp"
+#include "nccl/transport.hpp"
+#include "ops/kernel.hpp"
 
 namespace regraft::impl::python {
 namespace {
 
 using runtime::Collectives;
-using runtime::Endpoint;
+using runtime::CommContext;
 using runtime::NodeTimer;
 using runtime::Program;
 using runtime::Relocation;
@@ -61,13 +61,13 @@ auto released(const auto& body) {
 
 /// Empties `arguments`, so that a value that only it held is freed at its last use.
 template <auto Phase, typename... Others>
-py::list run_phase(const Program& program, const py::list& arguments, Endpoint& endpoint,
+py::list run_phase(const Program& program, const py::list& arguments, CommContext& comm,
                    NodeTimer* timer, const Others&... others) {
   Program::Values inputs;
   for (const py::handle argument : arguments) inputs.push_back(from_python(argument));
   arguments.attr("clear")();
   const Program::Values outputs =
-      released([&] { return (program.*Phase)(std::move(inputs), endpoint, timer, others...); });
+      released([&] { return (program.*Phase)(std::move(inputs), comm, timer, others...); });
   py::list results;
   for (const c10::IValue& output : outputs) results.append(to_python(output));
   return results;
@@ -84,26 +84,26 @@ at::Tensor run_collective(const auto& prepare) {
   });
 }
 
-at::Tensor all_gather(Endpoint& self, const at::Tensor& shard, std::int64_t rows,
+at::Tensor all_gather(CommContext& self, const at::Tensor& shard, std::int64_t rows,
                       const std::string& group) {
   return run_collective(
       [&](Collectives& c) { return c.all_gather(self.group(group), shard, rows); });
 }
 
-at::Tensor reduce_scatter(Endpoint& self, const at::Tensor& whole, bool mean,
+at::Tensor reduce_scatter(CommContext& self, const at::Tensor& whole, bool mean,
                           const std::string& group) {
   return run_collective(
       [&](Collectives& c) { return c.reduce_scatter(self.group(group), whole, mean); });
 }
 
-at::Tensor all_reduce(Endpoint& self, const at::Tensor& x, bool mean, const std::string& group) {
+at::Tensor all_reduce(CommContext& self, const at::Tensor& x, bool mean, const std::string& group) {
   return run_collective([&](Collectives& c) { return c.all_reduce(self.group(group), x, mean); });
 }
 
 /// Runs the comm dialect's operators one at a time, for a graph that another compiler executes.
 class Session {
  public:
-  explicit Session(Endpoint& endpoint) : context_{endpoint} {}
+  explicit Session(CommContext& comm) : context_{comm} {}
 
   py::list call(const std::string& op, const py::list& arguments) {
     const runtime::Kernel kernel = runtime::comm_kernel(op);
@@ -142,10 +142,10 @@ class Session {
 };
 
 /// From the names of process groups. An empty name, or no group at all, is this process alone.
-Endpoint make_endpoint(std::map<std::string, std::string> names,
-                       std::optional<std::uint64_t> thread_seed) {
+CommContext make_comm(std::map<std::string, std::string> names,
+                      std::optional<std::uint64_t> thread_seed) {
   names.try_emplace("all");
-  Endpoint made{.thread_seed = thread_seed};
+  CommContext made{.thread_seed = thread_seed};
   for (const auto& [role, name] : names)
     made.groups[role] = name.empty() ? runtime::local_transport() : runtime::c10d_transport(name);
   return made;
@@ -182,14 +182,14 @@ std::string stream_text(const Module& module, const std::string& name) {
 
 #ifdef REGRAFT_NCCL
 /// Each group is its id, its size and this process's rank.
-Endpoint nccl_endpoint(const std::map<std::string, std::tuple<std::string, int, int>>& given,
-                       const std::string& device, std::int64_t milliseconds) {
+CommContext nccl_comm(const std::map<std::string, std::tuple<std::string, int, int>>& given,
+                      const std::string& device, std::int64_t milliseconds) {
   std::map<std::string, runtime::NcclGroup> groups;
   for (const auto& [role, group] : given)
     groups[role] = std::make_from_tuple<runtime::NcclGroup>(group);
   return released([&] {
-    return Endpoint{runtime::nccl_transports(groups, c10::Device(device),
-                                             std::chrono::milliseconds(milliseconds))};
+    return CommContext{runtime::nccl_transports(groups, c10::Device(device),
+                                                std::chrono::milliseconds(milliseconds))};
   });
 }
 #endif
@@ -207,23 +207,25 @@ PYBIND11_MODULE(_runtime, module) {
   module.def("stream_text", stream_text);
 #ifdef REGRAFT_NCCL
   module.def("nccl_unique_id", [] { return py::bytes(regraft::impl::runtime::nccl_unique_id()); });
-  module.def("nccl_endpoint", nccl_endpoint);
+  module.def("nccl_comm", nccl_comm);
 #endif
 
   const auto group = py::arg("group") = "all";
-  py::class_<Endpoint>(module, "Endpoint")
-      .def(py::init(&make_endpoint), py::arg("groups"), py::arg("thread_seed") = py::none())
+  py::class_<CommContext>(module, "CommContext")
+      .def(py::init(&make_comm), py::arg("groups"), py::arg("thread_seed") = py::none())
       .def("sibling",
-           [](const Endpoint& self) { return Endpoint{self.groups, {}, {}, self.thread_seed}; })
+           [](const CommContext& self) {
+             return CommContext{self.groups, {}, {}, self.thread_seed};
+           })
       .def("all_gather", all_gather, py::arg("shard"), py::arg("rows"), group)
       .def("reduce_scatter", reduce_scatter, py::arg("whole"), py::arg("mean"), group)
       .def("all_reduce", all_reduce, py::arg("x"), py::arg("mean"), group)
-      .def("forget_gathered", [](Endpoint& self) { self.gathered.clear(); })
-      .def("exchange_deferred", [](Endpoint& self, std::map<std::string, at::Tensor> given) {
+      .def("forget_gathered", [](CommContext& self) { self.gathered.clear(); })
+      .def("exchange_deferred", [](CommContext& self, std::map<std::string, at::Tensor> given) {
         return std::exchange(self.deferred, std::move(given));
       });
   py::class_<Session>(module, "Session")
-      .def(py::init<Endpoint&>(), py::keep_alive<1, 2>())
+      .def(py::init<CommContext&>(), py::keep_alive<1, 2>())
       .def("call", &Session::call)
       .def("wait", &Session::wait)
       .def("finish", &Session::finish);
@@ -241,12 +243,10 @@ PYBIND11_MODULE(_runtime, module) {
   py::class_<Program>(module, "Program")
       .def(py::init(&make_program), py::arg("module"), py::arg("graph"), py::arg("check_results"),
            py::arg("device") = py::none())
-      .def("forward", run_phase<&Program::forward>, py::arg("inputs"), py::arg("endpoint"), timer)
+      .def("forward", run_phase<&Program::forward>, py::arg("inputs"), py::arg("comm"), timer)
       .def("backward", run_phase<&Program::backward, std::set<std::string>>, py::arg("inputs"),
-           py::arg("endpoint"), timer, py::arg("cleared") = std::set<std::string>())
-      .def("stand_in",
-           [](const Program& self, bool backward, Endpoint& endpoint) {
-             released([&] { self.stand_in(backward, endpoint); });
-           })
+           py::arg("comm"), timer, py::arg("cleared") = std::set<std::string>())
+      .def("stand_in", [](const Program& self, bool backward,
+                          CommContext& comm) { released([&] { self.stand_in(backward, comm); }); })
       .def("saved", &Program::saved);
 }

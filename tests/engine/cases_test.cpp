@@ -7,7 +7,7 @@
 #include "support/catch.hpp"
 #include "support/fixtures.hpp"
 #include "syntax/graph_printer.hpp"
-#include "workbench/case_file.hpp"
+#include "tools/case_file.hpp"
 
 namespace regraft::impl::testing {
 namespace {

@@ -1,4 +1,4 @@
-#include "workbench/explain.hpp"
+#include "tools/explain.hpp"
 
 #include "support/catch.hpp"
 #include "support/fixtures.hpp"

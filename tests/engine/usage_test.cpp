@@ -1,8 +1,8 @@
 // Live bytes and costs, the scans that rules read them in, and what may depend on them.
 #include <random>
 
+#include "edit/firing.hpp"
 #include "ir/text.hpp"
-#include "rewrite/firing.hpp"
 #include "support/catch.hpp"
 #include "support/fixtures.hpp"
 
@@ -87,7 +87,7 @@ TEST_CASE("the analysis that follows the edits equals one made afresh") {
   CHECK(firings > 20);
 }
 
-TEST_CASE("the ledger's sums equal those of a plain walk") {
+TEST_CASE("the tree's sums equal those of a plain walk") {
   std::string lines = "%x = input : f32[1]\n";
   for (int i = 0; i < 60; ++i) lines += concat("%v", i, " = aten.sin(%x) : f32[1]\n");
   Module module = read(graph_file(lines + "return"));
@@ -96,22 +96,22 @@ TEST_CASE("the ledger's sums equal those of a plain walk") {
   std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed): the test must repeat
   const auto any = [&] { return nodes[1 + (random() % 60)]; };
   std::map<NodeId, Level> booked;
-  Ledger ledger(graph);
+  PrefixSumTree sums(graph);
   for (int turn = 0; turn < 500; ++turn) {
     const NodeId node = any();
     if (const NodeId place = any(); place != node && turn % 2 == 0) {
-      ledger.erase(node);
+      sums.erase(node);
       graph.move(node, place);
     }
     const auto rise = static_cast<std::int64_t>(random() % 100);
-    ledger.set(node,
-               {.all = booked[node] = {rise - static_cast<std::int64_t>(random() % 100), rise}});
+    sums.set(node,
+             {.all = booked[node] = {rise - static_cast<std::int64_t>(random() % 100), rise}});
     auto [first, last] = std::pair(any(), any());
     if (graph.precedes(last, first)) std::swap(first, last);
     Level expected;
     for (NodeId n = first; n != graph.next(last); n = graph.next(n))
       expected = expected + booked[n];
-    const Level found = ledger.over(first, last).all;
+    const Level found = sums.over(first, last).all;
     REQUIRE(std::pair(found.change, found.peak) == std::pair(expected.change, expected.peak));
   }
 }

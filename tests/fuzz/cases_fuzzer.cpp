@@ -1,7 +1,7 @@
 #include <cstdint>
 
 #include "syntax/source.hpp"
-#include "workbench/cases.hpp"
+#include "tools/cases.hpp"
 
 extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) {
   regraft::impl::Sources sources;

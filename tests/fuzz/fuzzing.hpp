@@ -9,7 +9,7 @@
 #include "support/fixtures.hpp"
 #include "syntax/formatter.hpp"
 #include "syntax/graph_printer.hpp"
-#include "workbench/explain.hpp"
+#include "tools/explain.hpp"
 
 namespace regraft::impl::testing {
 

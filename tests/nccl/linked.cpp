@@ -5,8 +5,8 @@
 
 #include <iostream>
 
-#include "runtime/nccl/transport.hpp"
-#include "runtime/program.hpp"
+#include "executor/program.hpp"
+#include "nccl/transport.hpp"
 #include "support/fixtures.hpp"
 
 int main() {
@@ -25,9 +25,9 @@ int main() {
     %r = comm.reduce_scatter(%y, world=1) : f32[4]
     %sum = comm.wait(%r) : f32[4]
     return %sum)"));
-  runtime::Endpoint endpoint{runtime::nccl_transports({{"all", {runtime::nccl_unique_id(), 1, 0}}},
-                                                      gpu, std::chrono::minutes(1))};
+  runtime::CommContext comm{runtime::nccl_transports({{"all", {runtime::nccl_unique_id(), 1, 0}}},
+                                                     gpu, std::chrono::minutes(1))};
   const at::Tensor x = at::arange(4, at::dtype(at::kFloat).device(gpu));
   const runtime::Program program(module, module.graphs[0], {.device = gpu});
-  return program.forward({x}, endpoint)[0].toTensor().allclose(x.sigmoid().mul(x).mul(x)) ? 0 : 1;
+  return program.forward({x}, comm)[0].toTensor().allclose(x.sigmoid().mul(x).mul(x)) ? 0 : 1;
 }

@@ -1,5 +1,5 @@
 // The calls that the NCCL transport makes, against recording doubles for NCCL and for the GPU.
-#include "runtime/nccl/transport.hpp"
+#include "nccl/transport.hpp"
 
 #include <ATen/ops/ones.h>
 #include <c10/core/StreamGuard.h>
@@ -42,7 +42,7 @@ TEST_CASE("each operation is one group on the current stream, and then has an ev
   Job job;
   CHECK(job.take_log() == Log{"join c0 as 3 of 4 on cuda:1", "join c1 as 1 of 2 on cuda:1"});
   runtime::Transport& shard = *job.groups["shard"];
-  const c10::StreamGuard lane(c10::Stream(c10::Stream::UNSAFE, c10::Device("cuda:1"), 5));
+  const c10::StreamGuard role(c10::Stream(c10::Stream::UNSAFE, c10::Device("cuda:1"), 5));
 
   shard.all_gather(at::ones(6), at::ones(3))();
   CHECK(job.take_log() == Log{"{", "gather 12 bytes in c1 on s5", "}", "record e0 on s5"});

@@ -100,7 +100,7 @@ def causal(x):
     return steps[None, None, None] <= steps[None, None, :, None]
 
 
-def written_in_another_stretch(x):
+def written_in_another_region(x):
     mask = causal(x)
     with torch.no_grad():
         mask[..., 0, -1] = True
@@ -141,7 +141,7 @@ class Attends(nn.Module):
         causal,
         by_positions,
         lambda x: by_positions(x, lambda positions: positions % 4),
-        written_in_another_stretch,
+        written_in_another_region,
         shuffled,
         shifted,
         lambda x: causal(x).mT,

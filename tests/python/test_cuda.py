@@ -14,7 +14,7 @@ import regraft
 from models import WIDTH, Pair, next_token, squared
 from ranks import SHARD_ALL, on_ranks, train_like_one_process, whole
 from regraft._config.rules import load_rules
-from regraft._runtime import Endpoint, Program
+from regraft._runtime import CommContext, Program
 from test_scheduling import SCHEDULED, within_budget
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -132,5 +132,5 @@ def test_the_executor_runs_a_guard():
       return %before, %ones
     }"""
     program = Program(load_rules([]).read("guard.graph", text), "g", True)
-    before, ones = program.forward([], Endpoint({}))
+    before, ones = program.forward([], CommContext({}))
     assert (before, ones.device, ones.tolist()) == (0, torch.device("cuda:0"), [1, 1])

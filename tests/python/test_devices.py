@@ -15,7 +15,7 @@ from ranks import on_ranks
 from regraft._compat import private
 from regraft._distributed import devices
 from regraft._distributed.hardware import device_memory
-from regraft._distributed.mesh_info import Peers, peers_of
+from regraft._distributed.mesh_info import MeshInfo, mesh_info_of
 
 GIB = 2**30
 
@@ -48,7 +48,7 @@ def take_gpus():
             mock.patch.multiple(torch.cuda, **cuda),
             mock.patch.object(dist, "get_backend_config", lambda _: backend),
         ):
-            devices.take_own_gpu(model, mesh, peers_of(mesh).roll)
+            devices.take_own_gpu(model, mesh, mesh_info_of(mesh).checker)
         return chosen[0]
 
     assert taken() == taken(held=0) == rank
@@ -67,7 +67,7 @@ def test_the_automatic_budget_leaves_out_what_others_hold():
         "memory_allocated": lambda: 10 * GIB,
     }
     with mock.patch.multiple(torch.cuda, **answers):
-        assert device_memory(Peers(None, "cuda"), nn.Module()) == 32 * GIB
+        assert device_memory(MeshInfo(None, "cuda"), nn.Module()) == 32 * GIB
 
 
 def without_gloo():

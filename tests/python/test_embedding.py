@@ -103,7 +103,7 @@ def test_a_project_can_hold_regraft_as_a_subdirectory(tmp_path):
     configure(tmp_path, tmp_path / "build", "")
     commands = run("ninja", "-C", tmp_path / "build", "-t", "commands")
     assert "libregraft.so" in commands
-    assert "workbench" not in commands
+    assert "regraft_tools" not in commands
     assert (tmp_path / "build/regraft/share/regraft/rules/zero3.rules").exists()
 
 

@@ -126,7 +126,7 @@ def test_the_manual_shows_the_nodes_that_zero3_makes(command, root):
 
 
 def test_the_manual_lists_every_function(root):
-    sources = "".join(file.read_text() for file in (root / "engine/rewrite").glob("builtins_*.cpp"))
+    sources = "".join(file.read_text() for file in root.glob("engine/*/builtins_*.cpp"))
     dialects = "".join(file.read_text() for file in (root / "rules/dialects").glob("*.ops"))
     names = re.findall(r'\{"([a-z_]{3,})",\s+\{', sources) + re.findall(
         r"^def ([a-z]\w*)", dialects, re.M

@@ -121,7 +121,7 @@ def around_what_aten_cannot_say(m, x):
 @pytest.mark.parametrize(
     ("forward", "firings"), [(no_gradient_through_the_gate, 0), (around_what_aten_cannot_say, 3)]
 )
-def test_rules_see_stretches_of_plain_calls(forward, firings):
+def test_rules_see_regions_of_plain_calls(forward, firings):
     model = train_like_one_process(lambda: Pair(forward), squared, ["fuse"], {})
     assert regraft.report(model).fired.get("fuse_swiglu", 0) == firings
 

@@ -111,7 +111,7 @@ def freed_at_once():
         held = [model, *model.parameters(), *(p.grad for p in model.parameters())]
         held += [part.to_local().untyped_storage() for part in held[1:]]
         watched = list(map(weakref.ref, held))
-        rules = weakref.ref(model._regraft_entry.backend.planner.rulebook)
+        rules = weakref.ref(model._regraft_entry.backend.planner.config)
         del model, held
         assert [type(reference()) for reference in watched if reference() is not None] == []
         gc.collect()

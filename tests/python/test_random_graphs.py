@@ -9,7 +9,7 @@ import torch
 from regraft._compat.signatures import find_operator
 from regraft._config.rules import load_rules
 from regraft._fx.writer import GraphWriter, Types, call, file_text
-from regraft._runtime import Endpoint, Program
+from regraft._runtime import CommContext, Program
 
 # Each is right on its own. Only the engine keeps them from breaking a graph.
 RECKLESS = """
@@ -66,7 +66,7 @@ def random_graph(seed, properties):
 def observe(module):
     """The outputs and the inputs afterwards, and again after the caller has written each output."""
     inputs = [x.clone() for x in draw_inputs()]
-    visible = Program(module, "g", True).forward(list(inputs), Endpoint({})) + inputs
+    visible = Program(module, "g", True).forward(list(inputs), CommContext({})) + inputs
     seen = [tensor.tolist() for tensor in visible]
     for tensor in visible:
         tensor.add_(1)

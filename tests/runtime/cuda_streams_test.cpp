@@ -47,7 +47,7 @@ TEST_CASE("on a GPU each transfer has its stream and its events, and each node i
     %sum = comm.wait(%r) : f32[2]@cuda:1
     return %sum)",
           "op placed.kernel(Tensor x) -> ()\n");
-  run.endpoint.groups["all"] = std::make_shared<NotingTransport>();
+  run.comm.groups["all"] = std::make_shared<NotingTransport>();
   run.forward({counting(2)});
   CHECK(gpu.log == Log{"record e0 on s0", "s1 waits for e0", "gather on s1 of cuda:1",
                        "its end on s1 of cuda:1", "record e1 on s1", "record e2 on s0",

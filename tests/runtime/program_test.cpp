@@ -124,7 +124,7 @@ TEST_CASE("after an exception the remaining collectives still run, on any stream
     %r = comm.all_reduce(%bad) : f32[3]
     %sum = comm.wait(%r) : f32[3]
     return %sum)");
-  run.endpoint.thread_seed = GENERATE(std::optional<std::uint64_t>(), 1, 2);
+  run.comm.thread_seed = GENERATE(std::optional<std::uint64_t>(), 1, 2);
   CHECK_THROWS_WITH(run.forward({counting(2)}), Catch::Matchers::ContainsSubstring("aten.view"));
   CHECK(run.log == Log{"start", "finish"});
 }
@@ -134,7 +134,7 @@ TEST_CASE("a constant has the strides of its type") {
     %a = constant [1, 2, 3, 4] : i64[2, 2] strides[2, 4]
     %b = constant [5, 6, 5, 6] : i64[2, 2] strides[0, 1]
     return %a, %b)"));
-  Endpoint alone{{{"all", local_transport()}}};
+  CommContext alone{{{"all", local_transport()}}};
   const auto results = Program(module, module.graphs[0]).forward({}, alone);
   CHECK(results[0].toTensor().strides().vec() == std::vector<std::int64_t>{2, 4});
   CHECK(results[0].toTensor().equal(at::arange(1, 5).view({2, 2})));

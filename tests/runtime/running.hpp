@@ -6,7 +6,7 @@
 
 #include <mutex>
 
-#include "runtime/program.hpp"
+#include "executor/program.hpp"
 
 #undef CHECK  // LibTorch's
 #include "support/catch.hpp"
@@ -60,16 +60,16 @@ struct Run {
       : module(read(graph_file(body, declarations))),
         program(module, module.graphs.back(), {true}) {}
   Program::Values forward(Program::Values inputs) {
-    return program.forward(std::move(inputs), endpoint);
+    return program.forward(std::move(inputs), comm);
   }
   Program::Values backward(Program::Values inputs) {
-    return program.backward(std::move(inputs), endpoint);
+    return program.backward(std::move(inputs), comm);
   }
 
   Module module;
   Program program;
   Log log;
-  Endpoint endpoint{{{"all", std::make_shared<MirrorTransport>(log)}}};
+  CommContext comm{{{"all", std::make_shared<MirrorTransport>(log)}}};
 };
 
 inline std::vector<float> elements(const c10::IValue& value) {

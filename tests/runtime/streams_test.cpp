@@ -2,9 +2,9 @@
 #include <fstream>
 #include <sstream>
 
+#include "ops/literals.hpp"
 #include "running.hpp"
-#include "runtime/literals.hpp"
-#include "runtime/stream_checker.hpp"
+#include "streams/stream_checker.hpp"
 
 namespace regraft::impl::testing {
 namespace {
@@ -40,15 +40,15 @@ Program::Values run_step(const Module& module, const ProgramOptions& options,
     }
   };
   Log log;
-  Endpoint endpoint{.groups = {{"all", std::make_shared<MirrorTransport>(log)}},
-                    .thread_seed = seed};
+  CommContext comm{.groups = {{"all", std::make_shared<MirrorTransport>(log)}},
+                   .thread_seed = seed};
   Program::Values inputs;
   add_inputs(inputs, false);
-  Program::Values results = program.forward(std::move(inputs), endpoint);
+  Program::Values results = program.forward(std::move(inputs), comm);
   Program::Values saved(results.end() - std::ssize(program.saved()), results.end());
   results.resize(results.size() - saved.size());
   add_inputs(saved, true);
-  for (c10::IValue& gradient : program.backward(std::move(saved), endpoint))
+  for (c10::IValue& gradient : program.backward(std::move(saved), comm))
     results.push_back(std::move(gradient));
   return results;
 }

@@ -15,7 +15,7 @@ struct IValue;
 #pragma GCC visibility pop
 
 namespace regraft::impl::runtime {
-struct Endpoint;
+struct CommContext;
 class Program;
 }  // namespace regraft::impl::runtime
 
@@ -37,7 +37,7 @@ class Ranks {
 
  private:
   friend class Program;
-  std::shared_ptr<impl::runtime::Endpoint> endpoint_;
+  std::shared_ptr<impl::runtime::CommContext> comm_;
 };
 
 /// A graph, prepared once. It never changes, so threads and steps in flight can share one. A fault

@@ -21,11 +21,11 @@ from regraft._backend.setup import Setup
 from regraft._compat.literals import to_word
 from regraft._config.dumps import Dumps, Folder
 from regraft._config.layouts import Layouts
-from regraft._config.rule_config import Course, Rulebook
+from regraft._config.rule_config import PlanKey, RuleConfig
 from regraft._config.rule_set import RuleSets, set_names
 from regraft._config.rules import ALWAYS_APPLIED, load_rules, read_layout
 from regraft._distributed.devices import default_device_type, take_own_gpu
-from regraft._distributed.mesh_info import Peers, peers_of
+from regraft._distributed.mesh_info import MeshInfo, mesh_info_of
 from regraft._fx.executors import GraphCompiler, UsersCompilers, inductor
 from regraft._model import modules
 from regraft._model.offload import step_in_chunks
@@ -70,17 +70,17 @@ def compile(
     _check_arguments(model, mesh, executor, transport)
     if mesh is None and dist.is_initialized():
         mesh = init_device_mesh(default_device_type(model), (dist.get_world_size(),))
-    peers = Peers(None, default_device_type(model)) if mesh is None else peers_of(mesh)
+    mesh_info = MeshInfo(None, default_device_type(model)) if mesh is None else mesh_info_of(mesh)
     if mesh is not None and mesh.device_type == "cuda":
-        take_own_gpu(model, mesh, peers.roll)
-    if peers.device == "cuda" and (options or {}).get("offload_dir"):
+        take_own_gpu(model, mesh, mesh_info.checker)
+    if mesh_info.device == "cuda" and (options or {}).get("offload_dir"):
         raise Error("a GPU offloads to pinned host memory, so leave out offload_dir")
     if loop is not None:
-        loop.check_for_own_loop(peers.count)
-    measured = read_profile(peers, profile)
-    with peers.roll.telling_of_failure():
-        setup = Setup(peers, mesh, Dumps(dump), _EXECUTORS[executor])
-        sets, completed = [*ALWAYS_APPLIED, *set_names(rules)], _completed(options or {}, peers)
+        loop.check_for_own_loop(mesh_info.count)
+    measured = read_profile(mesh_info, profile)
+    with mesh_info.checker.telling_of_failure():
+        setup = Setup(mesh_info, mesh, Dumps(dump), _EXECUTORS[executor])
+        sets, completed = [*ALWAYS_APPLIED, *set_names(rules)], _completed(options or {}, mesh_info)
     setup.start(model, sets, completed, measured, transport)
     if loop is not None:
         loop.guard_steps(model)
@@ -105,14 +105,14 @@ def backend(
     compilers = fw_compiler, bw_compiler, inference_compiler
     if not all(given is None or callable(given) for given in (*compilers, partition_fn)):
         raise Error("regraft.backend's compilers and its partition_fn must be callable")
-    rulebook = Rulebook(["device_guards", *set_names(rules)], options or {})
-    if placing := rulebook.given.rules_at("layout"):
+    config = RuleConfig(["device_guards", *set_names(rules)], options or {})
+    if placing := config.given.rules_at("layout"):
         raise Error(f"{', '.join(placing)} would place parameters, which needs regraft.compile")
-    if isinstance(rulebook.budget, int):
+    if isinstance(config.budget, int):
         raise Error("a memory_budget is for a model's whole step, which needs regraft.compile")
     own = None if all(given is None for given in compilers) else UsersCompilers(*compilers)
-    layouts = Layouts(read_layout(rulebook.given, nn.Module(), None).text())
-    planner = Planner(rulebook, layouts, Peers(None), None)
+    layouts = Layouts(read_layout(config.given, nn.Module(), None).text())
+    planner = Planner(config, layouts, MeshInfo(None), None)
     return Compiler(planner, Dumps(dump), compile_phase=own, partition=partition_fn)
 
 
@@ -148,14 +148,14 @@ def attach(model: nn.Module, optimizer: Opt) -> Opt:
         chosen = planner.layout().state_offloaded
         return {id(parameter) for name, parameter in planner.parameters().items() if name in chosen}
 
-    step_in_chunks(optimizer, planner.residence, offloaded)
+    step_in_chunks(optimizer, planner.offload_manager, offloaded)
     return optimizer
 
 
 def offloads_state(model: nn.Module) -> bool:
     """Whether some budget would make its rules do so."""
     planner = _planner_of(model, "attach")
-    return bool(planner.layouts.of(Course(planner.rulebook)).state_offloaded)
+    return bool(planner.layouts.of(PlanKey(planner.config)).state_offloaded)
 
 
 def profile(model: nn.Module, save: File | None = None) -> AbstractContextManager[None]:
@@ -217,14 +217,14 @@ def _check_arguments(
             raise Error(f"the parameter {name} is already distributed")
 
 
-def _completed(options: Mapping[str, object], peers: Peers) -> dict[str, object]:
+def _completed(options: Mapping[str, object], mesh_info: MeshInfo) -> dict[str, object]:
     given = {
         name: to_word(value).name if isinstance(value, torch.dtype) else value
         for name, value in options.items()
     }
     if isinstance(folder := given.get("offload_dir"), str | os.PathLike):
         given["offload_dir"] = os.path.expanduser(folder)
-    for name, size in {"world": peers.count, "replicas": peers.replicas}.items():
+    for name, size in {"world": mesh_info.count, "replicas": mesh_info.replicas}.items():
         if str(given.setdefault(name, size)) != str(size):
             raise Error(f"the option {name} must be left out or be the mesh's size, {size}")
     return given

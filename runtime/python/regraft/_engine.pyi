@@ -14,13 +14,13 @@ VERSION: str
 def find_declaration(name: str, text: str | bytes, op: str, /) -> str: ...
 def least_effort(suffices: Callable[[float], bool], /) -> float: ...
 def size_text(count: int, /) -> str: ...
-def step_memory(calls: list[Footprint], resident: int, /) -> tuple[int, Envelope]: ...
+def step_memory(calls: list[Footprint], resident: int, /) -> tuple[int, GlobalMemoryStats]: ...
 
 class Profile:
     hardware: dict[str, str]
     def __init__(self, name: str = ..., content: bytes = ..., /) -> None: ...
 
-class Envelope:
+class GlobalMemoryStats:
     reserved: int
     weights: int
     pace: float
@@ -30,7 +30,7 @@ class Conditions:
     def __init__(
         self,
         profile: Profile,
-        envelope: Envelope | None,
+        stats: GlobalMemoryStats | None,
         sizes: dict[str, int],
         other_sizes: int | None,
         effort: float,

@@ -15,7 +15,7 @@ from torch.distributed.tensor import DTensor
 from torch.fx import Graph, GraphModule, Node, map_arg
 
 from regraft._compat import private
-from regraft._distributed.unshard import whole
+from regraft._distributed.unshard import unsharded
 from regraft._fx.translate import outputs, placeholders
 from regraft._model.modules import hand_out
 from regraft._support.errors import Unsupported
@@ -82,7 +82,7 @@ class Boundary:
         if node.op == "placeholder":
             position = self._inputs.index(node)
             return self._epilogue.call_function(operator.getitem, (self._given, position))
-        if node.target is whole:
+        if node.target is unsharded:
             return self._epilogue.call_function(hand_out, map_arg(node.args, self._value))
         if (base := self._base(node)) is None or not self._is_outside(node):
             return self._result(node)
@@ -96,7 +96,7 @@ class Boundary:
 
     def _base(self, node: Node) -> Node | None:
         """The operand that it is a view of. An item of `split` is one by way of the tuple."""
-        if node.target is whole or node in self._copies:
+        if node.target is unsharded or node in self._copies:
             return None
         items = private.tree_leaves(example(node))
         own = {private.storage_id(t) for t in items if _is_dense(t)}
@@ -112,7 +112,7 @@ class Boundary:
         root = view
         while (base := self._base(root)) is not None:
             root = base
-        if root.target is whole or root.op == "placeholder" or root in self._copies:
+        if root.target is unsharded or root.op == "placeholder" or root in self._copies:
             return True
         tensor = example(root)
         is_tensor = isinstance(tensor, torch.Tensor)

@@ -17,19 +17,19 @@ from regraft._backend.boundary import Boundary
 from regraft._backend.capture_stage import apply_capture_rules, bodies
 from regraft._backend.compiled_graph import CompiledGraph
 from regraft._backend.executable import Executable, runner
-from regraft._backend.forward_stage import TracedStretch, may_match
+from regraft._backend.forward_stage import TracedRegion, may_match
 from regraft._backend.logical import check_inputs, make_logical
 from regraft._backend.rerun import PlainGraph
 from regraft._backend.uncompiled import left_by_regraft
 from regraft._compat import private
 from regraft._config.dumps import Dumps
-from regraft._config.rule_config import Course
+from regraft._config.rule_config import PlanKey
 from regraft._config.rules import check_placements
 from regraft._engine import Module, Rules
 from regraft._fx.executors import CompilePhase, ForeignProgram, check_foreign
 from regraft._fx.fake_types import infer_types
 from regraft._fx.guards import noting_devices
-from regraft._fx.regions import stretches
+from regraft._fx.regions import regions
 from regraft._fx.replays import partition_with_draws, save_copies
 from regraft._fx.translate import Names, Step, placeholders, translate
 from regraft._fx.writer import file_text
@@ -59,7 +59,7 @@ class Tracer:
         self._dumps = dumps
         self._model = weakref.ref(model) if model is not None else lambda: None
         self._fired: Counter[str] = Counter()
-        self._steps = self._stretch_count = 0
+        self._steps = self._region_count = 0
         self._partition: Callable[..., Any] = private.default_partition
 
     def trace(
@@ -69,8 +69,8 @@ class Tracer:
         names, boundary = self._bound(graph, inputs)
         plain = PlainGraph(graph, self._noting_reruns())
         logical = self._prepare(graph, inputs, names)
-        for stretch in self._stretches(graph, names) if may_match(self._rules, graph) else ():
-            self._rewrite_forward(stretch)
+        for region in self._regions(graph, names) if may_match(self._rules, graph) else ():
+            self._rewrite_forward(region)
         built: list[Executable] = []
 
         def build(*halves: Any) -> Executable:
@@ -127,32 +127,32 @@ class Tracer:
             frozen={name for name, parameter in used if not parameter.requires_grad},
         )
 
-    def _stretches(self, graph: GraphModule, names: Names) -> Iterator[TracedStretch]:
+    def _regions(self, graph: GraphModule, names: Names) -> Iterator[TracedRegion]:
         inputs = placeholders(graph)
-        for stretch in stretches(graph, {inputs[i]: name for i, name in names.parameters.items()}):
-            name = f"forward{self._stretch_count or ''}"
+        for region in regions(graph, {inputs[i]: name for i, name in names.parameters.items()}):
+            name = f"forward{self._region_count or ''}"
             try:
-                traced = TracedStretch(stretch, name, names, self._rules.is_standard)
+                traced = TracedRegion(region, name, names, self._rules.is_standard)
             except Unsupported as reason:
                 note = left_by_regraft(str(reason))
                 warnings.warn(f"the forward stage passes over part of {note}", stacklevel=1)
                 continue
-            self._stretch_count += 1
+            self._region_count += 1
             yield traced
 
-    def _rewrite_forward(self, stretch: TracedStretch) -> None:
-        step = stretch.step
+    def _rewrite_forward(self, region: TracedRegion) -> None:
+        step = region.step
         text = file_text(list(step.declarations.values()), step.graphs)
         module = self._rules.read("<captured graph>", text)
         oracle = functools.partial(infer_types, step.types)
         with self._dumps.around("forward", module):
             outcome = self._rules.rewrite(
-                module, None, oracle, derivatives=stretch.derivatives(module)
+                module, None, oracle, derivatives=region.derivatives(module)
             )
             fired = _warn_of_refusals(*outcome)
         self._fired.update(fired)
         if any(fired.values()):
-            stretch.replace_with(module)
+            region.replace_with(module)
 
     def _rewrite_capture(self, text: str) -> tuple[Module, Module]:
         before, after = (self._rules.read("<Dynamo's graph>", text) for _ in range(2))
@@ -173,7 +173,7 @@ class Compiler(Tracer):
         partition: Callable[..., Any] | None = None,
     ) -> None:
         """Without `compile_phase`, the native executor runs the graphs."""
-        super().__init__(planner.rulebook.given, dumps, model)
+        super().__init__(planner.config.given, dumps, model)
         self.compile_phase = compile_phase
         if partition is not None:
             self._partition = partition
@@ -229,16 +229,18 @@ class Compiler(Tracer):
             with traced_in:  # a later plan is made when tracing is long over
                 return infer_types(types, op, arguments)
 
-        def rewrite(course: Course, sizes: Mapping[str, int] | None) -> Plan:
-            module = course.rules().read("<captured graph>", text)
-            layout = layouts.of(course).module
+        def rewrite(plan_key: PlanKey, sizes: Mapping[str, int] | None) -> Plan:
+            module = plan_key.rules().read("<captured graph>", text)
+            layout = layouts.of(plan_key).module
             with dumps.around("step", module):
-                outcome = course.rules().rewrite(module, layout, oracle, course.conditions(sizes))
+                outcome = plan_key.rules().rewrite(
+                    module, layout, oracle, plan_key.conditions(sizes)
+                )
             check_placements(module.nodes(name))
-            return Plan(course, module, name, label, _warn_of_refusals(*outcome), foreign)
+            return Plan(plan_key, module, name, label, _warn_of_refusals(*outcome), foreign)
 
         self._executables.append(
-            Executable(step, self.planner, Plans(rewrite, self.planner.plainest_course()))
+            Executable(step, self.planner, Plans(rewrite, self.planner.baseline_plan_key()))
         )
         return self._executables[-1]
 

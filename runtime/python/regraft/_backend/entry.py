@@ -43,7 +43,7 @@ class Entry:
         self.backend, self._setup = backend, setup
         self.compiled: list[Callable[..., Any]] = []
         self._compiler = backend if isinstance(backend, Compiler) else None
-        options = self._compiler.planner.rulebook.given.options() if self._compiler else {}
+        options = self._compiler.planner.config.given.options() if self._compiler else {}
         self._input_dtype = from_word(word) if (word := options.get("param_dtype")) else None
         self._parameters = dict(modules.stored_parameters(model))  # so that no id is used again
         self._structure = _structure(model)

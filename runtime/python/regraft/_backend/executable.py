@@ -26,7 +26,7 @@ _RUN = "regraft_run"
 
 
 class Executable:
-    """One of Dynamo's graphs, with a plan for each course that it has been run on."""
+    """One of Dynamo's graphs, with a plan for each key that it has been run with."""
 
     def __init__(self, step: Step, planner: Planner, plans: Plans) -> None:
         self._planner, self._plans = planner, plans
@@ -74,7 +74,7 @@ class Executable:
         )
         plan = self.plan = self._plans.all[number]
         with self._running(plan, sizes, backward=False) as (timer, _):
-            results = plan.program.forward(inputs, self._planner.endpoint, timer)
+            results = plan.program.forward(inputs, self._planner.comm, timer)
         count = len(results) - plan.saved_count
         saved = results[count:]
         for index in plan.saved_numbers:  # autograd saves only tensors
@@ -127,24 +127,28 @@ class Executable:
         """Also gives those of the `idle` inputs that no other rank has a gradient for."""
         digest = zlib.crc32("\n".join(sorted(idle)).encode())
         with self._running(plan, sizes, backward=True, remark=digest) as (timer, remarks):
-            endpoint = self._planner.endpoint
-            results = plan.program.backward(inputs, endpoint, timer, plan.cleared(absent))
+            comm = self._planner.comm
+            results = plan.program.backward(inputs, comm, timer, plan.cleared(absent))
         if len(set(remarks())) > 1:
-            idle = set.intersection(*self._planner.peers.roll.collect("the unused weights", idle))
+            idle = set.intersection(
+                *self._planner.mesh_info.checker.collect("the unused weights", idle)
+            )
         return results, idle
 
     @contextlib.contextmanager
     def _running(
         self, plan: Plan, sizes: Sizes, backward: bool, remark: int = 0
     ) -> Iterator[tuple[NodeTimer | None, Callable[[], list[float]]]]:
-        planner, intent = self._planner, plan.intents[backward]
-        stand_in = plan.stand_in(backward, planner.endpoint)
+        planner, fingerprint = self._planner, plan.fingerprints[backward]
+        stand_in = plan.stand_in(backward, planner.comm)
         with (
-            planner.peers.roll.running(intent, planner.peers.model_ranks, stand_in, remark)
-            if intent.phrases
+            planner.mesh_info.checker.running(
+                fingerprint, planner.mesh_info.model_ranks, stand_in, remark
+            )
+            if fingerprint.phrases
             else nullcontext(list) as remarks,
-            planner.stopwatch.timing(plan, sizes, backward)
-            if planner.stopwatch
+            planner.step_timer.timing(plan, sizes, backward)
+            if planner.step_timer
             else nullcontext() as timer,
         ):
             yield timer, remarks

@@ -1,6 +1,6 @@
-"""Applies the forward stage's rules to a stretch of Dynamo's graph, before differentiation.
+"""Applies the forward stage's rules to a region of Dynamo's graph, before differentiation.
 
-The stretch is traced to ATen's operators. Only if a rule fires do those take its place.
+The region is traced to ATen's operators. Only if a rule fires do those take its place.
 """
 
 import functools
@@ -18,7 +18,7 @@ from regraft._config.rules import load_rules
 from regraft._engine import Module, Rules
 from regraft._fx.derivatives import Derivatives
 from regraft._fx.phase import TAGS, Phase
-from regraft._fx.regions import Stretch, example
+from regraft._fx.regions import Region, example
 from regraft._fx.translate import Names, Step, placeholders, set_rule_tags, translate
 from regraft._support.errors import Unsupported
 
@@ -41,27 +41,23 @@ def _attention_rules() -> list[str]:
     return load_rules(["attention"]).rules_at("forward")
 
 
-class TracedStretch:
+class TracedRegion:
     def __init__(
-        self, stretch: Stretch, name: str, names: Names, is_standard: Callable[[str], bool]
+        self, region: Region, name: str, names: Names, is_standard: Callable[[str], bool]
     ) -> None:
-        self._stretch, self._inputs = stretch, stretch.inputs()
-        self._outputs = stretch.outputs()
+        self._region, self._inputs = region, region.inputs()
+        self._outputs = region.outputs()
         traced = private.trace_before_autograd(self._excerpt(), list(map(example, self._inputs)))
         self._check(traced)
         for own_input, node in zip(placeholders(traced), self._inputs, strict=True):
-            set_rule_tags(own_input, stretch.tags(node))
+            set_rule_tags(own_input, region.tags(node))
         given = dict(
-            zip(stretch.body.graph.find_nodes(op="placeholder"), names.inputs, strict=False)
+            zip(region.body.graph.find_nodes(op="placeholder"), names.inputs, strict=False)
         )
         own = Names(
-            {
-                i: stretch.parameters[n]
-                for i, n in enumerate(self._inputs)
-                if n in stretch.parameters
-            },
+            {i: region.parameters[n] for i, n in enumerate(self._inputs) if n in region.parameters},
             names.modules,
-            [given[n] if n in given and stretch.is_outermost else n.name for n in self._inputs],
+            [given[n] if n in given and region.is_outermost else n.name for n in self._inputs],
             names.frozen,
         )
         self.step: Step = translate(name, own, is_standard, traced, stage="forward")
@@ -71,7 +67,7 @@ class TracedStretch:
     def _excerpt(self) -> GraphModule:
         graph = Graph()
         copies = {node: graph.placeholder(node.name) for node in self._inputs}
-        for node in self._stretch.nodes:
+        for node in self._region.nodes:
             copies[node] = graph.node_copy(node, copies.__getitem__)
         graph.output([copies[node] for node in self._outputs])
         return GraphModule(torch.nn.Module(), graph)
@@ -87,23 +83,23 @@ class TracedStretch:
                 raise Unsupported("it writes in place, and its inputs share storage")
 
     def derivatives(self, module: Module) -> Derivatives | None:
-        """For its graph in the module, unless autograd will not see the stretch."""
+        """For its graph in the module, unless autograd will not see the region."""
         given = [example(self._inputs[source]) for source in self.step.sources]
         learns = [isinstance(value, torch.Tensor) and value.requires_grad for value in given]
-        if not any(learns) or not _is_recorded(self._stretch):
+        if not any(learns) or not _is_recorded(self._region):
             return None
         nodes = module.nodes(self.step.name)
         names = (node.results[0].name for node in nodes if node.op in ("param", "input"))
         return Derivatives(set(itertools.compress(names, learns)))
 
     def replace_with(self, module: Module) -> None:
-        body, first = self._stretch.body, self._stretch.nodes[0]
+        body, first = self._region.body, self._region.nodes[0]
         rewritten = Phase(module, self.step.name, False).graph
         given = (self._inputs[source] for source in self.step.sources)
         copies = dict(zip(rewritten.graph.find_nodes(op="placeholder"), given, strict=True))
         with body.graph.inserting_before(first):
             results: Any = body.graph.graph_copy(rewritten.graph, copies)
-        origin = self._stretch.nodes[-1]
+        origin = self._region.nodes[-1]
         for node in reversed(rewritten.graph.nodes):  # a new node belongs with what it leads to
             if node.op in ("call_function", "get_attr"):
                 origin = self.step.origins.get(node.meta[TAGS].get("id"), origin)
@@ -114,14 +110,14 @@ class TracedStretch:
                 setattr(body, copies[node].target, operator.attrgetter(node.target)(rewritten))
         for old, new in zip(self._outputs, results, strict=True):
             _replace(old, new)
-        for node in reversed(self._stretch.nodes):
+        for node in reversed(self._region.nodes):
             body.graph.erase_node(node)
         body.recompile()
 
 
-def _is_recorded(stretch: Stretch) -> bool:
+def _is_recorded(region: Region) -> bool:
     """Whether gradients are enabled there."""
-    node = stretch.nodes[0]
+    node = region.nodes[0]
     while (node := node.prev).op != "root":
         if private.switches_mode(node.target) and node.target is not private.ENTER_AUTOCAST:
             return bool(node.args[0])

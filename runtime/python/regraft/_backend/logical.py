@@ -15,7 +15,7 @@ from regraft._backend.boundary import example, storage
 from regraft._backend.capture_stage import bodies
 from regraft._compat import private
 from regraft._compat.functions import is_in_place
-from regraft._distributed.unshard import whole
+from regraft._distributed.unshard import unsharded
 from regraft._fx.translate import outputs, placeholders
 from regraft._support.errors import Unsupported
 
@@ -34,7 +34,7 @@ def check_inputs(
         markers: dict[int | None, Node] = {}
         for node in body.graph.nodes:
             spread = any(isinstance(example(operand), DTensor) for operand in node.all_input_nodes)
-            if node.target is whole:
+            if node.target is unsharded:
                 markers[storage(node)] = node
             elif spread and not isinstance(node.target, private.HigherOrderOperator):
                 raise Unsupported("a parameter is used as a DTensor, not as its module's attribute")
@@ -72,7 +72,7 @@ def make_logical(
 ) -> list[object]:
     """Removes the markers, and returns the inputs to trace the graph with."""
     for body in bodies(graph):
-        for marker in body.graph.find_nodes(op="call_function", target=whole):
+        for marker in body.graph.find_nodes(op="call_function", target=unsharded):
             _remove_marker(marker)
         body.recompile()
     logical = list(inputs)

@@ -40,8 +40,8 @@ class Recorder(Tracer):
                 elif self._stage == "forward":
                     names, _ = self._bound(graph, inputs)
                     self._prepare(graph, inputs, names)
-                    for stretch in self._stretches(graph, names):
-                        self._note(stretch.step)
+                    for region in self._regions(graph, names):
+                        self._note(region.step)
                 else:
                     self.trace(graph, inputs, self._record)
         except Unsupported as reason:

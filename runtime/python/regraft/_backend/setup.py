@@ -13,11 +13,11 @@ from regraft._backend.entry import Entry
 from regraft._checkpoint.export import saving_whole
 from regraft._config.dumps import Dumps
 from regraft._config.layouts import Layout, Layouts
-from regraft._config.rule_config import Course, Rulebook
+from regraft._config.rule_config import PlanKey, RuleConfig
 from regraft._config.rules import read_layout
-from regraft._distributed.collective_checker import Intent
+from regraft._distributed.collective_checker import CollectiveFingerprint
 from regraft._distributed.hardware import device_memory
-from regraft._distributed.mesh_info import Peers
+from regraft._distributed.mesh_info import MeshInfo
 from regraft._engine import Profile
 from regraft._fx.executors import CompilePhase
 from regraft._model import modules
@@ -27,12 +27,12 @@ from regraft._planning.planner import Planner
 from regraft._support.errors import Error
 
 _NATIVE_TAGS = ("mesh", "offloaded")
-_END = Intent("the end of regraft.compile")
+_END = CollectiveFingerprint("the end of regraft.compile")
 
 
 @dataclasses.dataclass
 class Setup:
-    peers: Peers
+    mesh_info: MeshInfo
     mesh: DeviceMesh | None
     dumps: Dumps
     compile_phase: CompilePhase | None
@@ -46,71 +46,71 @@ class Setup:
         profile: Profile,
         transport: str,
     ) -> None:
-        peers, roll = self.peers, self.peers.roll
-        with roll.telling_of_failure():
+        mesh_info, checker = self.mesh_info, self.mesh_info.checker
+        with checker.telling_of_failure():
             for extra in ([], ["ddp"]):  # parameters that no rule places must still stay in step
-                rulebook = Rulebook([*sets, *extra], options, profile)
-                layouts, layout = self._lay_out(model, rulebook)
-                if peers.count == 1 or None not in layout.placements.values():
+                config = RuleConfig([*sets, *extra], options, profile)
+                layouts, layout = self._lay_out(model, config)
+                if mesh_info.count == 1 or None not in layout.placements.values():
                     break
-            self._check(model, rulebook, layout)
-        roll.announce(describe_model(model, layout, again=False))
-        roll.announce(Intent(f"the transport {transport}"))
-        endpoint = peers.new_nccl_endpoint(self.mesh) if transport == "nccl" else None
+            self._check(model, config, layout)
+        checker.announce(describe_model(model, layout, again=False))
+        checker.announce(CollectiveFingerprint(f"the transport {transport}"))
+        comm = mesh_info.new_nccl_comm(self.mesh) if transport == "nccl" else None
         if self.mesh is not None:
-            self._parameters_mesh = peers.turned(self.mesh) if layout.tagged("group") else self.mesh
+            self._parameters_mesh = (
+                mesh_info.turned(self.mesh) if layout.tagged("group") else self.mesh
+            )
             distribute_model(model, self._parameters_mesh, layout, again=False)
-        memory = device_memory(peers, model)
-        with roll.telling_of_failure():
-            if rulebook.budget == "auto":
-                rulebook = rulebook.amended({"device_memory": memory}, rulebook.profile)
-            planner = Planner(rulebook, layouts, peers, model, endpoint)
-        roll.announce(_END)
-        roll.forget_habits()
+        memory = device_memory(mesh_info, model)
+        with checker.telling_of_failure():
+            if config.budget == "auto":
+                config = config.amended({"device_memory": memory}, config.profile)
+            planner = Planner(config, layouts, mesh_info, model, comm)
+        checker.announce(_END)
+        checker.forget_predictions()
         self._adopt(model, Compiler(planner, self.dumps, model, self.compile_phase))
 
     def renew(self, model: nn.Module, compiler: Compiler) -> None:
         """After parameters were added, removed or replaced, or got another shape or dtype."""
-        planner, roll = compiler.planner, self.peers.roll
-        with roll.telling_of_failure():
+        planner, checker = compiler.planner, self.mesh_info.checker
+        with checker.telling_of_failure():
             _check_adapters(model)
-            layouts, layout = self._lay_out(model, planner.rulebook)
+            layouts, layout = self._lay_out(model, planner.config)
             unplaced = [name for name, placement in layout.placements.items() if placement is None]
-            if unplaced and self.peers.count > 1:
+            if unplaced and self.mesh_info.count > 1:
                 raise Error(f"no rule places the new parameter {unplaced[0]}: add the set ddp")
             if self.mesh is not None:
                 check_aliases(model, self.mesh, layout)
-        roll.announce(describe_model(model, layout, again=True))
+        checker.announce(describe_model(model, layout, again=True))
         if self._parameters_mesh is not None:
             distribute_model(model, self._parameters_mesh, layout, again=True)
-        with roll.telling_of_failure():
+        with checker.telling_of_failure():
             planner.follow_layouts(layouts)
-        roll.announce(_END)
-        roll.forget_habits()
+        checker.announce(_END)
+        checker.forget_predictions()
         self._adopt(model, compiler)
 
     def start_copy(self, model: nn.Module, original: Compiler) -> None:
         """One rank may do this alone."""
         planner = original.planner
-        layouts, _ = self._lay_out(model, planner.rulebook)
+        layouts, _ = self._lay_out(model, planner.config)
         label = f" in a copy of the model{planner.label.removeprefix(' in model')}"
-        own = Planner(
-            planner.rulebook, layouts, self.peers, model, planner.endpoint.sibling(), label
-        )
+        own = Planner(planner.config, layouts, self.mesh_info, model, planner.comm.sibling(), label)
         self._adopt(model, Compiler(own, Dumps(None), model, self.compile_phase))
 
-    def _lay_out(self, model: nn.Module, rulebook: Rulebook) -> tuple[Layouts, Layout]:
-        layouts = Layouts(read_layout(rulebook.given, model, self._device()).text())
-        return layouts, layouts.of(Course(rulebook))
+    def _lay_out(self, model: nn.Module, config: RuleConfig) -> tuple[Layouts, Layout]:
+        layouts = Layouts(read_layout(config.given, model, self._device()).text())
+        return layouts, layouts.of(PlanKey(config))
 
     def _device(self) -> str | None:
         return None if self.mesh is None else self.mesh.device_type
 
-    def _check(self, model: nn.Module, rulebook: Rulebook, layout: Layout) -> None:
+    def _check(self, model: nn.Module, config: RuleConfig, layout: Layout) -> None:
         if self.dumps.is_active():
-            unplaced = read_layout(rulebook.given, model, self._device())
+            unplaced = read_layout(config.given, model, self._device())
             with self.dumps.around("layout", unplaced):
-                rulebook.given.rewrite(unplaced, None, None)
+                config.given.rewrite(unplaced, None, None)
         if self.mesh is not None:
             check_aliases(model, self.mesh, layout)
         if self.compile_phase is not None and any(map(layout.tagged, _NATIVE_TAGS)):
@@ -124,7 +124,7 @@ class Setup:
 
     def _adopt(self, model: nn.Module, compiler: Compiler) -> None:
         planner = compiler.planner
-        dtypes = planner.layouts.of(Course(planner.rulebook)).dtypes
+        dtypes = planner.layouts.of(PlanKey(planner.config)).dtypes
         modules.adopt(model, Entry(model, compiler, self), dtypes, _overrides)
 
 

@@ -18,9 +18,9 @@ import torch
 from torch import nn
 
 from regraft._checkpoint.drafts import draft_of, scratch_in, writing
-from regraft._distributed.collective_checker import Intent
+from regraft._distributed.collective_checker import CollectiveFingerprint
 from regraft._distributed.placement import is_spread, local_part
-from regraft._distributed.unshard import whole
+from regraft._distributed.unshard import unsharded
 from regraft._model.state import (
     ADAPTER_WEIGHTS,
     INDEX,
@@ -28,8 +28,8 @@ from regraft._model.state import (
     State,
     adapter_folder,
     adapters_of,
+    checker_of,
     require_values,
-    roll_call_of,
     settle,
     state_of,
     untied,
@@ -133,20 +133,20 @@ def _save_drafted(save: Callable[..., Any], folder: Path, named: dict[str, Any])
 def _together(model: nn.Module, state: State, all_come: bool) -> Iterator[bool]:
     """Tells whether this is the first rank. If all come, they leave when it is done."""
     require_values(state)
-    roll = roll_call_of(state.values())
+    checker = checker_of(state.values())
     if not all_come:
-        yield roll.is_first()
+        yield checker.is_first()
         return
     settle(model)
-    with roll.telling_of_failure():
-        yield roll.is_first()
-    roll.announce(Intent("the end of saving"))
+    with checker.telling_of_failure():
+        yield checker.is_first()
+    checker.announce(CollectiveFingerprint("the end of saving"))
 
 
 def _gathered(state: State, keep: bool = True) -> Iterator[tuple[str, torch.Tensor]]:
     for name, tensor in state.items():
         with torch.no_grad():
-            full = whole(tensor, name) if is_spread(tensor) else local_part(tensor)
+            full = unsharded(tensor, name) if is_spread(tensor) else local_part(tensor)
         if keep:
             yield name, full.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
 

@@ -14,11 +14,11 @@ from regraft._checkpoint.fit import Fit, fit
 from regraft._checkpoint.initialise import initial_values
 from regraft._checkpoint.stored import Folder
 from regraft._compat import private
-from regraft._distributed.collective_checker import Intent
+from regraft._distributed.collective_checker import CollectiveFingerprint
 from regraft._distributed.placement import local_part, own_index, part_to_keep
 from regraft._model.distribute import from_first_rank
 from regraft._model.sharded import ShardedTensor, rebind
-from regraft._model.state import mesh_of, roll_call_of, state_of
+from regraft._model.state import checker_of, mesh_of, state_of
 from regraft._support.errors import Error
 
 
@@ -48,13 +48,15 @@ def leave_meta(model: nn.Module) -> None:
 @torch.no_grad()
 def _fill_all(model: nn.Module, find: Callable[[], Fit]) -> Fit:
     tensors = dict([*model.named_parameters(), *model.named_buffers()])
-    roll, mesh = roll_call_of(tensors.values()), mesh_of(tensors.values())
-    with roll.telling_of_failure():  # nothing changes until all ranks have found all
+    checker, mesh = checker_of(tensors.values()), mesh_of(tensors.values())
+    with checker.telling_of_failure():  # nothing changes until all ranks have found all
         found = find()
         lacking = [n for n, t in tensors.items() if t.is_meta and id(t) not in found.sources]
         fresh = initial_values(model, lacking)
-    roll.announce(Intent(*(f"initialising {name}" for name in lacking), "loading"))
-    with roll.telling_of_failure():
+    checker.announce(
+        CollectiveFingerprint(*(f"initialising {name}" for name in lacking), "loading")
+    )
+    with checker.telling_of_failure():
         for name, tensor in tensors.items():
             if name in fresh and mesh is not None:
                 fresh[name] = from_first_rank(fresh[name], mesh)
@@ -63,7 +65,7 @@ def _fill_all(model: nn.Module, find: Callable[[], Fit]) -> Fit:
                 _fill(tensor, source, "cpu" if mesh is None else mesh.device_type)
         if found.computed:
             model.load_state_dict(found.computed, strict=False)
-    roll.announce(Intent("the end of loading"))
+    checker.announce(CollectiveFingerprint("the end of loading"))
     return found
 
 

@@ -15,8 +15,8 @@ from torch.optim import Optimizer
 from regraft._checkpoint.load import leave_meta
 from regraft._checkpoint.optimizer_state import check_optimizer, optimizer_state, restore_optimizer
 from regraft._checkpoint.shards import Route, Shards, write_shards
-from regraft._distributed.collective_checker import Intent
-from regraft._model.state import mesh_of, require_values, roll_call_of, settle, state_of
+from regraft._distributed.collective_checker import CollectiveFingerprint
+from regraft._model.state import checker_of, mesh_of, require_values, settle, state_of
 from regraft._support.errors import Error, first_line
 
 
@@ -43,8 +43,8 @@ def save_checkpoint(
 
 
 def save_together(model: nn.Module, state: Callable[[], dict[str, Any]], folder: Path) -> None:
-    roll = roll_call_of(model.parameters())
-    with roll.telling_of_failure():
+    checker = checker_of(model.parameters())
+    with checker.telling_of_failure():
         made = state()
     settle(model)
     write_shards(made, folder, mesh_of(model.parameters()))
@@ -54,14 +54,14 @@ def load_checkpoint(model: nn.Module, optimizer: Optimizer, folder: str | os.Pat
     """Restores what `save_checkpoint` saved, and returns its `extra`. All ranks call it. The model
     may be on the meta device. It unpickles, so the folder must be one that you trust."""
     _check_arguments("load_checkpoint", model, optimizer)
-    roll = roll_call_of(model.parameters())
-    with roll.telling_of_failure():  # nothing changes until all ranks have found all
+    checker = checker_of(model.parameters())
+    with checker.telling_of_failure():  # nothing changes until all ranks have found all
         shards = Shards(Path(folder))
         _check_model(model, shards)
         check_optimizer(model, optimizer, shards, ("optimizer",))
-    roll.announce(Intent("loading a checkpoint"))
+    checker.announce(CollectiveFingerprint("loading a checkpoint"))
     leave_meta(model)
-    with roll.telling_of_failure():
+    with checker.telling_of_failure():
         own: dict[str, Any] = get_model_state_dict(model)
 
         def place(route: Route, like: torch.Tensor) -> torch.Tensor | None:
@@ -74,7 +74,7 @@ def load_checkpoint(model: nn.Module, optimizer: Optimizer, folder: str | os.Pat
         restore_optimizer(model, optimizer, shards, ("optimizer",))
         packed = shards.read(("extra",)).get("pickle")
         extra = packed and torch.load(io.BytesIO(packed), "cpu", weights_only=False)
-    roll.announce(Intent("the end of loading a checkpoint"))
+    checker.announce(CollectiveFingerprint("the end of loading a checkpoint"))
     return extra
 
 

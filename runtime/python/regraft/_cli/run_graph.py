@@ -14,7 +14,7 @@ from regraft._compat.literals import from_word
 from regraft._distributed.local_ranks import Results, on_ranks
 from regraft._engine import Module
 from regraft._ir.terms import GraphName, Node, TensorType, evaluate, spell
-from regraft._runtime import Endpoint, Program
+from regraft._runtime import CommContext, Program
 from regraft._support.errors import Error, NoKernel
 
 _MOST_RANKS = 64
@@ -90,7 +90,7 @@ def run_graph(module: Module, name: str, setup: Setup) -> list[Results]:
     sharing = (mesh_of(nodes) or [setup.sharing])[-1]
     shards = sharing if sharing > 1 else max(_group_sizes(nodes).get("shard", setup.world), 1)
 
-    def run_rank(rank: int, endpoint: Endpoint) -> Results:
+    def run_rank(rank: int, comm: CommContext) -> Results:
         place = Place(rank, setup.world, shards, sharing)
         torch.default_generator.manual_seed(setup.seed + place.batch)
         device = f"cuda:{rank}" if setup.device == "cuda" else setup.device
@@ -105,7 +105,7 @@ def run_graph(module: Module, name: str, setup: Setup) -> list[Results]:
                 program,
                 nodes,
                 inputs,
-                endpoint,
+                comm,
                 "all" if shards == setup.world else "shard",
                 setup.comparable,
             )
@@ -138,7 +138,7 @@ def _run_step(
     program: Program,
     nodes: Sequence[Node],
     inputs: Inputs,
-    endpoint: Endpoint,
+    comm: CommContext,
     shard_group: str,
     comparable: bool,
 ) -> Results:
@@ -149,12 +149,12 @@ def _run_step(
         for node, value in zip(sources, given, strict=True)
         if comparable and node.op == "input"
     }
-    produced = program.forward(given, endpoint)
+    produced = program.forward(given, comm)
     count = len(produced) - len(program.saved())
     results = {f"output.{index}": value for index, value in enumerate(produced[:count])}
-    gradients = program.backward(produced[count:] + inputs.of_phase(backward=True), endpoint)
+    gradients = program.backward(produced[count:] + inputs.of_phase(backward=True), comm)
     definitions = {node.results[0].name: node for node in nodes if node.op in ("param", "input")}
-    deferred = endpoint.exchange_deferred({})
+    deferred = comm.exchange_deferred({})
     for line, reduced in zip((node for node in nodes if node.op == "grad"), gradients, strict=True):
         target = definitions[line.arguments[0].name]
         rows = target.tags.get("rows")
@@ -164,11 +164,11 @@ def _run_step(
         local = own is not None or unreduced
         group = target.tags.get("group")
         if comparable and target.op == "param" and local:
-            gradient = endpoint.all_reduce(gradient, True, group or "all")
+            gradient = comm.all_reduce(gradient, True, group or "all")
         elif rows is not None and not local:
-            gradient = endpoint.all_gather(gradient, rows, group or shard_group)
+            gradient = comm.all_gather(gradient, rows, group or shard_group)
         if "parts" in target.tags:
-            parts = endpoint.all_gather(gradient[None], target.tags["parts"], "model")
+            parts = comm.all_gather(gradient[None], target.tags["parts"], "model")
             gradient = torch.cat(parts.unbind(), target.tags["split"])
         results[f"grad.{key_of(target)}"] = gradient
     return {

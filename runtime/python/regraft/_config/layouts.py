@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from regraft._compat.literals import from_word
-from regraft._config.rule_config import Course
+from regraft._config.rule_config import PlanKey
 from regraft._engine import Module
 from regraft._ir.terms import Word, spell
 from regraft._support.errors import Error
@@ -59,10 +59,10 @@ class Layouts:
         self._unplaced = unplaced
         self._known: dict[float | None, Layout] = {}
 
-    def of(self, course: Course) -> Layout:
-        if course.effort not in self._known:
-            course = Course(course.rulebook, effort=course.effort)
-            module = course.rules().read("<parameters>", self._unplaced)
-            fired, _ = course.rules().rewrite(module, None, None, course.conditions())
-            self._known[course.effort] = Layout(module, fired)
-        return self._known[course.effort]
+    def of(self, plan_key: PlanKey) -> Layout:
+        if plan_key.effort not in self._known:
+            plan_key = PlanKey(plan_key.config, effort=plan_key.effort)
+            module = plan_key.rules().read("<parameters>", self._unplaced)
+            fired, _ = plan_key.rules().rewrite(module, None, None, plan_key.conditions())
+            self._known[plan_key.effort] = Layout(module, fired)
+        return self._known[plan_key.effort]

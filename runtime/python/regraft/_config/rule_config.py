@@ -5,7 +5,7 @@ import math
 from collections.abc import Mapping
 
 from regraft._config.rules import load_rules
-from regraft._engine import Conditions, Envelope, Profile, Rules
+from regraft._engine import Conditions, GlobalMemoryStats, Profile, Rules
 from regraft._support.errors import Error
 
 BUDGET = "memory_budget"
@@ -13,30 +13,30 @@ _USABLE = 0.9
 
 
 @dataclasses.dataclass(frozen=True)
-class Course:
+class PlanKey:
     """All that a plan depends on, beside its graph. It is the same on all ranks."""
 
-    rulebook: "Rulebook"
+    config: "RuleConfig"
     accumulation: str | None = None
     """The option of the no_sync set, if that takes part."""
-    envelope: tuple[int, int, float] | None = None
+    stats: tuple[int, int, float] | None = None
     """Without one, the plan spends no memory on speed."""
     effort: float | None = None
     """For sets that save memory. With neither, the plan is cautious, as under min."""
 
     def rules(self) -> Rules:
-        return self.rulebook.rules(self.accumulation, self.envelope is None and self.effort is None)
+        return self.config.rules(self.accumulation, self.stats is None and self.effort is None)
 
     def conditions(self, sizes: Mapping[str, int] | None = None) -> Conditions:
         """A size that only the data tells counts as 1 in an estimate."""
-        envelope = None if self.envelope is None else Envelope(*self.envelope)
+        stats = None if self.stats is None else GlobalMemoryStats(*self.stats)
         other_sizes = None if sizes is None else 1
         return Conditions(
-            self.rulebook.profile, envelope, dict(sizes or {}), other_sizes, self.effort or 0
+            self.config.profile, stats, dict(sizes or {}), other_sizes, self.effort or 0
         )
 
 
-class Rulebook:
+class RuleConfig:
     def __init__(
         self, sets: list[str], options: Mapping[str, object], profile: Profile | None = None
     ) -> None:
@@ -58,9 +58,9 @@ class Rulebook:
             return self.budget
         return _USABLE * self.given.options()["device_memory"] or math.inf
 
-    def amended(self, options: Mapping[str, object], profile: Profile) -> "Rulebook":
+    def amended(self, options: Mapping[str, object], profile: Profile) -> "RuleConfig":
         """With another profile, and these options where none are given."""
-        return Rulebook(self._sets, {**options, **self._options}, profile)
+        return RuleConfig(self._sets, {**options, **self._options}, profile)
 
     def rules(self, accumulation: str | None, cautious: bool) -> Rules:
         if accumulation is None and (self.budget == "min" or not cautious):

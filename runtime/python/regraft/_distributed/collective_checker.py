@@ -52,10 +52,10 @@ _LEFT_OUT = (
 _LOST = "another rank has died"
 
 
-class Intent:
+class CollectiveFingerprint:
     """What a rank comes to next, as phrases in order."""
 
-    def __init__(self, *phrases: str, own: "Intent | None" = None) -> None:
+    def __init__(self, *phrases: str, own: "CollectiveFingerprint | None" = None) -> None:
         self.phrases = phrases
         self.own = own
         """What only the ranks that share a batch must agree on."""
@@ -63,7 +63,10 @@ class Intent:
         self.digest = int.from_bytes(hashlib.blake2b(text, digest_size=6).digest())
 
 
-_FAILURE, _END_OF_BACKWARD = Intent("an exception"), Intent("the end of backward")
+_FAILURE, _END_OF_BACKWARD = (
+    CollectiveFingerprint("an exception"),
+    CollectiveFingerprint("the end of backward"),
+)
 
 
 class Answer:
@@ -81,7 +84,7 @@ class Answer:
         return self.by_rank().max(0).tolist()  # type: ignore[no-any-return]
 
 
-class _Habit(NamedTuple):
+class _Prediction(NamedTuple):
     """The collectives that followed an announcement the last time."""
 
     digest: int
@@ -96,7 +99,7 @@ class _Place(NamedTuple):
     may_wait: bool
 
 
-class RollCall:
+class CollectiveChecker:
     """Without a group, this process is alone."""
 
     def __init__(
@@ -115,23 +118,25 @@ class RollCall:
         self._open_pass: object = None
         self._unread: Answer | None = None
         self._last = self._before_last = 0
-        self._habits: dict[int, _Habit] = {}
+        self._predictions: dict[int, _Prediction] = {}
         self._calls = 0
         self._after_backward: dict[Callable[[], None], None] = {}
 
-    def announce(self, intent: Intent, numbers: Sequence[float] = ()) -> list[float]:
+    def announce(
+        self, fingerprint: CollectiveFingerprint, numbers: Sequence[float] = ()
+    ) -> list[float]:
         """Gives each number's maximum over the ranks."""
-        return self.post(intent, numbers).maxima()
+        return self.post(fingerprint, numbers).maxima()
 
-    def post(self, intent: Intent, numbers: Sequence[float] = ()) -> Answer:
+    def post(self, fingerprint: CollectiveFingerprint, numbers: Sequence[float] = ()) -> Answer:
         """Announces without waiting. The next announcement reads the answer, if nothing has."""
         with self._lock:
-            self._catch_up(intent)
-            return self._post(intent, numbers, intent.phrases)
+            self._catch_up(fingerprint)
+            return self._post(fingerprint, numbers, fingerprint.phrases)
 
-    def forget_habits(self) -> None:
+    def forget_predictions(self) -> None:
         """They hold programs, which may be those of models that are gone."""
-        self._habits.clear()
+        self._predictions.clear()
 
     def after_next_backward(self, work: Callable[[], None]) -> None:
         """All ranks do it once, after the next backward pass that has collectives."""
@@ -157,7 +162,7 @@ class RollCall:
 
     def collect(self, subject: str, own: Any) -> list[Any]:
         """Each rank's object, in their order."""
-        self.announce(Intent(subject))
+        self.announce(CollectiveFingerprint(subject))
         return self._gather(own)
 
     def on_first(self, subject: str, work: Callable[[], T]) -> T:
@@ -175,29 +180,34 @@ class RollCall:
     @contextlib.contextmanager
     def running(
         self,
-        intent: Intent,
+        fingerprint: CollectiveFingerprint,
         sharing: Sequence[int] = (),
         stand_in: Callable[[], None] | None = None,
         remark: int = 0,
     ) -> Iterator[Callable[[], list[float]]]:
-        """Around the collectives of the intent. `sharing` are the ranks with this one's batch.
+        """Around the collectives of the fingerprint. `sharing` are the ranks with this batch.
         `stand_in` runs those collectives alone, and the block's results may come from another
         rank's doing so. Then this raises at its end. Gives what reads each rank's `remark`."""
         if private.in_backward():
             self._watch_pass()
         with self.telling_of_failure(), self._deferring_interrupts():
             with self._lock:
-                self._catch_up(intent)
-                habit, own = self._habits.get(self._last), intent.own or Intent()
-                goes_ahead = habit is not None and habit.digest == intent.digest
+                self._catch_up(fingerprint)
+                prediction, own = (
+                    self._predictions.get(self._last),
+                    fingerprint.own or CollectiveFingerprint(),
+                )
+                goes_ahead = prediction is not None and prediction.digest == fingerprint.digest
                 numbers = [min(sharing, default=0), own.digest, stand_in is not None, remark]
-                answer = self._post(intent, numbers, intent.phrases, goes_ahead)
+                answer = self._post(fingerprint, numbers, fingerprint.phrases, goes_ahead)
                 if not goes_ahead:
                     if differing_groups(answer.by_rank()[:, :2]):
                         self._compare_within(tuple(sharing), own)
-                    self._habits.pop(self._before_last, None)
+                    self._predictions.pop(self._before_last, None)
                     if stand_in and self._group and answer.by_rank()[:, 2].all():
-                        self._habits[self._before_last] = _Habit(intent.digest, stand_in)
+                        self._predictions[self._before_last] = _Prediction(
+                            fingerprint.digest, stand_in
+                        )
             yield lambda: answer.by_rank()[:, 3].tolist()
             answer.by_rank()
 
@@ -217,7 +227,7 @@ class RollCall:
             if received:
                 handler(*received[0])
 
-    def _compare_within(self, sharing: tuple[int, ...], own: Intent) -> None:
+    def _compare_within(self, sharing: tuple[int, ...], own: CollectiveFingerprint) -> None:
         """Other batches have other sizes, and so perhaps other graphs."""
         everyone = self._gather((sharing, own.phrases))
         for ranks in dict(everyone):
@@ -283,9 +293,9 @@ class RollCall:
         self._raised += 1
         self._open_pass = None
 
-    def _catch_up(self, intent: Intent) -> None:
+    def _catch_up(self, fingerprint: CollectiveFingerprint) -> None:
         self._read_last()
-        if intent.phrases and not private.in_backward():
+        if fingerprint.phrases and not private.in_backward():
             self._abandon_pass(self._open_pass)
 
     def _read_last(self) -> None:
@@ -294,15 +304,15 @@ class RollCall:
 
     def _post(
         self,
-        intent: Intent,
+        fingerprint: CollectiveFingerprint,
         numbers: Sequence[float],
         shown: Sequence[str],
         goes_ahead: bool = False,
     ) -> Answer:
-        if self._group is None or not intent.phrases:
+        if self._group is None or not fingerprint.phrases:
             return Answer(lambda: np.array([numbers], np.float64))
         padding = [0.0] * (_MOST_NUMBERS - len(numbers))
-        figures = [intent.digest, goes_ahead, *numbers, *padding]
+        figures = [fingerprint.digest, goes_ahead, *numbers, *padding]
         sent = torch.tensor([figures], dtype=torch.float64, device=self._device)
         received = sent.new_empty(self._group.size(), len(figures))
         work: Any = _all_gather(received, sent, self._group, async_op=True)
@@ -310,7 +320,7 @@ class RollCall:
         if self._watch is not None:
             self._watch.note(work, shown[0])
         in_backward = private.in_backward()
-        may_wait = self._calls > 0 and not (in_backward or goes_ahead or intent is _FAILURE)
+        may_wait = self._calls > 0 and not (in_backward or goes_ahead or fingerprint is _FAILURE)
 
         def receive() -> Figures | Error:
             self._unread = None
@@ -323,11 +333,11 @@ class RollCall:
                         self._unread = Answer(receive)  # the others may yet come to something
                         return Error(deadlock)
                     rows: Figures = received.numpy(force=True)
-                    if (rows[:, 0] == intent.digest).all():
-                        self._before_last, self._last = self._last, intent.digest
+                    if (rows[:, 0] == fingerprint.digest).all():
+                        self._before_last, self._last = self._last, fingerprint.digest
                         return rows[:, 2 : 2 + len(numbers)]
                     if rows[:, 1].any() and not goes_ahead:
-                        self._habits[self._last].stand_in()
+                        self._predictions[self._last].stand_in()
                     self._last = 0
                     places = self._gather(_Place(shown, in_backward, may_wait))
             except RuntimeError as error:
@@ -337,8 +347,8 @@ class RollCall:
                 message = _disagreement(dict(enumerate(p.phrases for p in places)), left_out)
                 if left_out and may_wait:
                     self.faults += 1
-                    return self._post(intent, numbers, shown).outcome()
-            if intent is not _FAILURE:
+                    return self._post(fingerprint, numbers, shown).outcome()
+            if fingerprint is not _FAILURE:
                 self._count_fault()
             return Error(message)
 

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import torch
 from torch.distributed.tensor import DTensor
 
-from regraft._distributed.collective_checker import RollCall
+from regraft._distributed.collective_checker import CollectiveChecker
 from regraft._distributed.placement import local_part
 from regraft._support.errors import Error
 
@@ -46,13 +46,13 @@ def combined(parameters: Iterable[torch.Tensor]) -> int:
 
 
 def require_alike(
-    roll: RollCall, parameters: Mapping[str, torch.Tensor], by_rank: Iterable[float]
+    checker: CollectiveChecker, parameters: Mapping[str, torch.Tensor], by_rank: Iterable[float]
 ) -> None:
     """Given what `combined` is on each rank. All raise or none."""
     if len(set(by_rank)) == 1:
         return
     own = {name: _history(parameter) for name, parameter in parameters.items()}
-    everyone = roll.collect("the report on writes", own)
+    everyone = checker.collect("the report on writes", own)
     name = next(name for name in own if len({theirs.get(name) for theirs in everyone}) > 1)
     for parameter in parameters.values():
         forget(parameter)

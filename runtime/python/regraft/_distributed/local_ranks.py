@@ -17,19 +17,19 @@ from torch.multiprocessing.spawn import (
     start_processes,
 )
 
-from regraft._distributed.mesh_info import Peers
-from regraft._runtime import Endpoint
+from regraft._distributed.mesh_info import MeshInfo
+from regraft._runtime import CommContext
 from regraft._support.errors import Error
 
 Results = dict[str, torch.Tensor]
 
 
 def on_ranks(
-    world: int, replicas: int, run_rank: Callable[[int, Endpoint], Results], device: str = "cpu"
+    world: int, replicas: int, run_rank: Callable[[int, CommContext], Results], device: str = "cpu"
 ) -> list[Results]:
     """The ranks are forked, so they share the prepared program. The first failure ends them all."""
     if world == 1:
-        return [run_rank(0, Peers(None).new_endpoint())]
+        return [run_rank(0, MeshInfo(None).new_comm())]
 
     def main(rank: int, folder: Path) -> None:
         os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
@@ -42,7 +42,7 @@ def on_ranks(
             mesh = init_device_mesh(
                 device, (world,) if replicas == 1 else (replicas, world // replicas)
             )
-            results = run_rank(rank, Peers(mesh).new_endpoint())
+            results = run_rank(rank, MeshInfo(mesh).new_comm())
         except Error as error:
             with contextlib.suppress(FileExistsError), (folder / "error").open("x") as file:
                 file.write(str(error))

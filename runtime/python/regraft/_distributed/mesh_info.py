@@ -15,19 +15,19 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from regraft import _runtime
 from regraft._compat import private
-from regraft._distributed.collective_checker import RollCall
-from regraft._runtime import Endpoint
+from regraft._distributed.collective_checker import CollectiveChecker
+from regraft._runtime import CommContext
 from regraft._support.errors import Error, first_line
 
 _TURNED = ("regraft_model", "regraft_data")
 
 # All models of the same ranks share these, for as long as the user's group lives.
 _twins: WeakKeyDictionary[dist.ProcessGroup, dist.ProcessGroup | None] = WeakKeyDictionary()
-_roll_calls: WeakKeyDictionary[dist.ProcessGroup, RollCall] = WeakKeyDictionary()
-_peers: WeakKeyDictionary[dist.ProcessGroup, dict[str, "Peers"]] = WeakKeyDictionary()
+_checkers: WeakKeyDictionary[dist.ProcessGroup, CollectiveChecker] = WeakKeyDictionary()
+_mesh_info: WeakKeyDictionary[dist.ProcessGroup, dict[str, "MeshInfo"]] = WeakKeyDictionary()
 
 
-class Peers:
+class MeshInfo:
     """Without a mesh, this process is alone."""
 
     def __init__(self, mesh: DeviceMesh | None, device: str = "cpu") -> None:
@@ -39,20 +39,20 @@ class Peers:
         self.model_ranks: tuple[int, ...] = ()
         """Those of this rank's last dimension."""
         self._alone: weakref.ref[dist.ProcessGroup] | None = None
-        self.roll, self._names = RollCall(), {}
-        self._direct: Endpoint | None = None
+        self.checker, self._names = CollectiveChecker(), {}
+        self._direct: CommContext | None = None
         if mesh is not None:
             groups = _groups(mesh)
             self.model_ranks = tuple(dist.get_process_group_ranks(mesh.get_all_groups()[-1]))
-            self.roll = _roll_call(groups["all"], self.device)
+            self.checker = _checker(groups["all"], self.device)
             if self.device == "cpu":
                 groups = {role: _twin(g, self.device) or g for role, g in groups.items()}
             self._names = {role: str(group.group_name) for role, group in groups.items()}
-        self.endpoint = self.new_endpoint()
+        self.comm = self.new_comm()
         """For collectives that leave nothing behind."""
 
-    def new_endpoint(self) -> Endpoint:
-        return Endpoint(self._names, _thread_seed())
+    def new_comm(self) -> CommContext:
+        return CommContext(self._names, _thread_seed())
 
     def turned(self, mesh: DeviceMesh) -> DeviceMesh:
         """The mesh for parameters that are split along its last dimension. That one comes first, as
@@ -65,21 +65,21 @@ class Peers:
             self._alone = weakref.ref(data[0])
         ranks = mesh.mesh.reshape(self.replicas, -1).T.contiguous()
         turned = DeviceMesh.from_group([model, *data], self.device, ranks, mesh_dim_names=_TURNED)
-        across = _peers.setdefault(data[0], {})[key_of(turned)] = copy.copy(self)
+        across = _mesh_info.setdefault(data[0], {})[key_of(turned)] = copy.copy(self)
         across.count, across.replicas = self.replicas, 1
         across.shard_group = across.data_group = "data"
         return turned
 
-    def new_nccl_endpoint(self, mesh: DeviceMesh | None) -> Endpoint:
+    def new_nccl_comm(self, mesh: DeviceMesh | None) -> CommContext:
         """One that calls NCCL itself. The first call communicates."""
         if mesh is None or self.device != "cuda":
             raise Error("the transport 'nccl' is for a process group on GPUs")
-        if not hasattr(_runtime, "nccl_endpoint"):
+        if not hasattr(_runtime, "nccl_comm"):
             raise Error("the transport 'nccl' is not in this build of regraft, which found no NCCL")
         if self._direct is None:
             groups = _groups(mesh)
             timeout = private.timeout(groups["all"], self.device)
-            self._direct = _runtime.nccl_endpoint(
+            self._direct = _runtime.nccl_comm(
                 {role: _with_nccl_id(group) for role, group in groups.items()},
                 f"cuda:{torch.cuda.current_device()}",
                 timeout // datetime.timedelta(milliseconds=1),
@@ -100,11 +100,11 @@ def _thread_seed() -> int | None:
     return None if seed is None else int(seed)
 
 
-def peers_of(mesh: DeviceMesh) -> Peers:
+def mesh_info_of(mesh: DeviceMesh) -> MeshInfo:
     """The first call for a mesh's groups communicates."""
-    known = _peers.setdefault(mesh.get_all_groups()[-1], {})
+    known = _mesh_info.setdefault(mesh.get_all_groups()[-1], {})
     if (key := key_of(mesh)) not in known:
-        known[key] = Peers(mesh)
+        known[key] = MeshInfo(mesh)
     return known[key]
 
 
@@ -114,8 +114,8 @@ def key_of(mesh: DeviceMesh) -> str:
     return " ".join([kind, *(group.group_name for group in mesh.get_all_groups())])
 
 
-def peers_by_key(key: str) -> Peers:
-    return next(known[key] for known in reversed(list(_peers.values())) if key in known)
+def mesh_info_by_key(key: str) -> MeshInfo:
+    return next(known[key] for known in reversed(list(_mesh_info.values())) if key in known)
 
 
 def _replicas(mesh: DeviceMesh) -> int:
@@ -133,13 +133,15 @@ def _groups(mesh: DeviceMesh) -> dict[str, dist.ProcessGroup]:
     return {"all": everyone, "shard": shard, "replicate": replicate[0]}
 
 
-def _roll_call(group: dist.ProcessGroup, device: str) -> RollCall:
+def _checker(group: dist.ProcessGroup, device: str) -> CollectiveChecker:
     """On Gloo, an announcement does not wait for a GPU."""
-    if group not in _roll_calls:
+    if group not in _checkers:
         twin = _twin(group, device)
         on_cpu = twin or "cpu:" in dist.get_backend_config(group)
-        _roll_calls[group] = RollCall(twin or group, "cpu" if on_cpu else device, twin is not None)
-    return _roll_calls[group]
+        _checkers[group] = CollectiveChecker(
+            twin or group, "cpu" if on_cpu else device, twin is not None
+        )
+    return _checkers[group]
 
 
 def _twin(group: dist.ProcessGroup, device: str) -> dist.ProcessGroup | None:

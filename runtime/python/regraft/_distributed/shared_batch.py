@@ -17,57 +17,61 @@ import numpy as np
 import torch
 from torch import nn
 
-from regraft._distributed.collective_checker import Figures, Intent, differing_groups
-from regraft._distributed.mesh_info import Peers
+from regraft._distributed.collective_checker import CollectiveFingerprint, Figures, differing_groups
+from regraft._distributed.mesh_info import MeshInfo
 from regraft._support.errors import Error
 
-_START = Intent("the comparison of batches")
+_START = CollectiveFingerprint("the comparison of batches")
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 _ODD = -0x61C8864680B583EB  # 2**64 over the golden ratio
 _GENERATORS = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
 
 
 class SharedBatch:
-    def __init__(self, peers: Peers) -> None:
-        self._peers = peers
+    def __init__(self, mesh_info: MeshInfo) -> None:
+        self._mesh_info = mesh_info
         self._has_agreed = False
 
     def begin(self, model: nn.Module, arguments: object) -> Callable[[], int]:
         """Each rank takes its group's first generators. Gives what reads the checksum."""
-        peers, leaves = self._peers, list(_leaves(arguments))
-        contents = checksum([x for x in leaves if isinstance(x, torch.Tensor)], peers.device)
+        mesh_info, leaves = self._mesh_info, list(_leaves(arguments))
+        contents = checksum([x for x in leaves if isinstance(x, torch.Tensor)], mesh_info.device)
         held = [value for module in model.modules() for value in vars(module).values()]
-        sources = list(_sources_of_draws(peers.device, [*leaves, *held]))
+        sources = list(_sources_of_draws(mesh_info.device, [*leaves, *held]))
         form = zlib.crc32(ascii([len(sources), *map(_known_on_the_host, leaves)]).encode())
         states = [source.read() for source in sources]
         drawn = zlib.crc32(
             pickle.dumps([np.asarray(s) if torch.is_tensor(s) else s for s in states])
         )
-        figures = peers.roll.post(_START, [min(peers.model_ranks), form, drawn]).by_rank()
+        figures = mesh_info.checker.post(
+            _START, [min(mesh_info.model_ranks), form, drawn]
+        ).by_rank()
         if differing_groups(figures[:, :2]):
             self._refuse(form)
         if not self._has_agreed:  # a sampler that is wrong is wrong from the start
             self.compare(_START, contents())
         if differing_groups(figures):
-            offers = peers.roll.collect("the sharing of generators", (peers.model_ranks, states))
-            first = dict(reversed(offers))[peers.model_ranks]
+            offers = mesh_info.checker.collect(
+                "the sharing of generators", (mesh_info.model_ranks, states)
+            )
+            first = dict(reversed(offers))[mesh_info.model_ranks]
             for source, state in zip(sources, first, strict=True):
                 source.write(state)
         return contents
 
-    def compare(self, intent: Intent, digest: int, *others: float) -> Figures:
-        """Announces the intent with the other numbers, which it gives by rank. Raises on all ranks
+    def compare(self, fingerprint: CollectiveFingerprint, digest: int, *others: float) -> Figures:
+        """Announces `fingerprint` with the numbers, which it gives by rank. Raises on all ranks
         if a group's digests differ."""
-        said = [min(self._peers.model_ranks), digest, *others]
-        figures = self._peers.roll.post(intent, said).by_rank()
+        said = [min(self._mesh_info.model_ranks), digest, *others]
+        figures = self._mesh_info.checker.post(fingerprint, said).by_rank()
         self._has_agreed = not differing_groups(figures[:, :2])
         if not self._has_agreed:
             self._refuse(digest)
         return figures[:, 2:]
 
     def _refuse(self, digest: int) -> None:
-        everyone = self._peers.roll.collect(
-            "the report on batches", (self._peers.model_ranks, digest)
+        everyone = self._mesh_info.checker.collect(
+            "the report on batches", (self._mesh_info.model_ranks, digest)
         )
         ranks = next(ranks for ranks, theirs in everyone if theirs != dict(everyone)[ranks])
         raise Error(

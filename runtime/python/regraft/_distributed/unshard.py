@@ -6,8 +6,8 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from regraft._compat import private
-from regraft._distributed.collective_checker import Intent
-from regraft._distributed.mesh_info import key_of, peers_by_key
+from regraft._distributed.collective_checker import CollectiveFingerprint
+from regraft._distributed.mesh_info import key_of, mesh_info_by_key
 from regraft._distributed.placement import (
     is_partial,
     is_sharded,
@@ -24,13 +24,13 @@ _UNCOMPILED = " in uncompiled code"
 
 
 @torch.compiler.allow_in_graph
-def whole(parameter: torch.Tensor, name: str, dtype: torch.dtype | None = None) -> torch.Tensor:
+def unsharded(parameter: torch.Tensor, name: str, dtype: torch.dtype | None = None) -> torch.Tensor:
     """The whole parameter, in `dtype` if there is one, whose gradient is averaged over the ranks.
 
     In Dynamo's graph this call is only a marker, which regraft removes, and the rules then place
     the collectives. `name` ties the compiled graph to this very parameter. Anywhere else it runs.
     """
-    if private.is_asked_for_example(whole):
+    if private.is_asked_for_example(unsharded):
         return _example(parameter, dtype or parameter.dtype)
     if not isinstance(parameter, DTensor):
         return parameter.view_as(parameter).to(dtype=dtype)
@@ -102,7 +102,7 @@ class _Reshard(torch.autograd.Function):
         if placing.split is None and placing.rows is None:
             return placing.place(_average(mean, name, mesh, "all"))
         # Ranks that share a batch average too: they may have rounded, or drawn, differently.
-        if peers_by_key(mesh).data_group == "data":
+        if mesh_info_by_key(mesh).data_group == "data":
             mean = _average(mean, name, mesh, "model")
             mean = mean[tuple(part_index(own.shape, placing.split, placing.mesh))].contiguous()
         if placing.held is None:
@@ -122,35 +122,43 @@ class _Reshard(torch.autograd.Function):
 
 @torch.library.custom_op("regraft::gather", mutates_args=())
 def _gather(shard: torch.Tensor, name: str, mesh: str, rows: int) -> torch.Tensor:
-    peers = peers_by_key(mesh)
-    padded = pad(shard, padded_rows(rows, peers.count // peers.replicas))
-    with peers.roll.running(Intent(f"comm.all_gather of {name}{_UNCOMPILED}")):
-        return peers.endpoint.all_gather(padded, rows, peers.shard_group).detach()
+    mesh_info = mesh_info_by_key(mesh)
+    padded = pad(shard, padded_rows(rows, mesh_info.count // mesh_info.replicas))
+    with mesh_info.checker.running(
+        CollectiveFingerprint(f"comm.all_gather of {name}{_UNCOMPILED}")
+    ):
+        return mesh_info.comm.all_gather(padded, rows, mesh_info.shard_group).detach()
 
 
 @torch.library.custom_op("regraft::join", mutates_args=())
 def _join(part: torch.Tensor, name: str, mesh: str, dim: int) -> torch.Tensor:
-    peers = peers_by_key(mesh)
-    with peers.roll.running(Intent(f"comm.all_gather of the parts of {name}{_UNCOMPILED}")):
+    mesh_info = mesh_info_by_key(mesh)
+    with mesh_info.checker.running(
+        CollectiveFingerprint(f"comm.all_gather of the parts of {name}{_UNCOMPILED}")
+    ):
         return torch.cat(
-            peers.endpoint.all_gather(part[None], len(peers.model_ranks), "model").unbind(), dim
+            mesh_info.comm.all_gather(part[None], len(mesh_info.model_ranks), "model").unbind(), dim
         )
 
 
 @torch.library.custom_op("regraft::average", mutates_args=())
 def _average(gradient: torch.Tensor, name: str, mesh: str, group: str) -> torch.Tensor:
-    peers = peers_by_key(mesh)
-    with peers.roll.running(Intent(f"comm.all_reduce of the gradient of {name}{_UNCOMPILED}")):
-        return peers.endpoint.all_reduce(gradient, True, group)
+    mesh_info = mesh_info_by_key(mesh)
+    with mesh_info.checker.running(
+        CollectiveFingerprint(f"comm.all_reduce of the gradient of {name}{_UNCOMPILED}")
+    ):
+        return mesh_info.comm.all_reduce(gradient, True, group)
 
 
 @torch.library.custom_op("regraft::scatter", mutates_args=())
 def _scatter(gradient: torch.Tensor, name: str, mesh: str, held: int) -> torch.Tensor:
-    peers = peers_by_key(mesh)
-    with peers.roll.running(Intent(f"comm.reduce_scatter of the gradient of {name}{_UNCOMPILED}")):
-        shard = peers.endpoint.reduce_scatter(gradient, True, peers.shard_group)
-        if peers.replicas > 1:
-            shard = peers.endpoint.all_reduce(shard, True, "replicate")
+    mesh_info = mesh_info_by_key(mesh)
+    with mesh_info.checker.running(
+        CollectiveFingerprint(f"comm.reduce_scatter of the gradient of {name}{_UNCOMPILED}")
+    ):
+        shard = mesh_info.comm.reduce_scatter(gradient, True, mesh_info.shard_group)
+        if mesh_info.replicas > 1:
+            shard = mesh_info.comm.all_reduce(shard, True, "replicate")
         return shard[:held]
 
 
@@ -161,7 +169,7 @@ def _gather_fake(shard: torch.Tensor, name: str, mesh: str, rows: int) -> torch.
 
 @_join.register_fake
 def _join_fake(part: torch.Tensor, name: str, mesh: str, dim: int) -> torch.Tensor:
-    return torch.cat([part] * len(peers_by_key(mesh).model_ranks), dim)
+    return torch.cat([part] * len(mesh_info_by_key(mesh).model_ranks), dim)
 
 
 @_average.register_fake

@@ -4,8 +4,8 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from regraft._distributed import history
-from regraft._distributed.collective_checker import Intent
-from regraft._distributed.mesh_info import Peers, peers_of
+from regraft._distributed.collective_checker import CollectiveFingerprint
+from regraft._distributed.mesh_info import MeshInfo, mesh_info_of
 from regraft._distributed.placement import is_spread
 from regraft._distributed.shared_batch import checksum
 from regraft._support.errors import Error
@@ -21,23 +21,27 @@ def agreed(
     changed it. If they differ on one, all raise. Without `before`, the first rank's value wins."""
     if after.is_meta or tensor.device_mesh.size() == 1:
         return after
-    peers = peers_of(tensor.device_mesh)
+    mesh_info = mesh_info_of(tensor.device_mesh)
     digest = checksum(list(after.reshape(-1).split(_CHECKED_AT_ONCE)), after.device.type)()
-    digests = peers.roll.post(Intent(f"a write to {name}"), [digest]).by_rank()
+    digests = mesh_info.checker.post(
+        CollectiveFingerprint(f"a write to {name}"), [digest]
+    ).by_rank()
     if (digests == digest).all():
         if not is_spread(tensor):  # as after a broadcast of what one rank has changed alone
             history.forget(tensor)
         return after
     exact = torch.complex128 if after.is_complex() else torch.float64
-    mine = after.to(peers.device, exact)
+    mine = after.to(mesh_info.device, exact)
     if before is None:
-        changed = torch.full_like(mine, peers.roll.is_first(), dtype=torch.bool)
+        changed = torch.full_like(mine, mesh_info.checker.is_first(), dtype=torch.bool)
     else:
         changed = ~torch.isclose(mine, before.to(mine), 0, 0, equal_nan=True)
-    writers = _sum(peers, changed.float())
-    merged = torch.where(writers > 0, _sum(peers, mine.where(changed, 0)) / writers, mine)
+    writers = _sum(mesh_info, changed.float())
+    merged = torch.where(writers > 0, _sum(mesh_info, mine.where(changed, 0)) / writers, mine)
     conflicts = changed & ~_is_close(mine, merged, after.dtype)
-    if peers.roll.announce(Intent(f"the merging of writes to {name}"), [bool(conflicts.any())])[0]:
+    if mesh_info.checker.announce(
+        CollectiveFingerprint(f"the merging of writes to {name}"), [bool(conflicts.any())]
+    )[0]:
         raise Error(
             f"the ranks write different values to {name}, and one model can have only one: compute "
             "the value alike on all ranks, from the same seed or after an all_reduce of what it "
@@ -46,8 +50,8 @@ def agreed(
     return merged.to(after)
 
 
-def _sum(peers: Peers, x: torch.Tensor) -> torch.Tensor:
-    return peers.endpoint.all_reduce(x, False, "all")
+def _sum(mesh_info: MeshInfo, x: torch.Tensor) -> torch.Tensor:
+    return mesh_info.comm.all_reduce(x, False, "all")
 
 
 def _is_close(a: torch.Tensor, b: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

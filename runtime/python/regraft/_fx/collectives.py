@@ -14,7 +14,7 @@ import torch
 
 from regraft._compat.literals import from_word
 from regraft._ir.terms import Node, TensorType, Value, Word
-from regraft._runtime import Endpoint, Session
+from regraft._runtime import CommContext, Session
 
 _COPY_BY_THEMSELVES = {
     *("comm.all_gather_many", "comm.reduce_scatter_many", "comm.all_reduce_many"),
@@ -33,9 +33,9 @@ _run = _Run()
 
 
 @contextlib.contextmanager
-def communicating(calls: Sequence[Node], endpoint: Endpoint) -> Iterator[None]:
+def communicating(calls: Sequence[Node], comm: CommContext) -> Iterator[None]:
     """Around one run of a graph, whose `start` operators are numbered as `calls` are."""
-    _run.session, _run.calls, _run.started, _run.pending = Session(endpoint), calls, 0, {}
+    _run.session, _run.calls, _run.started, _run.pending = Session(comm), calls, 0, {}
     try:
         yield
     except Exception:

@@ -16,7 +16,7 @@ from regraft._fx.phase import Phase
 from regraft._fx.translate import Step
 from regraft._fx.writer import Types
 from regraft._ir.terms import Node
-from regraft._runtime import Endpoint, NodeTimer
+from regraft._runtime import CommContext, NodeTimer
 from regraft._support.errors import Error, Unsupported
 
 GraphCompiler = Callable[[GraphModule, list[Any]], Callable[..., Any]]
@@ -83,19 +83,19 @@ class ForeignProgram:
         self._forward = self._compile("forward" if trains else "inference")
         self._backwards = {frozenset[str](): self._compile("backward")} if trains else {}
 
-    def forward(self, inputs: list[Any], endpoint: Endpoint, timer: NodeTimer | None) -> list[Any]:
-        return _run(*self._forward, inputs, endpoint)
+    def forward(self, inputs: list[Any], comm: CommContext, timer: NodeTimer | None) -> list[Any]:
+        return _run(*self._forward, inputs, comm)
 
     def backward(
         self,
         inputs: list[Any],
-        endpoint: Endpoint,
+        comm: CommContext,
         timer: NodeTimer | None,
         cleared: frozenset[str],
     ) -> list[Any]:
         if cleared not in self._backwards:
             self._backwards[cleared] = self._compile("backward", cleared)
-        return _run(*self._backwards[cleared], inputs, endpoint)
+        return _run(*self._backwards[cleared], inputs, comm)
 
     def _compile(self, kind: str, cleared: Collection[str] = ()) -> tuple[list[Node], Run]:
         phase = Phase(self._module, self._name, kind == "backward", self._saved, cleared)
@@ -103,9 +103,9 @@ class ForeignProgram:
             return phase.calls, self._compile_phase(phase, kind, self._types)
 
 
-def _run(calls: list[Node], run: Run, inputs: list[Any], endpoint: Endpoint) -> list[Any]:
+def _run(calls: list[Node], run: Run, inputs: list[Any], comm: CommContext) -> list[Any]:
     given = inputs.copy()
     inputs.clear()
     # The graph already holds its backward and its casts.
-    with communicating(calls, endpoint), torch.no_grad(), private.without_autocast():
+    with communicating(calls, comm), torch.no_grad(), private.without_autocast():
         return list(run(given))

@@ -9,7 +9,7 @@ from torch.fx import Graph, Node, map_arg
 from regraft._compat import private
 from regraft._compat.literals import from_term
 from regraft._compat.signatures import find_operator
-from regraft._fx.importer import OPAQUE, VIEW, Reading, operands, traced
+from regraft._fx.importer import OPAQUE, VIEW, FxImporter, operands, traced
 from regraft._fx.phase import SYM_FUNCTIONS
 from regraft._ir import terms
 from regraft._ir.terms import spell, values_in
@@ -20,7 +20,7 @@ _ORIGIN = ("nn_module_stack", "stack_trace", "source_fn_stack", "torch_fn", "cus
 
 
 def check_editable(before: Sequence[terms.Node], after: Sequence[terms.Node]) -> None:
-    """So that `Editing` does not fail halfway."""
+    """So that `FxExporter` does not fail halfway."""
     inputs = [node.results for node in before if node.op in _INPUTS]
     if inputs != [node.results for node in after if node.op in _INPUTS]:
         raise Error("an FX pass cannot change the type of an input: regraft.compile shards models")
@@ -31,15 +31,15 @@ def check_editable(before: Sequence[terms.Node], after: Sequence[terms.Node]) ->
             raise Error(f"PyTorch has no operator {op}, so an FX graph cannot hold it{hint}")
 
 
-class Editing:
+class FxExporter:
     def __init__(
         self,
         graph: Graph,
-        reading: Reading,
+        importer: FxImporter,
         before: Sequence[terms.Node],
         mode: private.FakeTensorMode,
     ) -> None:
-        self._graph, self._reading, self._mode = graph, reading, mode
+        self._graph, self._importer, self._mode = graph, importer, mode
         self._before = {node.tags["id"]: node for node in before}
         self._output = graph.output_node()
         self._values: dict[str, Node] = {}
@@ -50,13 +50,13 @@ class Editing:
         with self._graph.inserting_before(self._output):
             for line in after:
                 self._place(line)
-        idle = {node for node in self._items if not node.users} - set(self._reading.nodes)
-        for node in [*idle, *(n for n in reversed(self._reading.nodes) if n not in self._kept)]:
+        idle = {node for node in self._items if not node.users} - set(self._importer.nodes)
+        for node in [*idle, *(n for n in reversed(self._importer.nodes) if n not in self._kept)]:
             self._graph.erase_node(node)
 
     def _place(self, line: terms.Node) -> None:
         old = self._before.get(line.tags.get("id"))
-        origin = self._reading.nodes[line.tags["id"] - 1] if old else None
+        origin = self._importer.nodes[line.tags["id"] - 1] if old else None
         if old and origin and origin not in self._kept and _same_call(old, line):
             node = origin
             self._update(node, old, line)

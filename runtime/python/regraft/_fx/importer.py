@@ -54,23 +54,23 @@ def operands(node: Node) -> list[Node]:
     return found
 
 
-def read(graph: Graph, parameters: Mapping[str, str], rules: Rules) -> tuple["Reading", Module]:
+def read(graph: Graph, parameters: Mapping[str, str], rules: Rules) -> tuple["FxImporter", Module]:
     """An operator that does not fit its dialect's signature, as in another version of PyTorch, is
     opaque too."""
     misfits: set[object] = set()
     while True:
-        reading = Reading(graph, parameters, rules.is_standard, misfits)
+        importer = FxImporter(graph, parameters, rules.is_standard, misfits)
         try:
-            return reading, rules.read("<FX graph>", reading.text)
+            return importer, rules.read("<FX graph>", importer.text)
         except Error as error:
-            line = reading.text.split("\n")[error.diagnostics[0].line - 1]
+            line = importer.text.split("\n")[error.diagnostics[0].line - 1]
             found = re.search(r"\{id=(\d+)(, module=.*)?\}$", line)
-            if found is None or (target := reading.nodes[int(found[1]) - 1].target) in misfits:
+            if found is None or (target := importer.nodes[int(found[1]) - 1].target) in misfits:
                 raise
             misfits.add(target)
 
 
-class Reading:
+class FxImporter:
     """Each line has the position of its FX node as its `id`."""
 
     def __init__(

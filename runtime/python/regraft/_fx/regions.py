@@ -1,6 +1,6 @@
-"""Splits Dynamo's graphs into the stretches that the forward stage sees.
+"""Splits Dynamo's graphs into the regions that the forward stage sees.
 
-A stretch is a run of plain calls. It ends at whatever ATen's operators would not say: a change of
+A region is a run of plain calls. It ends at whatever ATen's operators would not say: a change of
 the gradient mode or of autocast, a device guard, a nested body, a size that the data decides. So
 no rule can match across one of those.
 """
@@ -23,7 +23,7 @@ _NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 @dataclass(frozen=True)
-class Stretch:
+class Region:
     body: GraphModule
     nodes: list[Node]
     parameters: Mapping[Node, str]
@@ -56,13 +56,13 @@ def example(node: Node) -> Any:
     return node.meta.get("example_value")
 
 
-def stretches(
+def regions(
     body: GraphModule, parameters: Mapping[Node, str], outermost: bool = True
-) -> Iterator[Stretch]:
-    """Autocast is as the graph has it at each stretch, which the caller may replace meanwhile."""
+) -> Iterator[Region]:
+    """Autocast is as the graph has it at each region, which the caller may replace meanwhile."""
     _hoist_sources(body)
     run: dict[Node, None] = {}
-    whole = Stretch(body, [], parameters, outermost, _written_storages(body))
+    whole = Region(body, [], parameters, outermost, _written_storages(body))
     with contextlib.ExitStack() as all_autocasts:
         autocasts: dict[Node, contextlib.ExitStack] = {}
         for node in list(body.graph.nodes):
@@ -86,14 +86,14 @@ def stretches(
                     yield from _nested(whole, branch, node.args[3])
 
 
-def _nested(outer: Stretch, attribute: Any, operands: Any) -> Iterator[Stretch]:
+def _nested(outer: Region, attribute: Any, operands: Any) -> Iterator[Region]:
     body = operator.attrgetter(attribute.target)(outer.body)
     parameters = {}
     for own, given in zip(body.graph.find_nodes(op="placeholder"), operands, strict=False):
         set_rule_tags(own, outer.tags(given) if isinstance(given, Node) else {})
         if given in outer.parameters:
             parameters[own] = outer.parameters[given]
-    return stretches(body, parameters, False)
+    return regions(body, parameters, False)
 
 
 def _written_storages(body: GraphModule) -> set[int]:
@@ -104,7 +104,7 @@ def _written_storages(body: GraphModule) -> set[int]:
 
 def _hoist_sources(body: GraphModule) -> None:
     """With dynamic shapes, Dynamo reads a float such as an epsilon from a tensor at its first use.
-    That would split a stretch."""
+    That would split a region."""
     inputs = body.graph.find_nodes(op="placeholder")
     for node in list(reversed(body.graph.nodes)):
         reads = node.op == "call_method" and node.target == "item"

@@ -16,9 +16,9 @@ from torch.overrides import TorchFunctionMode
 from regraft._compat import private
 from regraft._config.rule_set import RuleSet, RuleSets, engine_of, fingerprint
 from regraft._fx.derivatives import Derivatives
-from regraft._fx.exporter import Editing, check_editable
+from regraft._fx.exporter import FxExporter, check_editable
 from regraft._fx.fake_types import infer_types
-from regraft._fx.importer import NAME, Reading, first_untraced, read, traced
+from regraft._fx.importer import NAME, FxImporter, first_untraced, read, traced
 from regraft._support.errors import Error
 
 Target = TypeVar("Target", Graph, GraphModule, ExportedProgram)
@@ -89,26 +89,26 @@ class FxPass(private.CustomGraphPass):
                 "give the pass example inputs, or export the module first"
             )
         engine = engine_of(self._rules)
-        reading, before = read(graph, parameters, engine)
-        mode = private.fake_mode_of([traced(node) for node in reading.nodes])
+        importer, before = read(graph, parameters, engine)
+        mode = private.fake_mode_of([traced(node) for node in importer.nodes])
         with mode:
-            oracle = functools.partial(infer_types, reading.types)
-            after, fired, notes = engine.rewritten(before, oracle, None, _derivatives(reading))
+            oracle = functools.partial(infer_types, importer.types)
+            after, fired, notes = engine.rewritten(before, oracle, None, _derivatives(importer))
         for note in notes:
             warnings.warn(note.text, stacklevel=1)
         if fired:
             old, new = before.nodes(NAME), after.nodes(NAME)
             check_editable(old, new)
-            Editing(graph, reading, old, mode).follow(new)
+            FxExporter(graph, importer, old, mode).follow(new)
             self.fired.update(fired)
         return bool(fired)
 
 
-def _derivatives(reading: Reading) -> Derivatives | None:
+def _derivatives(importer: FxImporter) -> Derivatives | None:
     """Under `no_grad` the graph is for inference, or has been differentiated."""
-    sources = (node for node in reading.values if node.op in ("placeholder", "get_attr"))
+    sources = (node for node in importer.values if node.op in ("placeholder", "get_attr"))
     learned = (node for node in sources if getattr(traced(node), "requires_grad", False))
-    names = {reading.values[node].name for node in learned}
+    names = {importer.values[node].name for node in learned}
     return Derivatives(names) if names and torch.is_grad_enabled() else None
 
 

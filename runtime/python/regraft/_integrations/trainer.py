@@ -22,10 +22,10 @@ from regraft._checkpoint.optimizer_state import check_optimizer, optimizer_state
 from regraft._checkpoint.resume import save_together
 from regraft._checkpoint.shards import Shards
 from regraft._config.rule_set import RuleSets
-from regraft._distributed.collective_checker import Intent, RollCall
+from regraft._distributed.collective_checker import CollectiveChecker, CollectiveFingerprint
 from regraft._integrations.deepspeed_loop import Loop, loop_of, unguarded
 from regraft._integrations.training_arguments import arguments_under, chosen_by, refuse_twice
-from regraft._model.state import adapters_of, roll_call_of, state_of
+from regraft._model.state import adapters_of, checker_of, state_of
 from regraft._support.errors import Error
 
 _OPTIMIZER, _DRAFT = "optimizer", ".regraft-draft"
@@ -107,7 +107,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         run = Path(self.args.output_dir)
         if resume_from_checkpoint:
             parent = run if resume_from_checkpoint is True else Path(resume_from_checkpoint).parent
-            self._roll().on_first("looking for checkpoints", lambda: restore_folders(parent))
+            self._checker().on_first("looking for checkpoints", lambda: restore_folders(parent))
         if resume_from_checkpoint is True:
             states = run.glob(f"checkpoint-*/{TRAINER_STATE_NAME}")
             folders = {s.parent.name.partition("-")[2]: str(s.parent) for s in states}
@@ -145,16 +145,16 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         or to remove. That is left until the draft is in its place."""
         run, name = self._get_output_dir(trial), f"checkpoint-{self.state.global_step}"
         drafts = Path(run, _DRAFT)
-        self._roll().on_first(
+        self._checker().on_first(
             "saving a checkpoint", lambda: shutil.rmtree(drafts, ignore_errors=True)
         )
         self._draft = str(drafts)
         try:
-            with self._roll().telling_of_failure():
+            with self._checker().telling_of_failure():
                 super()._save_checkpoint(model, trial)
         finally:
             self._draft = None
-        self._roll().announce(Intent("the end of a checkpoint's draft"))
+        self._checker().announce(CollectiveFingerprint("the end of a checkpoint's draft"))
         best = f"checkpoint-{self.state.best_global_step}"
         if best == name or Path(run, best).exists():
             self.state.best_model_checkpoint = os.path.join(run, best)
@@ -169,7 +169,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             limit, kept = self.args.save_total_limit, self.state.best_model_checkpoint
             rotate_checkpoints(run, limit, kept, use_mtime=True)
 
-        self._roll().on_first("the end of saving a checkpoint", publish)
+        self._checker().on_first("the end of saving a checkpoint", publish)
 
     def _get_output_dir(self, trial: Any) -> Any:
         return self._draft or super()._get_output_dir(trial)
@@ -197,12 +197,12 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
                 f"{checkpoint}: error: there is no optimizer state that regraft.Trainer saved: "
                 "start from its weights alone with regraft.load"
             )
-        with self._roll().telling_of_failure():
+        with self._checker().telling_of_failure():
             shards = Shards(Path(checkpoint, _OPTIMIZER))
             check_optimizer(self.model, self.optimizer.optimizer, shards, ())
             restore_optimizer(self.model, self.optimizer.optimizer, shards, ())
             self.lr_scheduler.load_state_dict(torch.load(Path(checkpoint, SCHEDULER_NAME)))
-        self._roll().announce(Intent("the end of resuming"))
+        self._checker().announce(CollectiveFingerprint("the end of resuming"))
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: object = None) -> None:
         load(self.model, resume_from_checkpoint)
@@ -210,8 +210,8 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
     def _load_best_model(self) -> None:
         load(self.model, self.state.best_model_checkpoint)
 
-    def _roll(self) -> RollCall:
-        return roll_call_of(self.model.parameters())
+    def _checker(self) -> CollectiveChecker:
+        return checker_of(self.model.parameters())
 
 
 def _keep_foreign_files(earlier: Path, draft: Path) -> None:

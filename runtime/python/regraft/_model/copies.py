@@ -22,7 +22,7 @@ from regraft._compat.functions import (
     written,
 )
 from regraft._distributed.placement import label, local_part, own_part, place, stamp
-from regraft._distributed.unshard import reshard, whole
+from regraft._distributed.unshard import reshard, unsharded
 from regraft._distributed.writes import agreed
 from regraft._support.errors import Error
 
@@ -36,7 +36,7 @@ class Copy:
 
     def _gather(self) -> None:
         with private.as_plain_tensors():
-            self.whole: torch.Tensor = whole(self.stored, self._name, self._dtype)
+            self.unsharded: torch.Tensor = unsharded(self.stored, self._name, self._dtype)
             self._state = stamp(self.stored), self.stored.requires_grad
 
     def current(self) -> torch.Tensor:
@@ -47,10 +47,10 @@ class Copy:
             with torch.enable_grad():
                 self._gather()
         elif now[1] != version:
-            if not private.shares_storage(self.whole, local_part(self.stored)):
-                self.whole.detach().copy_(whole(self.stored.detach(), self._name))
+            if not private.shares_storage(self.unsharded, local_part(self.stored)):
+                self.unsharded.detach().copy_(unsharded(self.stored.detach(), self._name))
             self._state = now, trained
-        return self.whole
+        return self.unsharded
 
     def hand_out(self) -> torch.Tensor:
         """What stands for the stored tensor itself, as a module's attribute does in forward."""
@@ -61,31 +61,31 @@ class Copy:
             return handle
 
     def holds(self, tensor: torch.Tensor) -> bool:
-        return tensor.layout == torch.strided and private.shares_storage(tensor, self.whole)
+        return tensor.layout == torch.strided and private.shares_storage(tensor, self.unsharded)
 
     @contextlib.contextmanager
     def writing(self, drawn: bool) -> Iterator[None]:
         """Stores what the block writes to the copy. Of random values, the first rank's count."""
         stored, name = self.stored, self._name
-        if self.whole.dtype != stored.dtype:
+        if self.unsharded.dtype != stored.dtype:
             raise Error(
-                f"forward writes {name}, which it has in {self.whole.dtype}, so the write would "
-                "lose its precision: change it between steps, or leave out param_dtype"
+                f"forward writes {name}, which it has in {self.unsharded.dtype}, so the write "
+                "would lose its precision: change it between steps, or leave out param_dtype"
             )
-        before, history = self.whole.detach().clone(), self.whole.grad_fn
+        before, history = self.unsharded.detach().clone(), self.unsharded.grad_fn
         try:
             yield
-            after = self.whole.data
+            after = self.unsharded.data
             if after.shape != before.shape:
                 raise Error(f"the shape of {name} cannot change in place: assign its .data")
             if isinstance(stored, DTensor):
                 after.copy_(agreed(stored, name, after, None if drawn else before))
-            if self.whole.grad_fn is not history:  # which PyTorch refuses for a parameter
-                stored.copy_(reshard(self.whole, stored, name))
+            if self.unsharded.grad_fn is not history:  # which PyTorch refuses for a parameter
+                stored.copy_(reshard(self.unsharded, stored, name))
             elif after.is_meta or not torch.equal(after, before):
                 local_part(stored).detach().copy_(own_part(after, stored))
         except BaseException:
-            self.whole.data.copy_(before)
+            self.unsharded.data.copy_(before)
             raise
         self._state = stamp(stored), stored.requires_grad
 

@@ -9,9 +9,9 @@ from torch.distributed.tensor import Replicate, Shard
 from regraft._compat import private
 from regraft._config.layouts import Layout
 from regraft._distributed.buffers import persistent_buffers
-from regraft._distributed.collective_checker import Intent
+from regraft._distributed.collective_checker import CollectiveFingerprint
 from regraft._distributed.placement import place
-from regraft._distributed.unshard import whole
+from regraft._distributed.unshard import unsharded
 from regraft._model.aliases import overlapping
 from regraft._model.optimizers import renew_optimizers
 from regraft._model.replaced import forward_to, successor
@@ -19,7 +19,7 @@ from regraft._model.sharded import ShardedTensor, rebind
 from regraft._support.errors import Error
 
 
-def describe_model(model: nn.Module, layout: Layout, again: bool) -> Intent:
+def describe_model(model: nn.Module, layout: Layout, again: bool) -> CollectiveFingerprint:
     """All that must be alike on the ranks for `distribute_model`."""
 
     def typed(tensor: torch.Tensor) -> str:
@@ -33,7 +33,7 @@ def describe_model(model: nn.Module, layout: Layout, again: bool) -> Intent:
         for name, p in private.named_parameters(model)
     )
     buffers = (f"the buffer {name} ({typed(b)})" for name, b in _buffers(model, again).items())
-    return Intent(*parameters, *buffers, "the end of the model")
+    return CollectiveFingerprint(*parameters, *buffers, "the end of the model")
 
 
 def check_aliases(model: nn.Module, mesh: DeviceMesh, layout: Layout) -> None:
@@ -69,7 +69,7 @@ def distribute_model(model: nn.Module, mesh: DeviceMesh, layout: Layout, again: 
         if isinstance(parameter, ShardedTensor):
             parameter.regraft_name = name
             if (parameter.device_mesh, parameter.placements) != (mesh, placements):
-                values = whole(parameter.detach(), name)
+                values = unsharded(parameter.detach(), name)
                 rebind(parameter, place(ShardedTensor, values, mesh, placements))
         else:
             values = from_first_rank(parameter.detach(), mesh)
@@ -81,7 +81,7 @@ def distribute_model(model: nn.Module, mesh: DeviceMesh, layout: Layout, again: 
     for name, buffer in _buffers(model, again).items():
         path, _, key = name.rpartition(".")
         # One that was made from a parameter, as a pruning mask is, could not be a graph's input.
-        plain = whole(buffer, name) if isinstance(buffer, ShardedTensor) else buffer
+        plain = unsharded(buffer, name) if isinstance(buffer, ShardedTensor) else buffer
         setattr(model.get_submodule(path), key, from_first_rank(plain, mesh))
 
 

@@ -15,11 +15,11 @@ import torch
 from torch import nn
 
 from regraft._compat import private
-from regraft._distributed.collective_checker import Intent
+from regraft._distributed.collective_checker import CollectiveFingerprint
 from regraft._distributed.placement import is_spread
-from regraft._model.state import roll_call_of
+from regraft._model.state import checker_of
 
-_NEXT_TOKEN = Intent("the question whether any rank generates another token")
+_NEXT_TOKEN = CollectiveFingerprint("the question whether any rank generates another token")
 
 _last_call = threading.local()
 
@@ -41,8 +41,8 @@ def _goes_on(model: Any, this_peer_finished: Any, *_: object, **__: object) -> b
     last = vars(_last_call).pop("inputs", None) if this_peer_finished else None
     if not (spread := [p for _, p in private.named_parameters(model) if is_spread(p)]):
         return not this_peer_finished
-    roll, step = roll_call_of(spread), None
-    while roll.announce(_NEXT_TOKEN, [not this_peer_finished])[0] and this_peer_finished:
+    checker, step = checker_of(spread), None
+    while checker.announce(_NEXT_TOKEN, [not this_peer_finished])[0] and this_peer_finished:
         step = step or _idle_step(model, last or {})
         model(**step)
     return not this_peer_finished

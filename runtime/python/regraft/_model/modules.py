@@ -21,7 +21,7 @@ from torch import nn
 
 from regraft._compat import private
 from regraft._distributed.buffers import has_running_statistics
-from regraft._distributed.unshard import whole
+from regraft._distributed.unshard import unsharded
 from regraft._model.copies import Copy, stored_for
 from regraft._model.replaced import successor
 from regraft._model.sharded import ShardedTensor
@@ -185,7 +185,7 @@ def _named_parameters(module: Any, *args: Any, **kwargs: Any) -> Iterator[tuple[
         if compiling or _running.depth > 0:
             prefix = args[0] if args else kwargs.get("prefix", "")
             dtype = module._regraft_dtypes.get(name[len(prefix) + bool(prefix) :])
-            yield name, (whole if compiling else hand_out)(parameter, name, dtype)
+            yield name, (unsharded if compiling else hand_out)(parameter, name, dtype)
         else:
             yield name, parameter
 
@@ -203,8 +203,8 @@ def _parameter_property(key: str) -> property:
         name, dtype = module._regraft_names[key], module._regraft_dtypes.get(key)
         if torch.compiler.is_dynamo_compiling():
             if key in module._regraft_copies:
-                return whole(module._regraft_copies[key].whole, name, None)
-            return whole(parameter, name, dtype)
+                return unsharded(module._regraft_copies[key].unsharded, name, None)
+            return unsharded(parameter, name, dtype)
         if _running.depth > 0 or private.in_backward():
             return hand_out(parameter, name, dtype)
         return parameter
@@ -220,7 +220,7 @@ def _parameter_property(key: str) -> property:
 def hand_out(parameter: torch.Tensor, name: str, dtype: torch.dtype | None) -> Any:
     """What uncompiled code gets for a parameter, or for the copy of one that a graph was given."""
     held = _running.copies.get(id(parameter))
-    held = held or next((c for c in _running.copies.values() if c.whole is parameter), None)
+    held = held or next((c for c in _running.copies.values() if c.unsharded is parameter), None)
     held = held or _copy(parameter, name, dtype)
     return parameter if held is None else held.hand_out()
 

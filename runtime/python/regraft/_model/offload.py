@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 
 from regraft._compat import private
 from regraft._config.layouts import Layout
-from regraft._distributed.collective_checker import Intent, RollCall
+from regraft._distributed.collective_checker import CollectiveChecker, CollectiveFingerprint
 from regraft._distributed.placement import local_part, padded_bytes
 from regraft._runtime import Relocation
 from regraft._support.errors import Error
@@ -25,12 +25,12 @@ Parameters = Callable[[], dict[str, nn.Parameter]]
 
 # Three chunks are in memory at once: one on its way in, one in work and one on its way out.
 _CHUNKS, _MOST_CHUNK_BYTES, _MOST_IN_A_CHUNK = 32, 2**27, 32
-_END_OF_STEP = Intent("the end of the optimizer's step")
+_END_OF_STEP = CollectiveFingerprint("the end of the optimizer's step")
 
 
-class Residence:
-    def __init__(self, folder: str, roll: RollCall) -> None:
-        self.folder, self.roll, self.attached = folder, roll, False
+class OffloadManager:
+    def __init__(self, folder: str, checker: CollectiveChecker) -> None:
+        self.folder, self.checker, self.attached = folder, checker, False
         self.offloaded: set[int] = set()
         """The ids of those parameters."""
         self._layout: Layout | None = None
@@ -105,18 +105,18 @@ def _chunks(parameters: Sequence[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
 
 
 def step_in_chunks(
-    optimizer: Optimizer, residence: Residence, choose: Callable[[], set[int]]
+    optimizer: Optimizer, offload_manager: OffloadManager, choose: Callable[[], set[int]]
 ) -> None:
     """`choose` gives the ids of the parameters whose state is offloaded."""
     update = _separable_step(optimizer)
 
     def step(self: Optimizer, closure: Callable[[], Any] | None = None) -> Any:
         loss = None if closure is None else torch.enable_grad()(closure)()
-        _ChunkedStep(self, update, residence, choose()).run()
+        _ChunkedStep(self, update, offload_manager, choose()).run()
         return loss
 
     private.replace_step(optimizer, step)
-    residence.attached = True
+    offload_manager.attached = True
 
 
 def _separable_step(optimizer: Optimizer) -> Callable[[Optimizer], object]:
@@ -152,12 +152,12 @@ class _ChunkedStep:
         self,
         optimizer: Optimizer,
         update: Callable[[Optimizer], object],
-        residence: Residence,
+        offload_manager: OffloadManager,
         states: set[int],
     ) -> None:
         self._optimizer, self._update = optimizer, update
-        self._folder, self._roll = residence.folder, residence.roll
-        self._own, self._states = residence.offloaded, states
+        self._folder, self._checker = offload_manager.folder, offload_manager.checker
+        self._own, self._states = offload_manager.offloaded, states
         self._failure: Exception | None = None
 
     def run(self) -> None:
@@ -180,9 +180,9 @@ class _ChunkedStep:
 
     def _raise_any_failure(self) -> None:
         """On all ranks, or one alone would skip the rest of its loop."""
-        if self._roll.announce(_END_OF_STEP, [self._failure is not None]) == [0]:
+        if self._checker.announce(_END_OF_STEP, [self._failure is not None]) == [0]:
             return
-        failures = self._roll.collect(
+        failures = self._checker.collect(
             "the report on offloading", self._failure and str(self._failure)
         )
         rank, cause = next(

@@ -15,8 +15,8 @@ from torch.distributed.tensor import DTensor
 from regraft._compat import private
 from regraft._compat.functions import UNSCALE, Function, map_tensors, tensors_in, traits_of, written
 from regraft._distributed import history
-from regraft._distributed.collective_checker import Intent
-from regraft._distributed.mesh_info import peers_of
+from regraft._distributed.collective_checker import CollectiveFingerprint
+from regraft._distributed.mesh_info import mesh_info_of
 from regraft._distributed.placement import is_partial, is_spread, local_part
 
 
@@ -97,9 +97,11 @@ def _placed(model: Any, part: torch.Tensor, causes: Sequence[object]) -> torch.T
 
 
 def _tell_of_overflow(gradient: DTensor, found: torch.Tensor) -> None:
-    peers = peers_of(gradient.device_mesh)
-    with peers.roll.running(Intent("the search for gradients that are not finite")):
-        found.copy_(peers.endpoint.all_reduce(local_part(found), False, "all") > 0)
+    mesh_info = mesh_info_of(gradient.device_mesh)
+    with mesh_info.checker.running(
+        CollectiveFingerprint("the search for gradients that are not finite")
+    ):
+        found.copy_(mesh_info.comm.all_reduce(local_part(found), False, "all") > 0)
 
 
 def reduction(function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -139,13 +141,15 @@ def _share_a_mesh(tensors: Sequence[Any]) -> bool:
 def _from_all_ranks(tensors: Sequence[DTensor], own: Sequence[torch.Tensor]) -> torch.Tensor:
     """A row for each rank. Of the ranks that hold the same part, all but the first give zero."""
     mesh = tensors[0].device_mesh
-    peers, place = peers_of(mesh), mesh.get_coordinate() or ()
+    mesh_info, place = mesh_info_of(mesh), mesh.get_coordinate() or ()
 
     def counts(tensor: DTensor) -> bool:
         return all(p.is_shard() or i == 0 for p, i in zip(tensor.placements, place, strict=True))
 
     row = [x if counts(t) else torch.zeros_like(x) for t, x in zip(tensors, own, strict=True)]
-    with peers.roll.running(Intent(f"the sums or norms of {len(row)} sharded tensors")):
-        return peers.endpoint.all_gather(
-            torch.stack(row)[None].to(peers.device), mesh.size(), "all"
+    with mesh_info.checker.running(
+        CollectiveFingerprint(f"the sums or norms of {len(row)} sharded tensors")
+    ):
+        return mesh_info.comm.all_gather(
+            torch.stack(row)[None].to(mesh_info.device), mesh.size(), "all"
         )

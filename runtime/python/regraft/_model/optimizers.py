@@ -12,8 +12,8 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
 from regraft._compat import private
-from regraft._distributed.collective_checker import Intent
-from regraft._distributed.mesh_info import peers_of
+from regraft._distributed.collective_checker import CollectiveFingerprint
+from regraft._distributed.mesh_info import mesh_info_of
 from regraft._distributed.shared_batch import checksum
 from regraft._distributed.unshard import reshard
 from regraft._model.replaced import ReplacedParameter, successor
@@ -73,9 +73,12 @@ def _is_averaged(parameter: torch.Tensor) -> bool:
 def _average_gradients(parameter: torch.Tensor, inside: ShardedTensor) -> None:
     """Of one that is not the model's, such as a loss's temperature, while the model lives."""
     name = f"an optimizer's parameter of the shape {list(parameter.shape)}"
-    roll, device = peers_of(inside.device_mesh).roll, inside.device_mesh.device_type
+    checker, device = mesh_info_of(inside.device_mesh).checker, inside.device_mesh.device_type
     digest = checksum([parameter], parameter.device.type)()
-    if (roll.post(Intent(f"the first step of {name}"), [digest]).by_rank() != digest).any():
+    if (
+        checker.post(CollectiveFingerprint(f"the first step of {name}"), [digest]).by_rank()
+        != digest
+    ).any():
         raise Error(
             f"{name} is not in the compiled model, and differs between the ranks: make it a part "
             "of the model, or, if it is each rank's own, give it an optimizer of its own"

@@ -32,7 +32,7 @@ from regraft._distributed.placement import (
     place,
     share_writes,
 )
-from regraft._distributed.unshard import reshard, whole
+from regraft._distributed.unshard import reshard, unsharded
 from regraft._distributed.writes import agreed
 from regraft._model import on_parts
 from regraft._model.copies import call_on_copies, describe, expect_plain_gradient
@@ -103,7 +103,7 @@ class ShardedTensor(DTensor):
     def full_tensor(self, *, grad_placements: Sequence[Placement] | None = None) -> torch.Tensor:
         """Its gradient is averaged over the ranks, unless `grad_placements` says otherwise."""
         if grad_placements is None or all(p == Partial("avg") for p in grad_placements):
-            return whole(self, label(self))  # type: ignore[no-any-return]
+            return unsharded(self, label(self))  # type: ignore[no-any-return]
         return super().full_tensor(grad_placements=grad_placements)
 
     def register_hook(self, hook: Callable[[torch.Tensor], Any]) -> Any:
@@ -133,7 +133,7 @@ class ShardedTensor(DTensor):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """It is saved whole, as a plain tensor."""
-        plain = whole(self.detach(), label(self)).requires_grad_(self.requires_grad)
+        plain = unsharded(self.detach(), label(self)).requires_grad_(self.requires_grad)
         saved = nn.Parameter(plain, self.requires_grad) if isinstance(self, nn.Parameter) else plain
         return saved.__reduce_ex__(protocol)
 
@@ -249,7 +249,7 @@ def assign(tensor: ShardedTensor, value: torch.Tensor) -> None:
         plain = call_on_copies(torch.Tensor.clone, [value.detach()], {}, plain=True)
         # A tensor of another shape is a new one, and starts from the first rank's values.
         same = plain.shape == tensor.shape and not tensor.is_meta
-        before = whole(tensor.detach(), label(tensor)).to(plain) if same else None
+        before = unsharded(tensor.detach(), label(tensor)).to(plain) if same else None
         new = distribute(agreed(tensor, label(tensor), plain, before), tensor)
     rebind(tensor, new)
 

@@ -13,8 +13,8 @@ from torch.distributed.tensor import DTensor
 from regraft._compat import private
 from regraft._distributed import history
 from regraft._distributed.buffers import average_statistics
-from regraft._distributed.collective_checker import Intent, RollCall
-from regraft._distributed.mesh_info import peers_of
+from regraft._distributed.collective_checker import CollectiveChecker, CollectiveFingerprint
+from regraft._distributed.mesh_info import mesh_info_of
 from regraft._support.errors import Error
 
 State = dict[str, torch.Tensor]
@@ -45,10 +45,12 @@ def settle(model: nn.Module) -> None:
     """Before all ranks save it: they hold one model, or all raise."""
     parameters = dict(private.named_parameters(model))
     if (mesh := mesh_of(parameters.values())) is not None and mesh.size() > 1:
-        peers, digest = peers_of(mesh), history.combined(parameters.values())
-        figures = peers.roll.post(Intent("the start of saving"), [digest]).by_rank()
-        history.require_alike(peers.roll, parameters, figures[:, 0])
-        average_statistics(peers, model)
+        mesh_info, digest = mesh_info_of(mesh), history.combined(parameters.values())
+        figures = mesh_info.checker.post(
+            CollectiveFingerprint("the start of saving"), [digest]
+        ).by_rank()
+        history.require_alike(mesh_info.checker, parameters, figures[:, 0])
+        average_statistics(mesh_info, model)
 
 
 def adapter_folder(folder: Path, adapter: str) -> Path:
@@ -78,6 +80,6 @@ def mesh_of(tensors: Iterable[torch.Tensor]) -> DeviceMesh | None:
     return next((tensor.device_mesh for tensor in tensors if isinstance(tensor, DTensor)), None)
 
 
-def roll_call_of(tensors: Iterable[torch.Tensor]) -> RollCall:
+def checker_of(tensors: Iterable[torch.Tensor]) -> CollectiveChecker:
     mesh = mesh_of(tensors)
-    return RollCall() if mesh is None else peers_of(mesh).roll
+    return CollectiveChecker() if mesh is None else mesh_info_of(mesh).checker

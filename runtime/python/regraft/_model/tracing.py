@@ -27,7 +27,7 @@ from torch.distributed.tensor import DTensor
 
 from regraft._compat import private
 from regraft._compat.functions import is_draw
-from regraft._distributed.unshard import whole
+from regraft._distributed.unshard import unsharded
 
 # PyTorch 2.11 has only a global recompile limit, which counts all models together.
 _OLD_DYNAMO = torch.__version__ < "2.14"
@@ -138,7 +138,7 @@ def _call_cached(wrapper: Any, tx: Any, args: Any, kwargs: Any) -> Any:
 
 
 def _is_marker(tensor: TensorVariable) -> bool:
-    return tensor.proxy.node.target is whole
+    return tensor.proxy.node.target is unsharded
 
 
 def _marker_attribute(tensor: TensorVariable, tx: Any, name: str) -> Any:
@@ -182,8 +182,8 @@ class _TracedDTensor(DTensor):
     def __torch_function__(
         cls, function: Any, types: object, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
-        target = getattr(get_current_node(), "target", whole)
-        passes_it_on = target is whole or isinstance(target, private.HigherOrderOperator)
+        target = getattr(get_current_node(), "target", unsharded)
+        passes_it_on = target is unsharded or isinstance(target, private.HigherOrderOperator)
         if not passes_it_on and function.__name__ != "__get__":
             _break_graph("a sharded tensor is used, and not as its module's attribute")
         with private.as_plain_tensors():

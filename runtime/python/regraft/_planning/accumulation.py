@@ -22,15 +22,15 @@ from regraft._distributed.placement import (
     shard_position,
     stamp,
 )
-from regraft._runtime import Endpoint
+from regraft._runtime import CommContext
 from regraft._support.errors import Error
 
 
 class Accumulation:
     def __init__(
-        self, endpoint: Endpoint, parameters: Callable[[], dict[str, nn.Parameter]]
+        self, comm: CommContext, parameters: Callable[[], dict[str, nn.Parameter]]
     ) -> None:
-        self._endpoint, self._parameters = endpoint, parameters
+        self._comm, self._parameters = comm, parameters
         self._depth = 0
         self._used = False
         self._sums: dict[str, torch.Tensor] | None = None
@@ -45,7 +45,7 @@ class Accumulation:
             yield
         finally:
             self._depth -= 1
-            self._endpoint.forget_gathered()
+            self._comm.forget_gathered()
 
     def is_holding(self) -> bool:
         return self._depth > 0
@@ -66,7 +66,7 @@ class Accumulation:
         if self._depth == 0:
             return
         if (stamps := list(map(stamp, self._parameters().values()))) != self._stamps:
-            self._endpoint.forget_gathered()
+            self._comm.forget_gathered()
             self._stamps = stamps
 
     @contextlib.contextmanager
@@ -97,12 +97,12 @@ class Accumulation:
                 sums[name], parameter.grad = local_part(own), None
         lent = {name: sums.pop(name) for name in wanted if name in sums}
         without_gradient = set(unused) - lent.keys()
-        self._endpoint.exchange_deferred(lent)
+        self._comm.exchange_deferred(lent)
         del lent
         try:
             yield without_gradient
         finally:
-            left = self._endpoint.exchange_deferred({})
+            left = self._comm.exchange_deferred({})
         sums |= {name: left[name] for name in wanted if name in left.keys() - without_gradient}
 
     @torch.no_grad()

@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 
-from regraft._distributed.collective_checker import Intent
+from regraft._distributed.collective_checker import CollectiveFingerprint
 from regraft._ir.terms import Node, TensorType, Value, spell, values_in
 
 
-def intents(nodes: Sequence[Node], collectives: Sequence[int], model: str) -> list[Intent]:
+def fingerprints(
+    nodes: Sequence[Node], collectives: Sequence[int], model: str
+) -> list[CollectiveFingerprint]:
     """Of forward and of backward. `collectives` are positions among the nodes."""
     owners = _weights(nodes) | _gradients(nodes)
     phrases: tuple[list[str], list[str]] = [], []
@@ -30,7 +32,7 @@ def intents(nodes: Sequence[Node], collectives: Sequence[int], model: str) -> li
         phrases[node.in_backward].append(f"{node.op} of {subject}{model} ({', '.join(details)})")
     splits = [f"the work on a shared batch{model}"] * any("mesh" in node.tags for node in nodes)
     return [
-        Intent(*splits, *everyone, own=Intent(*own))
+        CollectiveFingerprint(*splits, *everyone, own=CollectiveFingerprint(*own))
         for everyone, own in zip(phrases, shared, strict=True)
     ]
 

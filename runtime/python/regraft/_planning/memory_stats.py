@@ -8,11 +8,11 @@ from typing import NamedTuple
 import torch
 
 from regraft._compat import private
-from regraft._distributed.collective_checker import Answer, Intent, RollCall
-from regraft._engine import Envelope, size_text
+from regraft._distributed.collective_checker import Answer, CollectiveChecker, CollectiveFingerprint
+from regraft._engine import GlobalMemoryStats, size_text
 from regraft._support.errors import Error
 
-_AGREEMENT = Intent(
+_AGREEMENT = CollectiveFingerprint(
     "the agreement on memory, which a training step makes unless memory_budget is min"
 )
 
@@ -25,29 +25,29 @@ class _Need(NamedTuple):
     effort: float = 0
 
 
-class Agreement:
+class MemoryAgreement:
     """The most that any rank has needed so far. Only `propose` and `settle` communicate."""
 
-    def __init__(self, roll: RollCall, budget: int | str, effort: float) -> None:
-        self._roll, self._budget = roll, budget
+    def __init__(self, checker: CollectiveChecker, budget: int | str, effort: float) -> None:
+        self._checker, self._budget = checker, budget
         self._own = self._agreed = _Need(effort=effort)
 
     def effort(self) -> float:
         return self._agreed.effort
 
-    def envelope(self) -> tuple[int, int, float] | None:
+    def stats(self) -> tuple[int, int, float] | None:
         """A step that takes any effort to fit has nothing to spend."""
         if self.effort() > 0:
             return None
         return int(self._agreed.reserved), int(self._agreed.weights), self._agreed.pace
 
-    def note(self, peak: int, envelope: Envelope, effort: float) -> None:
+    def note(self, peak: int, stats: GlobalMemoryStats, effort: float) -> None:
         """Takes in a step of this rank, by its plans that spend nothing."""
-        need = _Need(peak, envelope.reserved, envelope.weights, envelope.pace, effort)
+        need = _Need(peak, stats.reserved, stats.weights, stats.pace, effort)
         self._own = _Need(*map(max, self._own, need))
 
     def propose(self, doubt: bool = False) -> Answer:
-        return self._roll.post(_AGREEMENT, [doubt, *self._own])
+        return self._checker.post(_AGREEMENT, [doubt, *self._own])
 
     def settle(self, proposal: Answer | None = None) -> bool:
         """Whether any rank has a doubt. Raises on all of them if one cannot keep the budget."""

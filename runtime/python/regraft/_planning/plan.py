@@ -1,17 +1,17 @@
-"""One graph as the rules rewrote it for one course, ready to run."""
+"""One graph as the rules rewrote it for one key, ready to run."""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from regraft._compat import private
-from regraft._config.rule_config import Course
+from regraft._config.rule_config import PlanKey
 from regraft._engine import Footprint, Module
 from regraft._fx.executors import ForeignProgram
 from regraft._fx.tangents import Tangents, values_to_clear
 from regraft._ir.terms import Size, TensorType, Word
-from regraft._planning.fingerprints import has_fixed_sizes, intents
-from regraft._runtime import Endpoint, Program
+from regraft._planning.fingerprints import fingerprints, has_fixed_sizes
+from regraft._runtime import CommContext, Program
 
 Sizes = tuple[int, ...]
 """The numbers that a graph's symbols stand for in one call."""
@@ -22,7 +22,7 @@ _REMEMBERED_SIZES = 1024
 class Plan:
     def __init__(
         self,
-        course: Course,
+        plan_key: PlanKey,
         module: Module,
         name: str,
         label: str,
@@ -36,7 +36,7 @@ class Plan:
         self.program = native if foreign is None else foreign(module, name, saved_names)
         nodes = module.nodes(name)
         collectives = module.collectives(name)
-        self.intents = intents(nodes, collectives, label)
+        self.fingerprints = fingerprints(nodes, collectives, label)
         fixed = foreign is None and all(has_fixed_sizes(nodes[place]) for place in collectives)
         self._fixed = native if fixed else None
         self.inputs = [n for n in nodes if n.op in ("param", "input") and not n.in_backward]
@@ -55,16 +55,16 @@ class Plan:
         self.cleared = functools.cache(functools.partial(_values_to_clear, module, name))
         """What backward must set to zero when these tangents are absent."""
         self._symbols = _places_of_symbols([node.results[0].type for node in self.inputs])
-        self._course = course
+        self._plan_key = plan_key
         self.footprint = functools.lru_cache(_REMEMBERED_SIZES)(
-            functools.partial(_footprint, course, module, list(self._symbols))
+            functools.partial(_footprint, plan_key, module, list(self._symbols))
         )
 
-    def stand_in(self, backward: bool, endpoint: Endpoint) -> Callable[[], None] | None:
+    def stand_in(self, backward: bool, comm: CommContext) -> Callable[[], None] | None:
         """What runs only its collectives, if they are the same for every batch."""
         if self._fixed is None:
             return None
-        return functools.partial(self._fixed.stand_in, backward, endpoint)
+        return functools.partial(self._fixed.stand_in, backward, comm)
 
     def sizes(self, inputs: Sequence[Any]) -> Sizes:
         return tuple(
@@ -77,41 +77,41 @@ class Plan:
 
     def signatures(self, sizes: Sizes) -> list[str]:
         """What a profile calls each node, or nothing if it is no call."""
-        conditions = self._course.conditions(self.named(sizes))
-        return self._course.rules().signatures(self.module, conditions)
+        conditions = self._plan_key.conditions(self.named(sizes))
+        return self._plan_key.rules().signatures(self.module, conditions)
 
 
 class Plans:
     """Of one graph, numbered in the order in which they were made."""
 
     def __init__(
-        self, rewrite: Callable[[Course, Mapping[str, int] | None], Plan], first: Course
+        self, rewrite: Callable[[PlanKey, Mapping[str, int] | None], Plan], first: PlanKey
     ) -> None:
         self._rewrite = rewrite
         self.all, self._numbers = [rewrite(first, None)], {first: 0}
         self.parameters = {node.arguments[0] for node in self.all[0].inputs if node.op == "param"}
 
-    def number(self, course: Course, sizes: Sizes) -> int:
+    def number(self, plan_key: PlanKey, sizes: Sizes) -> int:
         """One plan serves all sizes. Only sets that save memory are told those of its first call,
         by which they rank what they can drop."""
-        if course not in self._numbers:
+        if plan_key not in self._numbers:
             self.all.append(
-                self._rewrite(course, self.all[0].named(sizes) if course.effort else None)
+                self._rewrite(plan_key, self.all[0].named(sizes) if plan_key.effort else None)
             )
-            self._numbers[course] = len(self.all) - 1
-        return self._numbers[course]
+            self._numbers[plan_key] = len(self.all) - 1
+        return self._numbers[plan_key]
 
-    def of(self, course: Course, sizes: Sizes) -> Plan:
-        return self.all[self.number(course, sizes)]
+    def of(self, plan_key: PlanKey, sizes: Sizes) -> Plan:
+        return self.all[self.number(plan_key, sizes)]
 
 
 def _values_to_clear(module: Module, name: str, absent: Tangents) -> frozenset[str]:
     return values_to_clear(module.nodes(name), absent) if absent else frozenset()
 
 
-def _footprint(course: Course, module: Module, symbols: list[str], sizes: Sizes) -> Footprint:
-    conditions = course.conditions(dict(zip(symbols, sizes, strict=True)))
-    return course.rules().footprint(module, conditions)
+def _footprint(plan_key: PlanKey, module: Module, symbols: list[str], sizes: Sizes) -> Footprint:
+    conditions = plan_key.conditions(dict(zip(symbols, sizes, strict=True)))
+    return plan_key.rules().footprint(module, conditions)
 
 
 def _places_of_symbols(types: Sequence[object]) -> dict[str, tuple[int, int | None]]:

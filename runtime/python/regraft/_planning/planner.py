@@ -1,4 +1,4 @@
-"""Chooses the course of each step of a model, alike on all ranks.
+"""Chooses the plan of each step of a model, alike on all ranks.
 
 A step with inputs larger than any before, on any rank, runs cautiously. The ranks then agree on
 what it needed, and later steps save no more than they must, or spend the rest of the budget.
@@ -16,21 +16,21 @@ from torch import nn
 
 from regraft._compat import private
 from regraft._config.layouts import Layout, Layouts
-from regraft._config.rule_config import Course, Rulebook
+from regraft._config.rule_config import PlanKey, RuleConfig
 from regraft._distributed import history
 from regraft._distributed.buffers import Buffers
-from regraft._distributed.collective_checker import Answer, Intent
-from regraft._distributed.mesh_info import Peers
+from regraft._distributed.collective_checker import Answer, CollectiveFingerprint
+from regraft._distributed.mesh_info import MeshInfo
 from regraft._distributed.placement import is_spread, padded_bytes, part_shape
 from regraft._distributed.shared_batch import SharedBatch
-from regraft._engine import Envelope, least_effort, step_memory
+from regraft._engine import GlobalMemoryStats, least_effort, step_memory
 from regraft._model.modules import stored_parameters
-from regraft._model.offload import Residence
+from regraft._model.offload import OffloadManager
 from regraft._planning.accumulation import Accumulation
-from regraft._planning.memory_stats import Agreement, Batches, describe_batch
+from regraft._planning.memory_stats import Batches, MemoryAgreement, describe_batch
 from regraft._planning.plan import Plans, Sizes
-from regraft._planning.step_timer import Stopwatch
-from regraft._runtime import Endpoint
+from regraft._planning.step_timer import StepTimer
+from regraft._runtime import CommContext
 
 
 class _Call(NamedTuple):
@@ -43,37 +43,39 @@ class _Call(NamedTuple):
 class Planner:
     def __init__(
         self,
-        rulebook: Rulebook,
+        config: RuleConfig,
         layouts: Layouts,
-        peers: Peers,
+        mesh_info: MeshInfo,
         model: nn.Module | None,
-        endpoint: Endpoint | None = None,
+        comm: CommContext | None = None,
         label: str | None = None,
     ) -> None:
         """`label` tells this model's collectives from another's. By default it is numbered."""
-        self.peers, self.layouts = peers, layouts
+        self.mesh_info, self.layouts = mesh_info, layouts
         self._model = weakref.ref(model) if model is not None else lambda: None
-        self.endpoint = endpoint or peers.new_endpoint()
-        self.accumulation = Accumulation(self.endpoint, self.parameters)
-        self.residence = Residence(rulebook.given.options().get("offload_dir", ""), peers.roll)
-        number = next(peers.roll.models) if label is None else 0
+        self.comm = comm or mesh_info.new_comm()
+        self.accumulation = Accumulation(self.comm, self.parameters)
+        self.offload_manager = OffloadManager(
+            config.given.options().get("offload_dir", ""), mesh_info.checker
+        )
+        number = next(mesh_info.checker.models) if label is None else 0
         self.label = label or f" in model {number}" * (number > 1)
-        self._buffers = Buffers(peers, self._model)
-        self._faults = peers.roll.faults
-        self.stopwatch: Stopwatch | None = None
+        self._buffers = Buffers(mesh_info, self._model)
+        self._faults = mesh_info.checker.faults
+        self.step_timer: StepTimer | None = None
         self._calls: list[_Call] = []
         self._watching = self._unknown = self._unsure = False
         self._proposal: Answer | None = None
-        self._agreement = Agreement(peers.roll, rulebook.budget, 0.0)
-        self.adopt(rulebook)
+        self._agreement = MemoryAgreement(mesh_info.checker, config.budget, 0.0)
+        self.adopt(config)
         self._shares_batch = bool(self.layout().tagged("mesh"))
-        self._shared_batch = SharedBatch(peers)
+        self._shared_batch = SharedBatch(mesh_info)
 
-    def adopt(self, rulebook: Rulebook) -> None:
+    def adopt(self, config: RuleConfig) -> None:
         """Plans all graphs again, from their next call."""
-        self.rulebook, self._limit = rulebook, rulebook.limit()
-        self._saves = rulebook.given.asks_effort() and rulebook.budget != "min"
-        self._optimizer_state = rulebook.given.options()["optimizer_state"]
+        self.config, self._limit = config, config.limit()
+        self._saves = config.given.asks_effort() and config.budget != "min"
+        self._optimizer_state = config.given.options()["optimizer_state"]
         self._accumulating: str | None = None
         self._least_effort = 0.0
         if self._saves:  # what the parameters take alone
@@ -81,16 +83,16 @@ class Planner:
                 lambda effort: self._resident_bytes(self._lean(effort), set()) <= self._limit
             )
         effort = max(self._least_effort, self._agreement.effort())
-        self._agreement = Agreement(self.peers.roll, rulebook.budget, effort)
+        self._agreement = MemoryAgreement(self.mesh_info.checker, config.budget, effort)
         self._batches = Batches()
-        self._course = self._last = self._agreed()
+        self._plan_key = self._last = self._agreed()
         self._arrange()
 
     def follow_layouts(self, layouts: Layouts) -> None:
         """Those of the model's new parameters."""
         self.layouts = layouts
-        self.endpoint.forget_gathered()
-        self.adopt(self.rulebook)
+        self.comm.forget_gathered()
+        self.adopt(self.config)
 
     def parameters(self) -> dict[str, nn.Parameter]:
         return dict(stored_parameters(self._model() or nn.Module()))
@@ -98,20 +100,20 @@ class Planner:
     def layout(self) -> Layout:
         return self.layouts.of(self._agreed())
 
-    def plainest_course(self) -> Course:
+    def baseline_plan_key(self) -> PlanKey:
         """It neither saves nor spends, unless the budget is min. It stays the same from forward to
         backward."""
         return self._lean(self._least_effort)
 
-    def begin_call(self, plans: Plans, sizes: Sizes, token: torch.Tensor) -> Course:
+    def begin_call(self, plans: Plans, sizes: Sizes, token: torch.Tensor) -> PlanKey:
         """A checkpoint runs a graph twice, and both runs must save the same values."""
-        self._choose_course()
+        self._choose_plan_key()
         self.accumulation.notice_writes()
         if self._watching:
             self._calls.append(_Call(plans, sizes, weakref.ref(token)))
         unsure, self._unsure = self._unsure, False
         if private.hooks_saved_tensors():
-            return self.plainest_course()
+            return self.baseline_plan_key()
         # A graph with all the weights is most likely the whole step, whose needs are then known.
         if unsure and all(
             n in plans.parameters for n, p in self.parameters().items() if p.requires_grad
@@ -119,19 +121,19 @@ class Planner:
             self._note_need()
             self._agreement.settle()
             self._follow(self._agreed())
-        return self._course
+        return self._plan_key
 
     @contextlib.contextmanager
     def step(self, model: nn.Module, arguments: object) -> Iterator[None]:
         """Around each call of the model."""
-        roll = self.peers.roll
+        checker = self.mesh_info.checker
         trains = not self._watching and torch.is_grad_enabled() and not private.in_backward()
         # With whole weights, one rank may evaluate alone, or take more steps inside no_sync.
-        reduces = self.rulebook.budget != "min" or not self.accumulation.is_holding()
+        reduces = self.config.budget != "min" or not self.accumulation.is_holding()
         one_batch = self._shares_batch and (trains or bool(self.layout().splits))
         parameters = self.parameters()
         shared = (trains and reduces) or one_batch or any(map(is_spread, parameters.values()))
-        with roll.calling_model() if shared else contextlib.nullcontext():
+        with checker.calling_model() if shared else contextlib.nullcontext():
             if shared and not model.training and not private.in_backward():
                 self._buffers.share()
             checks = one_batch and not private.in_backward()
@@ -147,28 +149,31 @@ class Planner:
     def _end_forward(
         self, parameters: Mapping[str, torch.Tensor], contents: Callable[[], int] | None
     ) -> None:
-        roll, end = self.peers.roll, Intent(f"the end of forward{self.label}")
+        checker, end = (
+            self.mesh_info.checker,
+            CollectiveFingerprint(f"the end of forward{self.label}"),
+        )
         digest = history.combined(parameters.values())
         if contents is None:
-            figures = roll.post(end, [digest]).by_rank()
+            figures = checker.post(end, [digest]).by_rank()
         else:
             figures = self._shared_batch.compare(end, contents(), digest)
-        history.require_alike(roll, parameters, figures[:, -1])
+        history.require_alike(checker, parameters, figures[:, -1])
 
     def expect_written_buffers(self, model: nn.Module) -> None:
         """Of a forward pass that all ranks run."""
-        if self.peers.count > 1 and model.training and not private.in_backward():
+        if self.mesh_info.count > 1 and model.training and not private.in_backward():
             self._buffers.due = True
-            self.peers.roll.after_next_backward(self._buffers.share)
+            self.mesh_info.checker.after_next_backward(self._buffers.share)
 
     @contextlib.contextmanager
     def _training_step(self, model: nn.Module, arguments: object) -> Iterator[None]:
-        if self.stopwatch is not None:
-            self.stopwatch.next_step()
-        self.residence.expect_optimizer(self.layout())
+        if self.step_timer is not None:
+            self.step_timer.next_step()
+        self.offload_manager.expect_optimizer(self.layout())
         self._accumulating = self.accumulation.begin_step()
-        if self.rulebook.budget == "min":
-            self._follow(Course(self.rulebook, self._accumulating))
+        if self.config.budget == "min":
+            self._follow(PlanKey(self.config, self._accumulating))
             yield
             return
         self._calls = [call for call in self._calls if call.token() is not None]
@@ -181,7 +186,7 @@ class Planner:
             form,
             self._accumulating,
             model.training,
-            torch.is_autocast_enabled(self.peers.device),
+            torch.is_autocast_enabled(self.mesh_info.device),
         )
         sizes += [held, trained, len(self._calls)]
         # The answer travels while Dynamo looks for the graph.
@@ -189,39 +194,39 @@ class Planner:
         self._watching = True
         try:
             yield
-            self._choose_course()
+            self._choose_plan_key()
         finally:
             self._watching = self._unsure = False
-            self._proposal, self._course = None, self._agreed()
+            self._proposal, self._plan_key = None, self._agreed()
         self._note_need()
         if self._unknown:
             self._agreement.settle()
         self._batches.add(form, sizes)
 
-    def _choose_course(self) -> None:
+    def _choose_plan_key(self) -> None:
         proposal, self._proposal = self._proposal, None
         if proposal is not None:
             self._unknown = self._agreement.settle(proposal)
-            cautious = Course(self.rulebook, self._accumulating)
-            self._follow(cautious if self._unknown else self._agreed(self._agreement.envelope()))
+            cautious = PlanKey(self.config, self._accumulating)
+            self._follow(cautious if self._unknown else self._agreed(self._agreement.stats()))
             self._unsure = self._unknown and self._saves
 
-    def _lean(self, effort: float) -> Course:
-        return Course(self.rulebook, self._accumulating, None, effort if self._saves else None)
+    def _lean(self, effort: float) -> PlanKey:
+        return PlanKey(self.config, self._accumulating, None, effort if self._saves else None)
 
-    def _agreed(self, envelope: tuple[int, int, float] | None = None) -> Course:
-        return dataclasses.replace(self._lean(self._agreement.effort()), envelope=envelope)
+    def _agreed(self, stats: tuple[int, int, float] | None = None) -> PlanKey:
+        return dataclasses.replace(self._lean(self._agreement.effort()), stats=stats)
 
-    def _follow(self, course: Course) -> None:
-        if course != self._last or self._faults != self.peers.roll.faults:
-            self.endpoint.forget_gathered()
-        self._course = self._last = course
-        self._faults = self.peers.roll.faults
+    def _follow(self, plan_key: PlanKey) -> None:
+        if plan_key != self._last or self._faults != self.mesh_info.checker.faults:
+            self.comm.forget_gathered()
+        self._plan_key = self._last = plan_key
+        self._faults = self.mesh_info.checker.faults
         self._arrange()
 
     def _arrange(self) -> None:
         """A plan is right wherever the parameters lie, so they follow only what was agreed."""
-        self.residence.arrange(self.layout(), self.parameters)
+        self.offload_manager.arrange(self.layout(), self.parameters)
 
     def _note_need(self) -> None:
         effort = agreed = self._agreement.effort()
@@ -231,17 +236,17 @@ class Planner:
             need = self._need(effort)
         self._agreement.note(*need, effort)
 
-    def _need(self, effort: float) -> tuple[int, Envelope]:
-        course = self._lean(effort)
-        plans = [(call.plans.of(course, call.sizes), call.sizes) for call in self._calls]
+    def _need(self, effort: float) -> tuple[int, GlobalMemoryStats]:
+        plan_key = self._lean(effort)
+        plans = [(call.plans.of(plan_key, call.sizes), call.sizes) for call in self._calls]
         deferring = set().union(*(plan.held | plan.finished for plan, _ in plans))
         footprints = [plan.footprint(sizes) for plan, sizes in plans]
-        return step_memory(footprints, self._resident_bytes(course, deferring))
+        return step_memory(footprints, self._resident_bytes(plan_key, deferring))
 
-    def _resident_bytes(self, course: Course, deferring: set[str]) -> int:
+    def _resident_bytes(self, plan_key: PlanKey, deferring: set[str]) -> int:
         """Parameters, optimizer state, and the gradients of earlier steps."""
         with private.as_plain_tensors():
-            return self._count_resident_bytes(self.layouts.of(course), deferring)
+            return self._count_resident_bytes(self.layouts.of(plan_key), deferring)
 
     def _count_resident_bytes(self, layout: Layout, deferring: set[str]) -> int:
         total = 0.0

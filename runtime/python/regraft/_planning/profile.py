@@ -11,19 +11,19 @@ from pathlib import Path
 import torch
 
 from regraft._distributed.hardware import measure_hardware
-from regraft._distributed.mesh_info import Peers
+from regraft._distributed.mesh_info import MeshInfo
 from regraft._engine import Profile
 from regraft._planning.planner import Planner
-from regraft._planning.step_timer import Stopwatch
+from regraft._planning.step_timer import StepTimer
 from regraft._support.errors import Error
 from regraft._support.files import read_input, write_atomically
 
 File = str | os.PathLike[str]
 
 
-def read_profile(peers: Peers, file: File | None) -> Profile:
+def read_profile(mesh_info: MeshInfo, file: File | None) -> Profile:
     """The first rank's file, so that all plan with the same figures."""
-    found = peers.roll.on_first(
+    found = mesh_info.checker.on_first(
         "the start of regraft.compile",
         lambda: None if file is None else read_input(os.path.abspath(file)),
     )
@@ -32,31 +32,31 @@ def read_profile(peers: Peers, file: File | None) -> Profile:
 
 @contextlib.contextmanager
 def profiling(planner: Planner, save: File | None) -> Iterator[None]:
-    if planner.stopwatch is not None:
+    if planner.step_timer is not None:
         raise Error("this model is already being profiled")
-    stopwatch = planner.stopwatch = Stopwatch(planner.peers.device)
+    step_timer = planner.step_timer = StepTimer(planner.mesh_info.device)
     try:
         yield
     finally:
-        planner.stopwatch = None
-    stopwatch.next_step()
-    text = _agree(planner, stopwatch).encode()
-    planner.adopt(planner.rulebook.amended({}, Profile("<profile>", text)))
-    planner.peers.roll.on_first(
+        planner.step_timer = None
+    step_timer.next_step()
+    text = _agree(planner, step_timer).encode()
+    planner.adopt(planner.config.amended({}, Profile("<profile>", text)))
+    planner.mesh_info.checker.on_first(
         "the saving of a profile",
         lambda: None if save is None else write_atomically(Path(save), text),
     )
 
 
-def _agree(planner: Planner, stopwatch: Stopwatch) -> str:
-    outside = stopwatch.outside_seconds()
+def _agree(planner: Planner, step_timer: StepTimer) -> str:
+    outside = step_timer.outside_seconds()
     if outside is None:
         raise Error("regraft.profile measures training steps, and none ran inside it")
     dtypes = [p.dtype for p in planner.parameters().values() if p.is_floating_point()]
     dtype = statistics.mode([d for d in dtypes if d.itemsize > 1] or [torch.float32])
-    own = measure_hardware(planner.peers, dtype), stopwatch.operator_seconds(), outside
+    own = measure_hardware(planner.mesh_info, dtype), step_timer.operator_seconds(), outside
     hardware, operators, outsides = zip(
-        *planner.peers.roll.collect("the agreement on a profile", own), strict=True
+        *planner.mesh_info.checker.collect("the agreement on a profile", own), strict=True
     )
     profile = {
         "regraft_profile": 1,

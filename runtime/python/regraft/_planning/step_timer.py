@@ -12,7 +12,7 @@ from regraft._runtime import NodeTimer
 _DISTURBED = 1.5  # times the usual run
 
 
-class Stopwatch:
+class StepTimer:
     def __init__(self, device: str) -> None:
         self._device = device
         self._runs: defaultdict[tuple[Plan, Sizes, bool], list[list[float]]] = defaultdict(list)

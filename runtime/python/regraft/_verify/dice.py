@@ -21,23 +21,25 @@ class Dice:
     def __init__(self, source: random.Random, parent: Recipe) -> None:
         self.source = source
         change = _CHANGES_PER_DRAW / max(len(parent), 1)
-        self._inherited = {key: roll for key, roll in parent.items() if source.random() > change}
+        self._inherited = {
+            key: checker for key, checker in parent.items() if source.random() > change
+        }
         self.recipe: Recipe = {}
 
-    def roll(self, slot: int, purpose: Hashable) -> float:
+    def checker(self, slot: int, purpose: Hashable) -> float:
         key = (slot, purpose)
         if key not in self.recipe:
             self.recipe[key] = self._inherited.pop(key, self.source.random())
         return self.recipe[key]
 
     def chance(self, slot: int, purpose: Hashable, probability: float) -> bool:
-        return self.roll(slot, purpose) < probability
+        return self.checker(slot, purpose) < probability
 
     def pick(self, slot: int, purpose: Hashable, options: Sequence[T]) -> T:
-        return options[int(self.roll(slot, purpose) * len(options))]
+        return options[int(self.checker(slot, purpose) * len(options))]
 
     def weighted(self, slot: int, purpose: Hashable, weights: Mapping[T, int]) -> T:
         return self.pick(slot, purpose, [o for o, weight in weights.items() for _ in range(weight)])
 
     def forget(self, slot: int) -> None:
-        self.recipe = {key: roll for key, roll in self.recipe.items() if key[0] != slot}
+        self.recipe = {key: checker for key, checker in self.recipe.items() if key[0] != slot}

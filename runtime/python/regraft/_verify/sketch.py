@@ -20,7 +20,7 @@ from regraft._compat.signatures import call_operator, find_operator
 from regraft._engine import Rules
 from regraft._fx.writer import GraphWriter, Types, call, file_text
 from regraft._ir.terms import TensorType, Value, Word, spell
-from regraft._runtime import Endpoint, Program
+from regraft._runtime import CommContext, Program
 from regraft._support.errors import NoKernel, Unsupported, first_line
 from regraft._verify.compare import REPLAYS, disturbed
 from regraft._verify.contracts import required_shape
@@ -206,7 +206,7 @@ class Sketch:
         results = writer.add(_spell_call(op, arguments), "result", types)
         writer.add(f"return {spell(results)[1:-1]}")
         module = self._rules.read("one", file_text([], [writer.text()]))
-        return Program(module, "one", False).forward([], Endpoint({}))
+        return Program(module, "one", False).forward([], CommContext({}))
 
 
 def _check_shapes(op: Signature, arguments: list[Any]) -> None:

@@ -1,0 +1,355 @@
+#include "edit/editor.hpp"
+
+#include <algorithm>
+#include <ranges>
+#include <utility>
+
+#include "edit/refusal.hpp"
+#include "ir/kinds.hpp"
+#include "ir/verifier.hpp"
+
+namespace regraft::impl {
+namespace {
+
+/// A search in one of the journal's lists is that much faster than a step of a match.
+constexpr std::size_t kComparisonsPerStep = 16;
+
+}  // namespace
+
+void Editor::set_differentiation(const Differentiation* host) {
+  if (host != nullptr) {
+    gradient_paths_.emplace(workspace_, journal_, *host);
+  } else {
+    gradient_paths_.reset();
+  }
+}
+
+void Editor::begin(std::span<const std::string> changes) {
+  const auto clear = [](auto&... lists) { (lists.clear(), ...); };  // keeps their capacity
+  clear(journal_.matched, journal_.created, journal_.copies, journal_.doomed, journal_.redirected,
+        journal_.moved, journal_.retyped, journal_.tagged, journal_.heirs, journal_.erased, hints_);
+  journal_.changes = changes;
+  journal_.first_new = graph_.node_capacity();
+}
+
+void Editor::note_matched(NodeId node) {
+  workspace_.work_limit.spend(journal_.matched.size() / kComparisonsPerStep);
+  if (std::ranges::count(journal_.matched, node) == 0) journal_.matched.push_back(node);
+}
+
+NodeId Editor::build(const Operator& op, std::span<Term> arguments, const Term* annotation,
+                     NodeId position, const Tags& tags) {
+  const bool repeatable = workspace_.typing.types_suffice(op) && typed_calls_.select(op, arguments);
+  if (const List* known = repeatable ? typed_calls_.types() : nullptr)
+    return insert(op, arguments, *known, position, tags);
+  const List given = fitted(op, arguments, position);
+  const auto types = workspace_.typing.infer(op, given, annotation);
+  if (!types) return {};
+  const NodeId node = insert(op, given, *types, position, tags);
+  if (const auto fault = verify_results(graph_, node, *workspace_.module.dialects))
+    refuse(fault->message);
+  if (repeatable && std::ranges::equal(given, arguments)) typed_calls_.remember(node);
+  return node;
+}
+
+NodeId Editor::build_typed(const Operator& op, std::span<const Term> arguments, const List& types,
+                           NodeId position, const Tags& tags) {
+  const Dialects& dialects = *workspace_.module.dialects;
+  for (const Term& type : types) {
+    if (type.is<ValueId>()) continue;
+    if (const auto fault = type_fault(type, dialects)) refuse(*fault);
+  }
+  const List given = fitted(op, arguments, position);
+  List results = workspace_.typing.with_strides(op, given, types);
+  for (Term& type : results) {
+    if (const auto* like = type.get<ValueId>()) type = graph_.type(*like);
+  }
+  const NodeId node = insert(op, given, results, position, tags);
+  if (const auto fault = verify_results(graph_, node, dialects)) refuse(fault->message);
+  return node;
+}
+
+NodeId Editor::clone(NodeId original, NodeId position) {
+  require_call(original, "cloned");
+  List types;
+  for (const ValueId result : graph_.results(original)) types.push_back(graph_.type(result));
+  const NodeId copy = insert(graph_.op(original), graph_.arguments(original), types, position,
+                             graph_.tags(original));
+  for (std::size_t i = 0; i < types.size(); ++i) {
+    journal_.copies.emplace_back(graph_.result(original, i), graph_.result(copy, i));
+  }
+  safety_.check_copy(original, copy);
+  return copy;
+}
+
+void Editor::suggest_name(ValueId value, std::string_view word, ValueId source) {
+  workspace_.work_limit.spend(hints_.size() / kComparisonsPerStep);
+  hints_.push_back({value, word, source});
+}
+
+void Editor::replace(ValueId old, ValueId replacement) {
+  if (old == replacement) return;
+  // A replacement may wrap the value that it replaces, so the uses in new nodes stay.
+  uses_.clear();
+  std::ranges::copy_if(graph_.uses(old), std::back_inserter(uses_),
+                       [this](UseId use) { return !journal_.is_new(graph_.user(use)); });
+  substitute(old, uses_, replacement, true);
+  const NodeId node = graph_.definition(old);
+  inherit_tags(graph_.definition(replacement), node);
+  if (!graph_.unused(old)) return;
+  if (graph_.op(node).role != Role::call && graph_.op(node).role != Role::constant) return;
+  if (journal_.is_new(graph_.definition(replacement)))
+    journal_.heirs.emplace_back(old, replacement);
+  const auto unused = [this](ValueId result) { return graph_.unused(result); };
+  if (std::ranges::all_of(graph_.results(node), unused)) erase(node);
+}
+
+/// For a replacement that an earlier edit made, when it was not yet known what it would replace.
+void Editor::inherit_tags(NodeId heir, NodeId replaced) {
+  if (!journal_.is_new(heir) || graph_.op(replaced).role != Role::call) return;
+  Tags tags = graph_.tags(replaced);
+  const Tags own = graph_.tags(heir);
+  if (own == tags) return;
+  for (const Term& tag : own.entries()) tags = tags.with(Tags::name(tag), Tags::value(tag));
+  graph_.set_tags(heir, tags);
+}
+
+void Editor::redirect(std::span<const UseId> uses, ValueId replacement) {
+  while (!uses.empty()) {
+    const ValueId old = graph_.value(uses.front());
+    const auto end =
+        std::ranges::find_if(uses, [&](UseId use) { return graph_.value(use) != old; });
+    if (old != replacement) substitute(old, {uses.begin(), end}, replacement, false);
+    uses = {end, uses.end()};
+  }
+}
+
+void Editor::retype(ValueId value, const Term& type) {
+  if (const auto fault = type_fault(type, *workspace_.module.dialects)) refuse(*fault);
+  const NodeId node = graph_.definition(value);
+  if (graph_.op(node).role != Role::param && graph_.op(node).role != Role::input) {
+    refuse("the type of ", describe(graph_, node), " follows from its operator");
+  }
+  if (type == graph_.type(value)) return;
+  journal_.retyped.push_back({{value, graph_.type(value)}, graph_.node_capacity()});
+  set_type(value, type);
+}
+
+void Editor::move(NodeId node, NodeId position) {
+  require_call(node, "moved");
+  if (position == node || position == graph_.next(node)) return;
+  spend_on_checks(1);
+  safety_.check_move(node, position);
+  journal_.moved.push_back({node, graph_.next(node)});
+  relocate(node, position);
+}
+
+void Editor::erase(NodeId node) {
+  if (graph_.op(node).role != Role::constant) require_call(node, "erased");
+  spend_on_checks(1);
+  if (!journal_.is_doomed(node)) journal_.doomed.push_back(node);
+}
+
+void Editor::tag(NodeId node, const std::string& name, const Term& value) {
+  if (!Tags::can_hold(value)) refuse("a tag cannot hold ", to_string(value, graph_.namer()));
+  const Tags before = graph_.tags(node);
+  const Tags after = before.with(name, value);
+  if (after == before) return;
+  workspace_.work_limit.add_tag(after, name, value);
+  journal_.tagged.push_back({node, before});
+  graph_.set_tags(node, after);
+}
+
+bool Editor::commit() {
+  if (journal_.empty()) return false;
+  spend_on_checks(journal_.created.size());
+  safety_.check_outcome();
+  if (safety_.lets_ranks_diverge()) workspace_.usage.diverged = true;
+  sweep();
+  name_new_values();
+  const auto survives = [this](NodeId node) { return !graph_.erased(node); };
+  std::erase_if(journal_.created, std::not_fn(survives));
+  return !journal_.empty();
+}
+
+bool Editor::rehearse() {
+  const bool changed = !journal_.empty();
+  if (changed) safety_.check_outcome();
+  roll_back();
+  return changed;
+}
+
+void Editor::roll_back() {
+  for (const auto& [node, tags] : journal_.tagged | std::views::reverse)
+    graph_.set_tags(node, tags);
+  for (const auto& [use, value] : journal_.redirected | std::views::reverse)
+    set_operand(use, value);
+  for (const auto& [node, next] : journal_.moved | std::views::reverse) relocate(node, next);
+  for (const auto& change : journal_.retyped | std::views::reverse) {
+    set_type(change.subject, change.before);
+  }
+  for (const NodeId node : journal_.created | std::views::reverse) remove(node);
+}
+
+void Editor::require_call(NodeId node, std::string_view edit) const {
+  if (graph_.op(node).role != Role::call) refuse("'", graph_.op(node).name, "' cannot be ", edit);
+}
+
+NodeId Editor::insert(const Operator& op, std::span<const Term> arguments,
+                      std::span<const Term> types, NodeId position, const Tags& tags) {
+  const NodeId node = graph_.insert(op, arguments, types, position);
+  journal_.created.push_back(node);
+  graph_.set_tags(node, tags);
+  workspace_.aliasing.touched(node);
+  workspace_.usage.touched(node);
+  for (const UseId use : graph_.operands(node))
+    workspace_.stride_reach.connected(graph_.value(use));
+  workspace_.work_limit.add_node(node);
+  return node;
+}
+
+void Editor::set_operand(UseId use, ValueId value) {
+  const ValueId before = graph_.value(use);
+  graph_.set_operand(use, value);
+  workspace_.aliasing.redirected(use, before);
+  workspace_.usage.redirected(use, before);
+  workspace_.stride_reach.connected(value);
+  workspace_.typing.forget_strides(graph_.user(use));
+}
+
+void Editor::set_type(ValueId value, const Term& type) {
+  graph_.set_type(value, type);
+  workspace_.usage.touched(graph_.definition(value));
+  workspace_.memory_model.forget();
+}
+
+void Editor::relocate(NodeId node, NodeId position) {
+  workspace_.usage.leaving(node);
+  graph_.move(node, position);
+  workspace_.aliasing.touched(node);
+}
+
+void Editor::remove(NodeId node) {
+  workspace_.usage.leaving(node);
+  workspace_.aliasing.touched(node);
+  graph_.erase(node);
+}
+
+List Editor::fitted(const Operator& op, std::span<const Term> arguments, NodeId position) {
+  const Dialects& dialects = *workspace_.module.dialects;
+  List given;
+  for (const Parameter& parameter : op.parameters) {
+    given.push_back(normalized(parameter.kind, with_values(arguments[given.size()], position)));
+    if (!fits(parameter.kind, given.back(), graph_, dialects)) {
+      const auto* value = given.back().get<ValueId>();
+      refuse("argument '", parameter.name, "' of ", op.name, " takes ", to_string(parameter.kind),
+             ", not ", to_string(given.back(), graph_.namer()),
+             value != nullptr ? " : " + to_string(graph_.type(*value)) : "");
+    }
+  }
+  return given;
+}
+
+/// The argument with each symbolic size replaced by an earlier value that holds it.
+Term Editor::with_values(const Term& argument, NodeId position) {
+  if (const auto* items = argument.get<List>()) {
+    List all;
+    for (const Term& item : *items) all.push_back(with_values(item, position));
+    return all;
+  }
+  if (!argument.is<Size>()) return argument;
+  ValueId& holder = size_holders_[argument];
+  const auto available = [&](NodeId node) {
+    return !graph_.erased(node) && (!position || graph_.precedes(node, position));
+  };
+  if (holder && available(graph_.definition(holder))) return holder;
+  for (const NodeId node : graph_.nodes() | std::views::take_while(available)) {
+    for (const ValueId result : graph_.results(node)) {
+      if (known_size(graph_, result) == argument) return holder = result;
+    }
+  }
+  refuse("no earlier value holds the size ", to_string(argument));
+}
+
+void Editor::substitute(ValueId old, std::span<const UseId> uses, ValueId replacement, bool whole) {
+  workspace_.work_limit.spend(uses.size() + journal_.created.size());
+  spend_on_checks(1);
+  // Checked first, because a cycle would trap the analyses that the other checks rely on.
+  const NodeId definition = graph_.definition(replacement);
+  for (const UseId use : uses) {
+    if (graph_.precedes(definition, graph_.user(use))) continue;
+    refuse(describe(graph_, graph_.user(use)), " would use ", describe(graph_, definition),
+           " before its definition",
+           journal_.is_new(definition) ? "; 'insert' can place it earlier" : "");
+  }
+  for (const NodeId node : journal_.created) {
+    for (const UseId use : graph_.operands(node)) {
+      const NodeId source = graph_.definition(graph_.value(use));
+      if (!graph_.precedes(source, node))
+        refuse(describe(graph_, source), " is used before its definition");
+    }
+  }
+  safety_.check_substitution(old, uses, replacement, whole);
+  check_gradients(old, uses, replacement);
+  for (const UseId use : uses) {
+    journal_.redirected.push_back({use, old});
+    set_operand(use, replacement);
+  }
+}
+
+void Editor::check_gradients(ValueId old, std::span<const UseId> uses, ValueId replacement) {
+  if (!gradient_paths_ || std::ranges::count(journal_.changes, kGradients) > 0) return;
+  // What a write gives is read through its operand too.
+  if (uses.empty() && !graph_.op(graph_.definition(old)).mutates()) return;
+  gradient_paths_->check_substitution(old, replacement);
+}
+
+void Editor::spend_on_checks(std::size_t edits) {
+  const std::size_t listed = journal_.doomed.size() + journal_.redirected.size() + hints_.size();
+  workspace_.work_limit.spend((edits * (1 + (listed / kComparisonsPerStep))) +
+                              workspace_.aliasing.take_steps());
+}
+
+/// Erases the doomed nodes, and then whatever the firing has left unused and free of effects.
+void Editor::sweep() {
+  suspects_ = journal_.created;
+  for (const auto& change : journal_.redirected) {
+    const NodeId source = graph_.definition(change.before);
+    if (suspects_.empty() || suspects_.back() != source) suspects_.push_back(source);
+  }
+  const auto drop = [&](NodeId node) {
+    for (const UseId use : graph_.operands(node))
+      suspects_.push_back(graph_.definition(graph_.value(use)));
+    remove(node);
+    journal_.erased.push_back(node);
+  };
+  for (const NodeId node : journal_.doomed) drop(node);
+  const auto unused = [this](ValueId result) { return graph_.unused(result); };
+  while (!suspects_.empty()) {
+    const NodeId node = suspects_.back();
+    suspects_.pop_back();
+    if (graph_.erased(node) || !graph_.op(node).removable()) continue;
+    if (std::ranges::all_of(graph_.results(node), unused)) drop(node);
+  }
+}
+
+void Editor::name_new_values() {
+  for (const auto& [old, heir] : journal_.heirs) {
+    if (!graph_.name(heir).empty() || graph_.name(old).empty()) continue;
+    graph_.transfer_name(old, heir);
+    for (NameHint& hint : hints_) hint.source = hint.source == old ? heir : hint.source;
+    // Its node may live on for the sake of another result.
+    if (!graph_.erased(graph_.definition(old))) naming_.name(old, "unused", heir);
+  }
+  for (const NodeId node : journal_.created) {
+    if (graph_.erased(node)) continue;
+    for (const ValueId value : graph_.results(node)) {
+      if (!graph_.name(value).empty()) continue;
+      const auto hint = std::ranges::find(hints_, value, &NameHint::value);
+      const bool hinted = hint != hints_.end();
+      naming_.name(value, hinted ? hint->word : "", hinted ? hint->source : ValueId());
+    }
+  }
+}
+
+}  // namespace regraft::impl

@@ -1,0 +1,241 @@
+#include "edit/firing.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <utility>
+
+#include "edit/refusal.hpp"
+
+namespace regraft::impl {
+namespace {
+
+/// What a transaction takes beside its edits, and what taking one back does.
+constexpr std::size_t kStepsPerFiring = 10;
+constexpr std::size_t kStepsPerRefusal = 300;
+
+}  // namespace
+
+Firing::Firing(Workspace& workspace, RefusalHandler on_refusal, Mode mode)
+    : graph_(workspace.graph),
+      work_limit_(workspace.work_limit),
+      editor_(workspace, observations_),
+      evaluator_(
+          workspace.context(&observations_),
+          [this](const Code& code, std::span<Term> operands) { return build(code, operands); }),
+      on_refusal_(std::move(on_refusal)),
+      mode_(mode) {}
+
+bool Firing::start(const Rule& rule, NodeId node) {
+  if (poll_) poll_();
+  if (rule.root_result && *rule.root_result >= graph_.result_count(node)) return false;
+  if (frame_.size() < rule.frame_size) frame_.resize(rule.frame_size);
+  rule_ = &rule;
+  root_ = node;
+  work_limit_.hand_to(rule);
+  frame_[Rule::kRoot] =
+      rule.root_result ? graph_.result(node, *rule.root_result) : handle(graph_, node);
+  evaluator_.restart();
+  observations_.sizes.clear();
+  observations_.nodes.clear();
+  observations_.local = {};
+  return true;
+}
+
+std::optional<double> Firing::key(const Rule& rule, NodeId node) {
+  if (!rule.order || !start(rule, node)) return std::nullopt;
+  const std::span steps = std::span(rule.steps).first(*rule.order + 1);
+  if (evaluator_.search(steps, frame_, [] { return Outcome::yes; }) != Outcome::yes)
+    return std::nullopt;
+  const Term found = normalized({{"float"}}, frame_[steps.back().slot]);
+  if (found.is<Size>()) return std::nullopt;
+  if (!found.is<double>() || std::isnan(found.as<double>()))
+    throw Fault(steps.back().code.where, Misuse("a number", found, graph_).what());
+  return found.as<double>();
+}
+
+bool Firing::attempt(const Rule& rule, NodeId node) {
+  if (!start(rule, node)) return false;
+  const auto accept = [this] { return carry_out() ? Outcome::yes : Outcome::no; };
+  return evaluator_.search(rule.steps, frame_, accept) == Outcome::yes;
+}
+
+bool Firing::carry_out() {
+  work_limit_.spend(kStepsPerFiring);
+  editor_.begin(rule_->changes);
+  editor_.note_matched(root_);
+  note_matches();
+  const std::size_t depth = evaluator_.matched().size();
+  try {
+    for (const Action& action : rule_->actions) perform(action);
+    return mode_ == Mode::real ? editor_.commit() : editor_.rehearse();
+  } catch (const Refusal& refusal) {
+    editor_.roll_back();
+    evaluator_.unwind(depth);
+    ++refusals_;
+    work_limit_.spend(kStepsPerRefusal);
+    on_refusal_(*rule_, root_, refusal.what());
+    return false;
+  } catch (...) {
+    editor_.roll_back();
+    throw;
+  }
+}
+
+void Firing::note_matches() {
+  for (const NodeId node : evaluator_.matched()) editor_.note_matched(node);
+}
+
+void Firing::perform(const Action& action) {
+  using enum ast::Verb;
+  work_limit_.spend(1);
+  site_ = root_;
+  tags_ = {};
+  switch (action.verb) {
+    case insert: site_ = position(action); [[fallthrough]];
+    case let:
+      frame_[action.slot] = known(action.subject);
+      if (const auto* made = frame_[action.slot].get<ValueId>())
+        editor_.suggest_name(*made, action.name);
+      break;
+    case clone: this->clone(action); break;
+    case move: editor_.move(node(action.subject), position(action)); break;
+    case replace: this->replace(action); break;
+    case redirect: this->redirect(action); break;
+    case retype:
+      editor_.retype(value(action.subject, known(action.subject)), known(action.object));
+      break;
+    case erase: editor_.erase(node(action.subject)); break;
+    case tag: editor_.tag(node(action.subject), action.name, known(action.object)); break;
+    case each: {
+      const auto run_body = [&] {
+        note_matches();
+        for (const Action& inner : action.body) perform(inner);
+        return Outcome::no;
+      };
+      if (evaluator_.search(action.steps, frame_, run_body) == Outcome::undecided) {
+        refuse("what this 'for' goes over is not known here");
+      }
+      break;
+    }
+    case error: {
+      const Term message = known(action.subject);
+      throw Raised(*rule_, action.where,
+                   message.is<std::string>() ? message.as<std::string>()
+                                             : to_string(message, graph_.namer()));
+    }
+  }
+}
+
+void Firing::replace(const Action& action) {
+  const Term old = known(action.subject);
+  site_ = node_of(graph_, old);
+  if (!site_ || old.is<UseId>())
+    throw Fault(action.where, Misuse("a value or a node", old, graph_).what());
+  const NodeId replaced = site_;
+  tags_ = graph_.op(replaced).role == Role::call ? graph_.tags(replaced) : Tags();
+  const Term replacement = known(action.object);
+  if (old.is<ValueId>() && !replacement.is<List>()) {
+    editor_.replace(old.as<ValueId>(), value(action.object, replacement));
+    return;
+  }
+  List values = replacement.is<List>() ? replacement.as<List>() : List{replacement};
+  if (const auto* made = replacement.get<NodeId>()) {
+    if (*made == replaced) return;
+    values = result_list(graph_, *made);
+  }
+  if (values.size() != graph_.result_count(replaced)) {
+    refuse(describe(graph_, replaced), " has ", counted(graph_.result_count(replaced), "result"),
+           ", but its replacement has ", values.size());
+  }
+  for (std::size_t i = 0; i < values.size(); ++i) {
+    editor_.replace(graph_.result(replaced, i), value(action.object, values[i]));
+  }
+  if (values.empty()) editor_.erase(replaced);
+}
+
+void Firing::clone(const Action& action) {
+  const Term original = known(action.subject);
+  const NodeId source = node(action.subject);
+  const NodeId copy = editor_.clone(source, position(action));
+  for (std::size_t i = 0; i < graph_.result_count(copy); ++i) {
+    editor_.suggest_name(graph_.result(copy, i), action.name, graph_.result(source, i));
+  }
+  const auto* result = original.get<ValueId>();
+  frame_[action.slot] =
+      result ? graph_.result(copy, graph_.result_index(*result)) : handle(graph_, copy);
+}
+
+void Firing::redirect(const Action& action) {
+  const Term given = known(action.subject);
+  std::vector<UseId> uses;
+  for (const Term& use : given.is<List>() ? given.as<List>() : List{given}) {
+    if (!use.is<UseId>()) {
+      throw Fault(action.subject.where, Misuse("a use or a list of uses", use, graph_).what(),
+                  "uses(v) gives the uses of a value, and grad(p) the use that is p's gradient");
+    }
+    uses.push_back(use.as<UseId>());
+  }
+  editor_.redirect(uses, value(action.object, known(action.object)));
+}
+
+Term Firing::build(const Code& code, std::span<Term> operands) {
+  if (code.form == Code::Form::call) return build_named(code, operands);
+  const std::size_t count = code.op->parameters.size();
+  const Term* annotation = operands.size() > count ? &operands.back() : nullptr;
+  const NodeId made = editor_.build(*code.op, operands.first(count), annotation, site_, tags_);
+  if (!made) {
+    throw Fault(code.where, concat("nothing tells the type that ", code.op->name, " gives"),
+                concat("annotate the call, as in ", code.op->name,
+                       "(…) : type(x), or add 'gives TYPE' to its declaration"));
+  }
+  return code.op->variadic() ? Term(made) : handle(graph_, made);
+}
+
+Term Firing::build_named(const Code& code, std::span<const Term> operands) {
+  if (std::ranges::any_of(operands, &Term::is<Unknown>))
+    refuse("'call' has an unknown argument here");
+  const Call given(evaluator_.context(), operands);
+  const Operator* op = evaluator_.context().dialects.find_operator(given.text(0));
+  if (op == nullptr || op->role != Role::call)
+    throw Fault(code.operands[0].where,
+                concat("there is no operator '", given.text(0), "' to call"));
+  if (given.list(1).size() != op->parameters.size()) {
+    throw Fault(code.operands[1].where,
+                concat(op->name, " takes ", counted(op->parameters.size(), "argument"), ", not ",
+                       given.list(1).size()));
+  }
+  const NodeId made = editor_.build_typed(*op, given.list(1), given.list(2), site_, tags_);
+  // It most likely stands for the node whose place it takes.
+  for (std::size_t i = 0; i < graph_.result_count(made) && i < graph_.result_count(root_); ++i)
+    editor_.suggest_name(graph_.result(made, i), "own", graph_.result(root_, i));
+  return op->variadic() ? Term(made) : handle(graph_, made);
+}
+
+Term Firing::known(const Code& code) {
+  Term term = evaluator_.evaluate(code, frame_);
+  if (term.is<Unknown>()) refuse("'", code.where, "' has no known value here");
+  return term;
+}
+
+NodeId Firing::node(const Code& code) {
+  const Term term = known(code);
+  const NodeId found = node_of(graph_, term);
+  if (!found) throw Fault(code.where, Misuse("a node, a value or a use", term, graph_).what());
+  return found;
+}
+
+ValueId Firing::value(const Code& code, const Term& term) const {
+  if (const auto* found = term.get<ValueId>()) return *found;
+  // A variable in a tensor's slot can bind a number, which is no fault of the rule.
+  if (code.form == Code::Form::variable && !term.is<NodeId>() && !term.is<UseId>()) {
+    refuse("'", code.where, "' is ", to_string(term, graph_.namer()), ", not a value");
+  }
+  throw Fault(code.where, Misuse("a value", term, graph_).what());
+}
+
+NodeId Firing::position(const Action& action) {
+  const NodeId anchor = node(action.object);
+  return action.after ? graph_.next(anchor) : anchor;
+}
+
+}  // namespace regraft::impl

@@ -1,0 +1,223 @@
+#include "edit/typing.hpp"
+
+#include <algorithm>
+#include <utility>
+#include <vector>
+
+#include "analysis/shapes.hpp"
+#include "edit/refusal.hpp"
+
+namespace regraft::impl {
+namespace {
+
+List as_list(const Term& types) { return types.is<List>() ? types.as<List>() : List{types}; }
+
+std::string shown(const Graph& graph, const List& arguments) {
+  return join(arguments, ", ", [&graph](const Term& argument) {
+    return to_string(argument.is<ValueId>() ? graph.type(argument.as<ValueId>()) : argument,
+                     graph.namer());
+  });
+}
+
+/// The result types, where the signature alone settles them, as in `-> i32` or `-> ()`.
+std::optional<List> declared_types(const Operator& op) {
+  List types;
+  for (const Kind& kind : op.results) {
+    const std::string& name = kind.base.name;
+    if (kind.list || kind.optional || name == "Tensor" || name == "Scalar" || name == "Any") {
+      return std::nullopt;
+    }
+    types.emplace_back(kind.base);
+  }
+  return types;
+}
+
+}  // namespace
+
+Typing::Typing(EvalContext context, std::span<const TypeRule> rules, const TypeOracle& oracle)
+    : graph_(context.graph), rules_(rules), oracle_(oracle), evaluator_(std::move(context)) {}
+
+std::optional<List> Typing::infer(const Operator& op, const List& arguments,
+                                  const Term* annotation) {
+  const TypeRule* rule = rule_for(op);
+  if (rule != nullptr && rule->condition &&
+      apply(*rule, *rule->condition, arguments) != Term(true)) {
+    refuse(op.name, " does not accept (", shown(graph_, arguments), ")");
+  }
+  if (rule != nullptr && rule->type) {
+    List types = as_list(apply(*rule, *rule->type, arguments));
+    if (std::ranges::any_of(types, &Term::is<Unknown>)) {
+      refuse(op.name, " has no provable type for (", shown(graph_, arguments), ")");
+    }
+    types = with_strides(op, arguments, std::move(types));
+    // Before differentiation operators are composite, and the host knows their strides best.
+    const auto vague = [](const Term& type) {
+      return type.is<TensorType>() && type.as<TensorType>().strides.is<Unknown>();
+    };
+    if (!oracle_ || graph_.header().stage == Stage::step || std::ranges::none_of(types, vague))
+      return types;
+    const List known = oracle_(graph_, op, arguments).value_or(types);
+    return std::ranges::equal(known, types, same_type) ? known : types;
+  }
+  if (auto types = oracle_ ? oracle_(graph_, op, arguments) : std::nullopt) return types;
+  return annotation != nullptr ? as_list(*annotation) : declared_types(op);
+}
+
+List Typing::with_strides(const Operator& op, const List& arguments, List types) {
+  for (Term& type : types) type = with_strides(op, arguments, type);
+  return types;
+}
+
+Term Typing::axes(NodeId node) {
+  const TypeRule* rule = rule_for(graph_.op(node));
+  if (rule == nullptr || !rule->axes) return Unknown();
+  List frame = graph_.arguments(node);
+  frame.insert(frame.end(), {result_list(graph_, node), graph_.arguments(node)});
+  frame.resize(rule->frame_size);
+  return Evaluator(evaluator_.context()).evaluate(*rule->axes, frame);
+}
+
+bool Typing::types_suffice(const Operator& op) const {
+  const TypeRule* rule = rule_for(op);
+  return rule != nullptr && rule->type && !rule->inspects &&
+         (graph_.header().exact_strides || !op.traits.strided);
+}
+
+Term Typing::strides(ValueId value) {
+  if (auto known = settled_strides(value)) return *std::move(known);
+  // Operands come first, on an explicit stack, as a chain of views can be as long as the graph.
+  std::vector<ValueId> pending{value};
+  while (!pending.empty()) {
+    const ValueId next = pending.back();
+    if (settled_strides(next)) {
+      pending.pop_back();
+      continue;
+    }
+    const NodeId node = graph_.definition(next);
+    for (const UseId use : graph_.operands(node)) {
+      if (!settled_strides(graph_.value(use))) pending.push_back(graph_.value(use));
+    }
+    if (pending.back() != next) continue;
+    Term found = infer_strides(graph_.op(node), graph_.arguments(node), graph_.type(next));
+    inferred_.emplace(next, std::move(found));
+  }
+  return settled_strides(value).value_or(Unknown());
+}
+
+void Typing::forget_strides(NodeId node) {
+  if (inferred_.empty()) return;
+  std::vector<NodeId> pending{node};
+  while (!pending.empty()) {
+    const NodeId next = pending.back();
+    pending.pop_back();
+    for (const ValueId result : graph_.results(next)) {
+      if (inferred_.erase(result) == 0) continue;  // then nothing was inferred from it either
+      for (const UseId use : graph_.uses(result)) pending.push_back(graph_.user(use));
+    }
+  }
+}
+
+bool Typing::sees_storage(const Operator& op) const {
+  const TypeRule* rule = rule_for(op);
+  return op.traits.strided && (rule == nullptr || !rule->type);
+}
+
+// They are apart if their chains of views fork at one value whose elements are all distinct, into
+// views that cover different ranges of one dimension.
+bool Typing::apart(ValueId a, ValueId b) {
+  const std::vector<ValueId> left = views_above(a);
+  const std::vector<ValueId> right = views_above(b);
+  const auto fork = std::ranges::find_first_of(left, right);
+  if (fork == left.end() || fork == left.begin() || *fork == b) return false;
+  const auto first = region(*(fork - 1));
+  const auto second = region(*(std::ranges::find(right, *fork) - 1));
+  if (!first || !second || (*first)[0] != (*second)[0]) return false;
+  const auto* whole = graph_.type(*fork).get<TensorType>();
+  const Term steps = strides(*fork);
+  if (whole == nullptr || !steps.is<List>() || !overlap_free({whole->shape, steps.as<List>()}))
+    return false;
+  return ((*second)[1] - (*first)[2]).provably_nonnegative() ||
+         ((*first)[1] - (*second)[2]).provably_nonnegative();
+}
+
+/// The value, and those that it lies within, innermost first.
+std::vector<ValueId> Typing::views_above(ValueId value) const {
+  constexpr std::size_t kLongestChain = 32;
+  std::vector<ValueId> chain{value};
+  while (const UseId use = aliased_use(graph_, chain.back())) {
+    if (chain.size() == kLongestChain || sees_storage(graph_.op(graph_.user(use)))) break;
+    chain.push_back(graph_.value(use));
+  }
+  return chain;
+}
+
+/// The dimension, start and end of the part of its operand that a view covers.
+std::optional<std::array<Size, 3>> Typing::region(ValueId view) {
+  const NodeId node = graph_.definition(view);
+  const TypeRule* rule = rule_for(graph_.op(node));
+  if (rule == nullptr || !rule->region) return std::nullopt;
+  List arguments = graph_.arguments(node);
+  arguments.emplace_back(static_cast<std::int64_t>(graph_.result_index(view)));
+  const Term covered = apply(*rule, *rule->region, std::move(arguments));
+  std::array<Size, 3> bounds;
+  if (!covered.is<List>() || covered.as<List>().size() != bounds.size()) return std::nullopt;
+  for (std::size_t i = 0; i < bounds.size(); ++i) {
+    const auto bound = to_size(known_size(graph_, covered.as<List>()[i]));
+    if (!bound) return std::nullopt;
+    bounds.at(i) = *bound;
+  }
+  return bounds;
+}
+
+const TypeRule* Typing::rule_for(const Operator& op) const {
+  return op.id < rules_.size() ? &rules_[op.id] : nullptr;
+}
+
+Term Typing::apply(const TypeRule& rule, const Code& code, List arguments) {
+  evaluator_.restart();
+  arguments.resize(rule.frame_size);
+  return evaluator_.evaluate(code, arguments);
+}
+
+Term Typing::infer_strides(const Operator& op, List arguments, const Term& type) {
+  const TypeRule* rule = rule_for(op);
+  if (rule == nullptr || !rule->strides || !type.is<TensorType>()) return Unknown();
+  arguments.push_back(type);
+  Term found = apply(*rule, *rule->strides, std::move(arguments));
+  const auto* steps = found.get<List>();
+  const bool complete =
+      steps != nullptr && steps->size() == type.as<TensorType>().shape.size() &&
+      std::ranges::all_of(*steps, [](const Term& s) { return to_size(s).has_value(); });
+  return complete ? found : Unknown();
+}
+
+/// The type with the strides that the graph should record for it.
+Term Typing::with_strides(const Operator& op, const List& arguments, const Term& type) {
+  const auto* tensor = type.get<TensorType>();
+  if (tensor == nullptr) return type;
+  const bool recorded = graph_.header().exact_strides;
+  Term found = recorded || op.traits.strided ? infer_strides(op, arguments, type) : Term();
+  if (op.traits.strided && found.is<Unknown>()) {
+    refuse(op.name, " may not work on the strides of its argument");
+  }
+  const auto* steps = found.get<List>();
+  if (!recorded ||
+      (steps && same_strides(tensor->shape, *steps, contiguous_strides(tensor->shape)))) {
+    found = None();
+  }
+  return found == tensor->strides ? type
+                                  : TensorType{tensor->dtype, tensor->shape, tensor->device, found};
+}
+
+std::optional<Term> Typing::settled_strides(ValueId value) const {
+  const auto* tensor = graph_.type(value).get<TensorType>();
+  if (tensor == nullptr) return Unknown();
+  if (!tensor->strides.is<None>()) return tensor->strides;
+  if (graph_.header().exact_strides || graph_.op(graph_.definition(value)).role != Role::call) {
+    return contiguous_strides(tensor->shape);
+  }
+  const auto found = inferred_.find(value);
+  return found == inferred_.end() ? std::nullopt : std::optional(found->second);
+}
+
+}  // namespace regraft::impl

@@ -1,0 +1,65 @@
+// What the dialects' type rules say: the types of new nodes, the strides of all values, and which
+// views of one storage are apart.
+#pragma once
+
+#include <array>
+#include <boost/unordered/unordered_flat_map.hpp>
+#include <functional>
+#include <optional>
+#include <span>
+
+#include "eval/evaluator.hpp"
+
+namespace regraft::impl {
+
+/// A host's way to find the result types of a call. It gives nothing for an operator that it does
+/// not know, and throws a `Refusal` for arguments that the operator rejects.
+using TypeOracle = std::function<std::optional<List>(const Graph&, const Operator&, const List&)>;
+
+class Typing {
+ public:
+  /// `rules` is indexed by operator id.
+  Typing(EvalContext context, std::span<const TypeRule> rules, const TypeOracle& oracle);
+  Typing(const Typing&) = delete;
+  Typing& operator=(const Typing&) = delete;
+
+  /// The result types from the dialect, else from the host, else from the annotation, if any of
+  /// them knows. Throws a `Refusal` if the call is ill typed.
+  std::optional<List> infer(const Operator& op, const List& arguments, const Term* annotation);
+  /// The given types, which are trusted, with the strides that the dialect infers for them.
+  List with_strides(const Operator& op, const List& arguments, List types);
+  /// What the operator's `axes` gives for the node, or unknown.
+  Term axes(NodeId node);
+  /// Whether `infer` depends on nothing but the arguments' types and literals.
+  bool types_suffice(const Operator& op) const;
+
+  /// A list of sizes, or unknown. Where the graph does not record them, they are inferred from the
+  /// operands and remembered.
+  Term strides(ValueId value);
+  /// After the strides of one of the node's operands may have changed.
+  void forget_strides(NodeId node);
+
+  /// Whether the operator may see its operand's storage beyond the elements:
+  /// it depends on strides, and no type rule says how.
+  bool sees_storage(const Operator& op) const;
+
+  /// Whether two values of one storage provably have no element in common.
+  bool apart(ValueId a, ValueId b);
+
+ private:
+  const TypeRule* rule_for(const Operator& op) const;
+  Term apply(const TypeRule& rule, const Code& code, List arguments);
+  Term infer_strides(const Operator& op, List arguments, const Term& type);
+  Term with_strides(const Operator& op, const List& arguments, const Term& type);
+  std::optional<Term> settled_strides(ValueId value) const;
+  std::vector<ValueId> views_above(ValueId value) const;
+  std::optional<std::array<Size, 3>> region(ValueId view);
+
+  const Graph& graph_;
+  std::span<const TypeRule> rules_;
+  const TypeOracle& oracle_;
+  Evaluator evaluator_;
+  boost::unordered_flat_map<ValueId, Term> inferred_;
+};
+
+}  // namespace regraft::impl

@@ -1,0 +1,61 @@
+// Graphs, with the analyses that stay current while they are rewritten.
+#pragma once
+
+#include <deque>
+
+#include "analysis/alias_analysis.hpp"
+#include "analysis/stride_reach.hpp"
+#include "analysis/value_numbering.hpp"
+#include "edit/typing.hpp"
+#include "eval/work_limit.hpp"
+#include "ir/module.hpp"
+#include "planning/memory_model.hpp"
+
+namespace regraft::impl {
+
+struct Workspace {
+  Workspace(Graph& edited, const Module& file, const Formulas& formulas, const TypeOracle& oracle,
+            StepMemoryModel& step)
+      : graph(edited),
+        module(file),
+        memory_model(step),
+        typing(context(), formulas.by_operator, oracle) {}
+
+  /// What rules see. With `observations`, it collects what the rule has looked at.
+  EvalContext context(Observations* observations = nullptr) {
+    return {.graph = graph,
+            .dialects = *module.dialects,
+            .module = &module,
+            .aliasing = &aliasing,
+            .value_numbering = &value_numbering,
+            .usage = &usage,
+            .memory_model = &memory_model,
+            .strides = [this](ValueId value) { return typing.strides(value); },
+            .axes = [this](NodeId node) { return typing.axes(node); },
+            .observations = observations,
+            .work_limit = &work_limit};
+  }
+
+  Graph& graph;
+  const Module& module;
+  StepMemoryModel& memory_model;
+  WorkLimit work_limit{graph};
+  AliasAnalysis aliasing{graph};
+  StrideReach stride_reach{graph};
+  ValueNumbering value_numbering{graph};
+  Usage usage{graph, aliasing, memory_model.cost_model()};
+  Typing typing;
+};
+
+/// One for each graph of a module, in its order. The arguments must outlive them.
+struct Workspaces {
+  Workspaces(Module& module, const Formulas& formulas, const TypeOracle& oracle,
+             const Conditions& conditions);
+
+  Workspace& of(const Graph& graph);
+
+  StepMemoryModel memory_model;
+  std::deque<Workspace> all;
+};
+
+}  // namespace regraft::impl

@@ -1,0 +1,45 @@
+// The predicted course of one step on one rank: a device that runs the nodes in order, and a link
+// that carries one collective at a time.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "edit/record.hpp"
+#include "rewrite/rule_set.hpp"
+
+namespace regraft::impl {
+
+struct Interval {
+  double start = 0, seconds = 0;
+  double end() const { return start + seconds; }
+};
+
+struct Plan {
+  struct Moment {
+    Place place;
+    /// The device waits for the link, and then works. A collective then goes on the link.
+    Interval stall, work, link;
+    std::int64_t live_bytes = 0, buffer_bytes = 0;
+  };
+
+  std::vector<Moment> moments;
+  /// The index of the moment with the most live bytes.
+  std::size_t peak = 0;
+  std::int64_t resident_bytes = 0;
+  double compute_seconds = 0, link_seconds = 0, exposed_seconds = 0, outside_seconds = 0;
+  /// How many there are of each collective operator.
+  std::map<std::string, std::size_t> collectives;
+  /// How many calls there are, and how many of them the profile has measured.
+  std::size_t calls = 0, measured = 0;
+
+  double step_seconds() const { return compute_seconds + exposed_seconds + outside_seconds; }
+};
+
+/// Throws an `Error` if a size is not known.
+Plan make_plan(Module& module, const RuleSet& rules, const Conditions& conditions);
+
+}  // namespace regraft::impl

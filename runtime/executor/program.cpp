@@ -1,0 +1,248 @@
+#include "executor/program.hpp"
+
+#include <ATen/core/LegacyTypeDispatch.h>
+#include <c10/core/GradMode.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "executor/routine.hpp"
+#include "ir/text.hpp"
+#include "kernels/operators.hpp"
+#include "ops/literals.hpp"
+#include "streams/stream_checker.hpp"
+#include "syntax/diagnostic.hpp"
+#include "syntax/graph_printer.hpp"
+
+namespace regraft::impl::runtime {
+namespace {
+
+bool uses_gpu(const Graph& graph) {
+  return std::ranges::any_of(graph.nodes(), [&graph](NodeId node) {
+    return std::ranges::any_of(graph.results(node), [&graph](ValueId value) {
+      const auto* tensor = graph.type(value).get<TensorType>();
+      return tensor != nullptr && tensor->device.starts_with("cuda");
+    });
+  });
+}
+
+class Assembler {
+ public:
+  Assembler(const Module& module, const Graph& graph, const ProgramOptions& options)
+      : module_(module),
+        graph_(graph),
+        options_(options),
+        replaced_(options.device && uses_gpu(graph) ? "cuda" : "cpu") {}
+
+  std::shared_ptr<const Routine> assemble(bool backward) const {
+    StreamProgram lowered = lower_to_streams(graph_, backward);
+    if (const auto hazard = find_hazard(graph_, lowered))
+      throw Error({.message = "the graph is not safe on streams: " + *hazard});
+    if (options_.tamper) options_.tamper(lowered);
+    Routine routine{.registers = graph_.value_capacity(), .steps = std::move(lowered.steps)};
+    routine.instructions.resize(graph_.node_capacity());
+    for (const ValueId value : lowered.inputs) {
+      const bool given = graph_.in_backward(graph_.definition(value)) == backward;
+      routine.inputs.push_back(destination(value, given));
+      note_sizes(routine, value);
+    }
+    std::size_t position = 0;
+    for (const NodeId node : graph_.nodes()) {
+      if (graph_.in_backward(node) == backward) add(routine, node, position);
+      ++position;
+    }
+    for (const ValueId value : saved_values(graph_)) {
+      if (!backward) routine.outputs.push_back(operand(value));
+    }
+    return std::make_shared<const Routine>(std::move(routine));
+  }
+
+ private:
+  void note_sizes(Routine& routine, ValueId input) const {
+    const auto note = [&](const Term& size, std::optional<std::int64_t> dimension) {
+      if (size.is<Size>()) routine.sizes.try_emplace(to_string(size), input.index, dimension);
+    };
+    const Term& own = graph_.type(input);
+    if (const auto* tensor = own.get<TensorType>()) {
+      for (std::int64_t d = 0; const Term& size : tensor->shape) note(size, d++);
+    } else if (const auto* word = own.get<Word>();
+               word != nullptr && word->parameters.size() == 1) {
+      note(word->parameters[0], std::nullopt);
+    }
+  }
+
+  void add(Routine& routine, NodeId node, std::size_t position) const {
+    const Role role = graph_.op(node).role;
+    if (role == Role::output) {
+      const Term values = graph_.argument(node, 0);
+      for (const Term& value : values.as<List>()) routine.outputs.push_back(operand(value));
+    } else if (role == Role::grad) {
+      routine.outputs.push_back(operand(graph_.argument(node, 1)));
+    } else if (role == Role::call || role == Role::constant) {
+      Instruction& made = routine.instructions[node.index] = instruction(node, position);
+      if (transfer_role(graph_.op(node))) made.transfer = routine.transfers++;
+      if (made.device && std::ranges::count(routine.devices, *made.device) == 0)
+        routine.devices.push_back(*made.device);
+    }
+  }
+
+  Instruction instruction(NodeId node, std::size_t position) const {
+    const Operator& op = graph_.op(node);
+    Instruction made{.kernel = kernel(node),
+                     .variadic = op.variadic(),
+                     .keeps_spares = op.name.starts_with("comm.") || op.traits.view,
+                     .collective = op.traits.collective,
+                     .device = gpu_of(node),
+                     .position = position,
+                     .text = print(graph_, node)};
+    for (std::size_t i = 0; op.role == Role::call && i < op.parameters.size(); ++i) {
+      const Term argument = graph_.argument(node, i);
+      // A call that makes a tensor from nothing, and names no device, makes it on the CPU.
+      const bool unplaced = op.parameters[i].kind.base.name == "Device" && argument.is<None>() &&
+                            graph_.operands(node).empty();
+      if (!argument.is<GraphName>())
+        made.operands.push_back(operand(unplaced && moves("cpu") ? Word{"cpu"} : argument));
+    }
+    for (const ValueId value : graph_.results(node)) {
+      made.results.push_back(destination(value, options_.check_results));
+    }
+    return made;
+  }
+
+  std::optional<c10::Device> gpu_of(NodeId node) const {
+    std::vector<ValueId> values;
+    for (const UseId use : graph_.operands(node)) values.push_back(graph_.value(use));
+    for (const ValueId value : graph_.results(node)) values.push_back(value);
+    for (const ValueId value : values) {
+      const Term own = type(value);
+      const auto* tensor = own.get<TensorType>();
+      if (tensor != nullptr && tensor->device.starts_with("cuda"))
+        return c10::Device(tensor->device);
+    }
+    return std::nullopt;
+  }
+
+  bool moves(std::string_view device) const {
+    return options_.device && device.starts_with(replaced_);
+  }
+
+  Term type(ValueId value) const {
+    const auto* tensor = graph_.type(value).get<TensorType>();
+    if (tensor == nullptr || !moves(tensor->device)) return graph_.type(value);
+    TensorType moved = *tensor;
+    moved.device = options_.device->str();
+    return moved;
+  }
+
+  Kernel kernel(NodeId node) const {
+    const Operator& op = graph_.op(node);
+    if (op.role == Role::constant) return constant(node);
+    if (op.name == "control.cond") return conditional(node);
+    if (graph_.result_count(node) == 1) {
+      if (Kernel found = parts_kernel(op.name, graph_.type(graph_.result(node)))) return found;
+    }
+    for (const auto find : {comm_kernel, device_kernel, random_kernel, sym_kernel}) {
+      if (Kernel found = find(op.name)) return found;
+    }
+    if (Kernel found = dispatcher_kernel(op)) return found;
+    if (graph_.header().stage == Stage::capture)
+      throw Error({.message = "a graph of the capture stage cannot be run"});
+    throw Error(
+        {.message = concat("the runtime has no kernel for ", op.name),
+         .hint = "register it with torch.library, in a module that is given with --import"});
+  }
+
+  /// Each run gets a copy, which the graph or its caller may then write.
+  Kernel constant(NodeId node) const {
+    return [value = make_constant(graph_.argument(node, 0), type(graph_.result(node)))](
+               Context& /*context*/, Stack& stack) {
+      stack = {value.isTensor() ? copy_with_strides(value.toTensor(), value.toTensor().strides())
+                                : value};
+    };
+  }
+
+  Kernel conditional(NodeId node) const {
+    const auto branch = [&](std::size_t argument) {
+      const Graph& body = *module_.find_graph(graph_.argument(node, argument).as<GraphName>().name);
+      return Assembler(module_, body, options_).assemble(false);
+    };
+    return [when_true = branch(1), when_false = branch(2)](Context& context, Stack& stack) {
+      const bool chosen =
+          stack[0].isTensor() ? stack[0].toTensor().is_nonzero() : stack[0].toScalar().toBool();
+      const Routine& body = chosen ? *when_true : *when_false;
+      stack = body.run(context, *inline_streams(), stack[1].toListRef().vec());
+    };
+  }
+
+  Destination destination(ValueId value, bool checked) const {
+    return {value.index, std::string(graph_.name(value)), checked ? graph_.type(value) : Term()};
+  }
+
+  Operand operand(const Term& argument) const {
+    if (const auto* value = argument.get<ValueId>())
+      return {.source = value->index, .type = type(*value)};
+    if (!holds_values(argument)) {
+      const c10::IValue constant = to_ivalue(argument);
+      return {.constant = constant.isDevice() && moves(constant.toDevice().str()) ? *options_.device
+                                                                                  : constant};
+    }
+    Operand list;
+    for (const Term& item : argument.as<List>()) list.items.push_back(operand(item));
+    return list;
+  }
+
+  const Module& module_;
+  const Graph& graph_;
+  const ProgramOptions& options_;
+  /// The kind of device that the options' own stands for.
+  std::string_view replaced_;
+};
+
+/// Our streams are those of one GPU. A graph that uses several stays on the current stream of each.
+std::unique_ptr<Streams> streams_for(const Routine& routine, const CommContext& comm) {
+  if (routine.devices.size() == 1) return cuda_streams(routine.devices[0]);
+  if (routine.devices.empty() && comm.thread_seed) return thread_streams(*comm.thread_seed);
+  return inline_streams();
+}
+
+Stack run(const Routine& routine, std::optional<Stack> inputs, CommContext& comm, NodeTimer* timer,
+          const std::set<std::string>& cleared = {}) {
+  // The graph already holds its backward and its casts, and some gradients are written in Python.
+  const c10::AutoGradMode no_gradients(false);
+  const at::AutoDispatchBelowAutograd no_autograd;
+  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+  Context context{comm};
+  try {
+    return routine.run(context, *streams_for(routine, comm), std::move(inputs), timer, cleared);
+  } catch (...) {
+    if (context.resume_draws) context.resume_draws();
+    comm.gathered.clear();
+    throw;
+  }
+}
+
+}  // namespace
+
+Program::Program(const Module& module, const Graph& graph, const ProgramOptions& options) {
+  kernels::register_operators();
+  const Assembler assembler(module, graph, options);
+  forward_ = assembler.assemble(false);
+  backward_ = assembler.assemble(true);
+  for (const ValueId value : saved_values(graph)) saved_.emplace_back(graph.name(value));
+}
+
+Program::Values Program::forward(Values inputs, CommContext& comm, NodeTimer* timer) const {
+  return run(*forward_, std::move(inputs), comm, timer);
+}
+
+Program::Values Program::backward(Values inputs, CommContext& comm, NodeTimer* timer,
+                                  const std::set<std::string>& cleared) const {
+  return run(*backward_, std::move(inputs), comm, timer, cleared);
+}
+
+void Program::stand_in(bool backward, CommContext& comm) const {
+  run(backward ? *backward_ : *forward_, std::nullopt, comm, nullptr);
+  comm.gathered.clear();
+}
+
+}  // namespace regraft::impl::runtime

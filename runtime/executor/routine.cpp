@@ -1,0 +1,245 @@
+#include "executor/routine.hpp"
+
+#include <ATen/core/jit_type.h>
+#include <ATen/record_function.h>
+
+#include <atomic>
+#include <cstring>
+#include <mutex>
+#include <utility>
+
+#include "ir/size.hpp"
+#include "ir/text.hpp"
+#include "ops/literals.hpp"
+#include "syntax/diagnostic.hpp"
+
+namespace regraft::impl::runtime {
+namespace {
+
+c10::IValue load(const Operand& operand, const Stack& registers) {
+  if (operand.source) return registers[*operand.source];
+  if (operand.items.empty()) return operand.constant;
+  c10::impl::GenericList items(c10::AnyType::get());
+  for (const Operand& item : operand.items) items.push_back(load(item, registers));
+  return items;
+}
+
+void flatten(Stack& stack) {
+  Stack flat;
+  for (c10::IValue& value : stack) {
+    if (value.isList()) {
+      flat.insert(flat.end(), value.toListRef().begin(), value.toListRef().end());
+    } else {
+      flat.push_back(std::move(value));
+    }
+  }
+  stack = std::move(flat);
+}
+
+void store(Stack& values, const std::vector<Destination>& destinations, Stack& registers,
+           std::string_view origin) {
+  if (values.size() != destinations.size()) {
+    throw Error({.message = concat(origin, " has ", counted(values.size(), "value"),
+                                   ", but the graph declares ", destinations.size())});
+  }
+  for (std::size_t i = 0; i < values.size(); ++i) {
+    const Destination& destination = destinations[i];
+    if (const auto actual = mismatch(values[i], destination.type)) {
+      throw Error({.message = concat("%", destination.name, " is ", *actual,
+                                     ", but the graph declares ", to_string(destination.type))});
+    }
+    registers[destination.target] = std::move(values[i]);
+  }
+  values.clear();
+}
+
+void execute(const Instruction& instruction, Context& context, Stack& stack) try {
+  RECORD_USER_SCOPE(instruction.text.c_str());
+  const c10::OptionalDeviceGuard current(context.guards > 0 ? std::nullopt : instruction.device);
+  instruction.kernel(context, stack);
+} catch (c10::Error& error) {
+  error.add_context("while running " + instruction.text);
+  throw;
+} catch (const ArithmeticError& error) {
+  throw Error({.message = concat(error.what(), " while running ", instruction.text)});
+}
+
+using Sizes = std::map<std::string, std::int64_t>;
+
+/// The type with numbers for those of its sizes that they tell.
+Term sized(const Term& type, const Sizes& sizes) {
+  const auto* tensor = type.get<TensorType>();
+  if (tensor == nullptr) return type;
+  const auto find = [&sizes](const std::string& text) {
+    return sizes.contains(text) ? std::optional(sizes.at(text)) : std::nullopt;
+  };
+  TensorType made = *tensor;
+  for (Term& size : made.shape) {
+    const auto direct = find(to_string(size));
+    if (const auto number = direct ? direct : size_of(size).evaluate(find)) size = *number;
+  }
+  return made;
+}
+
+void fill_with_zeros(const Operand& operand, Stack& registers, const Sizes& sizes) {
+  if (operand.source && registers[*operand.source].isNone())
+    registers[*operand.source] = make_zeros(sized(operand.type, sizes));
+  for (const Operand& item : operand.items) fill_with_zeros(item, registers, sizes);
+}
+
+/// Bytes that are all ones are a NaN in every format.
+void poison(const at::Tensor& tensor) {
+  if (tensor.defined() && tensor.is_cpu() && tensor.has_storage() && tensor.storage().nbytes() > 0)
+    std::memset(tensor.storage().mutable_data(), 0xff, tensor.storage().nbytes());
+}
+
+/// One run. The host hands out tasks, which may run later and on other threads. Only those of the
+/// compute stream touch the registers and the context.
+class Run {
+ public:
+  Run(const Routine& routine, Context& context, Streams& streams, std::optional<Stack> arguments,
+      const std::set<std::string>& cleared)
+      : routine_(routine),
+        cleared_(cleared),
+        context_(context),
+        streams_(streams),
+        registers_(routine.registers),
+        transfers_(routine.transfers),
+        failed_(!arguments) {
+    if (failed_) return;
+    store(*arguments, routine.inputs, registers_, "the call");
+    for (const auto& [text, place] : routine.sizes) {
+      const c10::IValue& input = registers_[place.first];
+      if (place.second && input.isTensor() && *place.second < input.toTensor().dim())
+        sizes_[text] = input.toTensor().size(*place.second);
+      if (input.isInt()) sizes_[text] = input.toInt();
+    }
+  }
+  ~Run() { streams_.finish(); }
+
+  void hand_out(const StreamStep& step) {
+    switch (step.kind) {
+      case StreamStep::Kind::run:
+        return streams_.launch(step.role, instruction(step).text.c_str(),
+                               [this, &step] { run(instruction(step)); });
+      case StreamStep::Kind::send: return send(step.role, instruction(step));
+      case StreamStep::Kind::record: return streams_.record(step.role);
+      case StreamStep::Kind::wait: return streams_.wait(step.role, step.event);
+      case StreamStep::Kind::block: return streams_.block(step.event);
+      case StreamStep::Kind::retire:
+        return streams_.launch(step.role, nullptr, [this, &step] { retire(instruction(step)); });
+      case StreamStep::Kind::drop:
+      case StreamStep::Kind::free:
+        return streams_.launch(step.role, nullptr, [this, &step] { let_go(step); });
+    }
+  }
+
+  Stack outputs() {
+    streams_.finish();
+    if (failure_) std::rethrow_exception(failure_);
+    Stack all;
+    for (const Operand& output : routine_.outputs) all.push_back(load(output, registers_));
+    return all;
+  }
+
+ private:
+  const Instruction& instruction(const StreamStep& step) const {
+    return routine_.instructions[step.node.index];
+  }
+
+  /// After a failure, zeros stand in for what was not computed. The ranks are told afterwards.
+  void run(const Instruction& instruction) {
+    if (cut_off_ || (failed_ && !instruction.collective)) return;
+    attempt(instruction.collective, [&] {
+      if (!instruction.keeps_spares) context_.collectives.spares().drop();
+      context_.on_gpu_streams = streams_.on_gpu();
+      stack_.clear();
+      for (const Operand& operand : instruction.operands) {
+        if (failed_) fill_with_zeros(operand, registers_, sizes_);
+        stack_.push_back(load(operand, registers_));
+      }
+      execute(instruction, context_, stack_);
+      if (instruction.variadic) flatten(stack_);
+      store(stack_, instruction.results, registers_, instruction.text);
+      for (const Destination& result : instruction.results)
+        if (cleared_.contains(result.name) && registers_[result.target].toTensor().defined())
+          registers_[result.target].toTensor().zero_();
+      if (!instruction.transfer) return;
+      const std::scoped_lock alone(mutex_);
+      transfers_[*instruction.transfer] = std::exchange(context_.prepared, {});
+    });
+  }
+
+  /// One that has started must end whatever fails, or it would be taken for one of the next step.
+  void send(StreamRole role, const Instruction& instruction) {
+    const auto end = std::make_shared<Completion>();
+    streams_.launch(role, instruction.text.c_str(), [this, &instruction, end] {
+      attempt(instruction.collective, [&] {
+        std::unique_lock alone(mutex_);
+        const std::optional<Transfer> transfer = transfers_[*instruction.transfer];
+        alone.unlock();
+        if (cut_off_ || (failed_ && !transfer)) return;
+        TORCH_CHECK(transfer, "a stream came too early to ", instruction.text);
+        *end = transfer->start();
+      });
+    });
+    streams_.complete(role, instruction.text.c_str(), [this, &instruction, end] {
+      if (*end) attempt(instruction.collective, std::exchange(*end, nullptr));
+    });
+  }
+
+  void retire(const Instruction& instruction) {
+    std::unique_lock alone(mutex_);
+    const auto transfer = std::exchange(transfers_[*instruction.transfer], std::nullopt);
+    alone.unlock();
+    if (!transfer) return;
+    for (const at::Tensor& buffer : transfer->staging) {
+      if (streams_.poisons()) poison(buffer);
+      context_.collectives.spares().offer(buffer);
+    }
+  }
+
+  void let_go(const StreamStep& step) {
+    const c10::IValue value = std::exchange(registers_[step.value.index], {});
+    if (step.kind != StreamStep::Kind::free || !value.isTensor()) return;
+    if (streams_.poisons()) poison(value.toTensor());
+    if (step.node && instruction(step).keeps_spares && value.toTensor().defined())
+      context_.collectives.spares().offer(value.toTensor());
+  }
+
+  /// The first error is the cause. Once the transport has failed, another message would only wait.
+  void attempt(bool communicates, const auto& work) try { work(); } catch (...) {
+    const std::scoped_lock alone(mutex_);
+    if (!failure_) failure_ = std::current_exception();
+    failed_ = true;
+    if (communicates) cut_off_ = true;
+  }
+
+  const Routine& routine_;
+  const std::set<std::string>& cleared_;
+  Context& context_;
+  Streams& streams_;
+  Stack registers_, stack_;
+  Sizes sizes_;
+  std::mutex mutex_;
+  std::vector<std::optional<Transfer>> transfers_;
+  std::exception_ptr failure_;
+  std::atomic<bool> failed_, cut_off_ = false;
+};
+
+}  // namespace
+
+Stack Routine::run(Context& context, Streams& streams, std::optional<Stack> arguments,
+                   NodeTimer* timer, const std::set<std::string>& cleared) const {
+  Run run(*this, context, streams, std::move(arguments), cleared);
+  for (const StreamStep& step : steps) {
+    const bool timed = timer != nullptr && step.node;
+    if (timed)
+      timer->start(step.kind == StreamStep::Kind::wait || step.kind == StreamStep::Kind::block);
+    run.hand_out(step);
+    if (timed) timer->stop(instructions[step.node.index].position);
+  }
+  return run.outputs();
+}
+
+}  // namespace regraft::impl::runtime

@@ -1,0 +1,75 @@
+// A stream program, ready to run: its nodes as instructions over registers, one for each value.
+#pragma once
+
+#include <cstddef>
+#include <map>
+#include <optional>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "executor/node_timer.hpp"
+#include "ir/term.hpp"
+#include "ops/kernel.hpp"
+#include "streams/stream_program.hpp"
+#include "streams/streams.hpp"
+
+namespace regraft::impl::runtime {
+
+using Register = std::size_t;
+
+/// A register, a list with registers in it, or else a constant.
+struct Operand {
+  std::optional<Register> source = {};
+  std::vector<Operand> items = {};
+  c10::IValue constant = {};
+  /// The register's.
+  Term type = {};
+};
+
+struct Destination {
+  Register target;
+  std::string name;
+  /// The type to check the value against, or none.
+  Term type;
+};
+
+struct Instruction {
+  Kernel kernel;
+  std::vector<Operand> operands = {};
+  std::vector<Destination> results = {};
+  /// Lists among the kernel's results stand for their items.
+  bool variadic = false;
+  /// It allocates only through the spare buffers, if at all, so they may outlast it.
+  bool keeps_spares = false;
+  bool collective = false;
+  /// The number of the transfer that it prepares.
+  std::optional<std::size_t> transfer = {};
+  /// The GPU of its tensors, which is current while it runs unless a device guard names another.
+  std::optional<c10::Device> device = {};
+  /// The node's number in its graph's order.
+  std::size_t position = 0;
+  /// The node's line, for errors and for profilers.
+  std::string text = {};
+};
+
+struct Routine {
+  std::size_t registers = 0, transfers = 0;
+  std::vector<Destination> inputs;
+  /// By its text, the input that tells a symbolic size, and the dimension if that is a tensor.
+  std::map<std::string, std::pair<Register, std::optional<std::int64_t>>> sizes;
+  std::vector<StreamStep> steps;
+  /// By node.
+  std::vector<Instruction> instructions;
+  std::vector<Operand> outputs;
+  /// The GPUs that its instructions use.
+  std::vector<c10::Device> devices;
+
+  /// With a timer, it measures each instruction. After an exception it still runs the remaining
+  /// collectives, so that no other rank waits for this one for ever. Without arguments it runs
+  /// nothing but the collectives. It sets the results that `cleared` names to zero.
+  Stack run(Context& context, Streams& streams, std::optional<Stack> arguments,
+            NodeTimer* timer = nullptr, const std::set<std::string>& cleared = {}) const;
+};
+
+}  // namespace regraft::impl::runtime
