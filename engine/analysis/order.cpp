@@ -1,9 +1,8 @@
 #include "analysis/order.hpp"
 
 #include <algorithm>
-#include <boost/graph/breadth_first_search.hpp>
-#include <boost/graph/filtered_graph.hpp>
-#include <boost/unordered/unordered_flat_map.hpp>
+#include <boost/graph/reverse_graph.hpp>
+#include <boost/unordered/unordered_flat_set.hpp>
 #include <vector>
 
 #include "ir/boost_graph.hpp"
@@ -42,11 +41,31 @@ bool overwrites(const Graph& graph, AliasAnalysis& aliasing, NodeId writer, Node
   });
 }
 
-/// Keeps the edges that end at or before `limit`. No others can lie on a path to it.
-struct UpTo {
-  const Graph* graph = nullptr;
-  NodeId limit;
-  bool operator()(UseId use) const { return !graph->precedes(limit, graph->user(use)); }
+/// A search along the uses, or against them, that stays between its two ends.
+template <class Direction>
+class Search {
+ public:
+  Search(const Direction& graph, NodeId from) : graph_(graph), reached_{from}, pending_{from} {}
+
+  bool done() const { return pending_.empty(); }
+  bool has_reached(NodeId node) const { return reached_.contains(node); }
+
+  /// Gives the number of edges that it has looked at.
+  std::size_t advance(const auto& within) {
+    const NodeId node = pending_.back();
+    pending_.pop_back();
+    std::size_t edges = 0;
+    for (auto [edge, end] = out_edges(node, graph_); edge != end; ++edge, ++edges) {
+      const NodeId next = target(*edge, graph_);
+      if (within(next) && reached_.insert(next).second) pending_.push_back(next);
+    }
+    return edges;
+  }
+
+ private:
+  const Direction& graph_;
+  boost::unordered_flat_set<NodeId> reached_;
+  std::vector<NodeId> pending_;
 };
 
 }  // namespace
@@ -87,15 +106,23 @@ bool sized_alike_on_all_ranks(const Graph& graph, ValueId value) {
   return pending.empty();
 }
 
+// Either end may lead to most of the graph, so both search in turns until one has the answer.
 Dependence dependence(const Graph& graph, NodeId node, NodeId source) {
-  constexpr std::size_t kStepsPerNode = 4;
-  // A hashed colour map keeps the cost proportional to the part of the graph that is reached.
-  boost::unordered_flat_map<NodeId, boost::default_color_type> colours;
-  boost::queue<NodeId> queue;
-  boost::breadth_first_visit(boost::filtered_graph<Graph, UpTo>(graph, {&graph, node}), source,
-                             queue, boost::default_bfs_visitor(),
-                             boost::make_assoc_property_map(colours));
-  return {node != source && colours.contains(node), kStepsPerNode * colours.size()};
+  if (!graph.precedes(source, node)) return {false, 1};
+  const boost::reverse_graph<Graph> reversed(graph);
+  Search down(graph, source);
+  Search up(reversed, node);
+  const auto within = [&](NodeId n) {
+    return !graph.precedes(n, source) && !graph.precedes(node, n);
+  };
+  std::size_t steps = 0;
+  while (!down.done() && !up.done()) {
+    steps += 2 + up.advance(within);
+    if (up.has_reached(source)) return {true, steps};
+    steps += 2 + down.advance(within);
+    if (down.has_reached(node)) return {true, steps};
+  }
+  return {false, steps};
 }
 
 }  // namespace regraft::impl

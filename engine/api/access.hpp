@@ -42,9 +42,6 @@ template <class... Parts>
   throw Error({.message = concat(parts...)});
 }
 
-/// Throws if the term names a graph that the module lacks.
-void require_known_graphs(const Term& term, const Module* module);
-
 struct Access {
   static regraft::Value wrap(GraphHandle graph, ValueId id) {
     return handle<regraft::Value>(std::move(graph), id.index);

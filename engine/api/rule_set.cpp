@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "api/access.hpp"
+#include "rewrite/module_builder.hpp"
 #include "rewrite/rewrite.hpp"
 #include "syntax/graph_lines.hpp"
 #include "syntax/graph_printer.hpp"

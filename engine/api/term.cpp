@@ -52,15 +52,6 @@ Term parse_text(std::string_view given) {
 
 }  // namespace
 
-void require_known_graphs(const Term& term, const Module* module) {
-  any_item(term, [module](const Term& item) {
-    const auto* body = item.get<GraphName>();
-    if (body != nullptr && (module == nullptr || module->find_graph(body->name) == nullptr))
-      misuse("no graph named '", body->name, "' comes before this one");
-    return false;
-  });
-}
-
 regraft::Term Access::wrap(const GraphHandle& graph, const Term& term) {
   using Data = regraft::Term::Data;
   const bool attached = any_item(term, [](const Term& item) {

@@ -25,11 +25,14 @@ void Editor::set_differentiation(const Differentiation* host) {
 }
 
 void Editor::begin(std::span<const std::string> changes) {
+  for (const NodeId node : journal_.doomed) journal_.doom[node.index] = false;
   const auto clear = [](auto&... lists) { (lists.clear(), ...); };  // keeps their capacity
   clear(journal_.matched, journal_.created, journal_.copies, journal_.doomed, journal_.redirected,
         journal_.moved, journal_.retyped, journal_.tagged, journal_.heirs, journal_.erased, hints_);
   journal_.changes = changes;
   journal_.first_new = graph_.node_capacity();
+  journal_.placed = 0;
+  first_new_value_ = graph_.value_capacity();
 }
 
 void Editor::note_matched(NodeId node) {
@@ -83,8 +86,10 @@ NodeId Editor::clone(NodeId original, NodeId position) {
 }
 
 void Editor::suggest_name(ValueId value, std::string_view word, ValueId source) {
-  workspace_.work_limit.spend(hints_.size() / kComparisonsPerStep);
-  hints_.push_back({value, word, source});
+  if (value.index < first_new_value_) return;
+  hints_.resize(graph_.value_capacity() - first_new_value_);
+  NameHint& hint = hints_[value.index - first_new_value_];
+  if (hint.word.empty() && !hint.source) hint = {word, source};
 }
 
 void Editor::replace(ValueId old, ValueId replacement) {
@@ -141,13 +146,17 @@ void Editor::move(NodeId node, NodeId position) {
   spend_on_checks(1);
   safety_.check_move(node, position);
   journal_.moved.push_back({node, graph_.next(node)});
+  journal_.placed = 0;
   relocate(node, position);
 }
 
 void Editor::erase(NodeId node) {
   if (graph_.op(node).role != Role::constant) require_call(node, "erased");
   spend_on_checks(1);
-  if (!journal_.is_doomed(node)) journal_.doomed.push_back(node);
+  if (journal_.is_doomed(node)) return;
+  journal_.doomed.push_back(node);
+  if (node.index >= journal_.doom.size()) journal_.doom.resize(2 * graph_.node_capacity());
+  journal_.doom[node.index] = true;
 }
 
 void Editor::tag(NodeId node, const std::string& name, const Term& value) {
@@ -272,7 +281,7 @@ Term Editor::with_values(const Term& argument, NodeId position) {
 }
 
 void Editor::substitute(ValueId old, std::span<const UseId> uses, ValueId replacement, bool whole) {
-  workspace_.work_limit.spend(uses.size() + journal_.created.size());
+  workspace_.work_limit.spend(uses.size());
   spend_on_checks(1);
   // Checked first, because a cycle would trap the analyses that the other checks rely on.
   const NodeId definition = graph_.definition(replacement);
@@ -282,18 +291,26 @@ void Editor::substitute(ValueId old, std::span<const UseId> uses, ValueId replac
            " before its definition",
            journal_.is_new(definition) ? "; 'insert' can place it earlier" : "");
   }
-  for (const NodeId node : journal_.created) {
-    for (const UseId use : graph_.operands(node)) {
-      const NodeId source = graph_.definition(graph_.value(use));
-      if (!graph_.precedes(source, node))
-        refuse(describe(graph_, source), " is used before its definition");
-    }
-  }
+  place_new_nodes();
   safety_.check_substitution(old, uses, replacement, whole);
   check_gradients(old, uses, replacement);
   for (const UseId use : uses) {
     journal_.redirected.push_back({use, old});
     set_operand(use, replacement);
+  }
+}
+
+void Editor::place_new_nodes() {
+  workspace_.work_limit.spend(journal_.created.size() - journal_.placed);
+  for (; journal_.placed < journal_.created.size(); ++journal_.placed) {
+    const NodeId node = journal_.created[journal_.placed];
+    for (const UseId use : graph_.operands(node)) {
+      const NodeId source = graph_.definition(graph_.value(use));
+      if (!graph_.precedes(source, node))
+        refuse(describe(graph_, source), " is used before its definition");
+    }
+    if (journal_.placed == 0 || graph_.precedes(node, journal_.earliest)) journal_.earliest = node;
+    if (journal_.placed == 0 || graph_.precedes(journal_.latest, node)) journal_.latest = node;
   }
 }
 
@@ -305,9 +322,7 @@ void Editor::check_gradients(ValueId old, std::span<const UseId> uses, ValueId r
 }
 
 void Editor::spend_on_checks(std::size_t edits) {
-  const std::size_t listed = journal_.doomed.size() + journal_.redirected.size() + hints_.size();
-  workspace_.work_limit.spend((edits * (1 + (listed / kComparisonsPerStep))) +
-                              workspace_.aliasing.take_steps());
+  workspace_.work_limit.spend(edits + workspace_.aliasing.take_steps());
 }
 
 /// Erases the doomed nodes, and then whatever the firing has left unused and free of effects.
@@ -334,9 +349,11 @@ void Editor::sweep() {
 }
 
 void Editor::name_new_values() {
+  hints_.resize(graph_.value_capacity() - first_new_value_);
   for (const auto& [old, heir] : journal_.heirs) {
     if (!graph_.name(heir).empty() || graph_.name(old).empty()) continue;
     graph_.transfer_name(old, heir);
+    workspace_.work_limit.spend(hints_.size() / kComparisonsPerStep);
     for (NameHint& hint : hints_) hint.source = hint.source == old ? heir : hint.source;
     // Its node may live on for the sake of another result.
     if (!graph_.erased(graph_.definition(old))) naming_.name(old, "unused", heir);
@@ -344,10 +361,8 @@ void Editor::name_new_values() {
   for (const NodeId node : journal_.created) {
     if (graph_.erased(node)) continue;
     for (const ValueId value : graph_.results(node)) {
-      if (!graph_.name(value).empty()) continue;
-      const auto hint = std::ranges::find(hints_, value, &NameHint::value);
-      const bool hinted = hint != hints_.end();
-      naming_.name(value, hinted ? hint->word : "", hinted ? hint->source : ValueId());
+      const NameHint& hint = hints_[value.index - first_new_value_];
+      if (graph_.name(value).empty()) naming_.name(value, hint.word, hint.source);
     }
   }
 }

@@ -62,7 +62,6 @@ class Editor {
 
  private:
   struct NameHint {
-    ValueId value;
     std::string_view word;
     ValueId source;
   };
@@ -71,7 +70,8 @@ class Editor {
   void inherit_tags(NodeId heir, NodeId replaced);
   void substitute(ValueId old, std::span<const UseId> uses, ValueId replacement, bool whole);
   void check_gradients(ValueId old, std::span<const UseId> uses, ValueId replacement);
-  /// The checks of an edit look through what the firing has done so far.
+  /// Checks the operands of the nodes that have been made since the last call, or the last move.
+  void place_new_nodes();
   void spend_on_checks(std::size_t edits);
   void set_operand(UseId use, ValueId value);
   void set_type(ValueId value, const Term& type);
@@ -88,7 +88,9 @@ class Editor {
   Safety safety_;
   std::optional<GradientPaths> gradient_paths_;
   Naming naming_;
+  /// By value, from the first that the firing has made.
   std::vector<NameHint> hints_;
+  std::size_t first_new_value_ = 0;
 
   TypedCalls typed_calls_{graph_};
   /// The last value that was found to hold each symbolic size.

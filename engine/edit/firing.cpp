@@ -41,16 +41,24 @@ bool Firing::start(const Rule& rule, NodeId node) {
   return true;
 }
 
-std::optional<double> Firing::key(const Rule& rule, NodeId node) {
-  if (!rule.order || !start(rule, node)) return std::nullopt;
-  const std::span steps = std::span(rule.steps).first(*rule.order + 1);
+std::optional<Firing::Key> Firing::key(const Rule& rule, NodeId node) {
+  if (!start(rule, node)) return std::nullopt;
+  const std::span steps = std::span(rule.steps).first(*std::max(rule.order, rule.offer) + 1);
   if (evaluator_.search(steps, frame_, [] { return Outcome::yes; }) != Outcome::yes)
     return std::nullopt;
-  const Term found = normalized({{"float"}}, frame_[steps.back().slot]);
-  if (found.is<Size>()) return std::nullopt;
-  if (!found.is<double>() || std::isnan(found.as<double>()))
-    throw Fault(steps.back().code.where, Misuse("a number", found, graph_).what());
-  return found.as<double>();
+  Key key;
+  for (const std::optional<std::size_t> part : {rule.offer, rule.order}) {
+    if (!part) continue;
+    const Term& given = frame_[steps[*part].slot];
+    for (const Term& item : given.is<List>() ? given.as<List>() : List{given}) {
+      const Term found = normalized({{"float"}}, item);
+      if (found.is<Size>() || found.is<Unknown>()) return std::nullopt;
+      if (!found.is<double>() || std::isnan(found.as<double>()))
+        throw Fault(steps[*part].code.where, Misuse("a number", found, graph_).what());
+      key.push_back(found.as<double>());
+    }
+  }
+  return key;
 }
 
 bool Firing::attempt(const Rule& rule, NodeId node) {
@@ -115,6 +123,13 @@ void Firing::perform(const Action& action) {
       if (evaluator_.search(action.steps, frame_, run_body) == Outcome::undecided) {
         refuse("what this 'for' goes over is not known here");
       }
+      break;
+    }
+    case branch: {
+      const Outcome holds = evaluator_.condition(action.subject, frame_);
+      if (holds == Outcome::undecided) refuse("whether this 'if' holds is not known here");
+      for (const Action& inner : holds == Outcome::yes ? action.body : action.otherwise)
+        perform(inner);
       break;
     }
     case error: {

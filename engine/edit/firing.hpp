@@ -31,10 +31,13 @@ class Firing {
   /// Whether the rule changed the graph. Throws a `Fault` if the rule itself is at fault.
   bool attempt(const Rule& rule, NodeId node);
 
-  /// What the rule's `order by` gives at the node, if it matches so far.
-  std::optional<double> key(const Rule& rule, NodeId node);
+  using Key = std::vector<double>;
+  /// The price class of the rule's `offer` and then its `order by`, if it matches so far.
+  std::optional<Key> key(const Rule& rule, NodeId node);
   /// What `turn()` gives from now on.
   void set_turn(double turn) { observations_.turn = turn; }
+  /// What `accepted()` gives from now on.
+  void set_accepted(bool accepted) { observations_.accepted = accepted; }
   /// `poll` runs before each attempt, and may throw.
   void set_poll(std::function<void()> poll) { poll_ = std::move(poll); }
   /// Refuses from now on what changes where gradients go, unless `host` is null.

@@ -30,10 +30,15 @@ struct Journal {
   std::size_t first_new = 0;
 
   std::vector<NodeId> created;
+  /// The earliest and the latest in the graph of the first `placed` of those.
+  NodeId earliest, latest;
+  std::size_t placed = 0;
   /// Results of cloned nodes, each with its copy.
   std::vector<std::pair<ValueId, ValueId>> copies;
   /// These are erased only when the firing is committed.
   std::vector<NodeId> doomed;
+  /// By node, whether it is among those.
+  std::vector<bool> doom;
   std::vector<Change<UseId, ValueId>> redirected;
   /// With the node that followed it.
   std::vector<Change<NodeId, NodeId>> moved;
@@ -45,7 +50,7 @@ struct Journal {
   std::vector<NodeId> erased;
 
   bool is_new(NodeId node) const { return node.index >= first_new; }
-  bool is_doomed(NodeId node) const { return std::ranges::find(doomed, node) != doomed.end(); }
+  bool is_doomed(NodeId node) const { return node.index < doom.size() && doom[node.index]; }
   bool empty() const {
     return created.empty() && doomed.empty() && redirected.empty() && moved.empty() &&
            retyped.empty() && tagged.empty();

@@ -39,9 +39,11 @@ void Safety::check_substitution(ValueId old, std::span<const UseId> uses, ValueI
   check_strides(old, uses, replacement);
   // The new nodes compute from the match's operands what the matched nodes computed earlier.
   const auto check_reader = [&](NodeId reader) {
-    work_limit_.spend(1 + journal_.created.size());
+    work_limit_.spend(1);
     check_inputs_unchanged(reader, graph_.definition(old));
-    for (const NodeId site : journal_.created) check_inputs_unchanged(reader, site);
+    if (journal_.created.empty()) return;
+    check_inputs_unchanged(reader, journal_.earliest);
+    if (journal_.latest != journal_.earliest) check_inputs_unchanged(reader, journal_.latest);
   };
   std::ranges::for_each(journal_.matched, check_reader);
   std::ranges::for_each(observations_.nodes, check_reader);
@@ -114,6 +116,7 @@ void Safety::check_sharing(ValueId old, ValueId replacement, bool whole) const {
   const bool takes_over = whole && old_base == old &&
                           journal_.is_new(graph_.definition(new_base)) &&
                           std::ranges::none_of(journal_.redirected, [&](const auto& change) {
+                            work_limit_.spend(1);
                             return aliasing_.base(graph_.value(change.subject)) == new_base;
                           });
   if (takes_over) return;
@@ -242,10 +245,10 @@ void Safety::check_outcome() const {
   check_retyped_uses();
   check_effects();
   for (const auto* nodes : {&journal_.created, &journal_.doomed}) {
-    for (const NodeId node : *nodes) {
-      if (graph_.op(node).traits.collective || ends_collective(graph_, node))
-        check_ranks_agree(node);
-    }
+    const auto found = std::ranges::find_if(*nodes, [this](NodeId node) {
+      return graph_.op(node).traits.collective || ends_collective(graph_, node);
+    });
+    if (found != nodes->end()) check_ranks_agree(*found);
   }
   if (graph_.mutating_nodes() == 0) return;
   check_writes(journal_.created, journal_.doomed);

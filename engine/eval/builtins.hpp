@@ -31,6 +31,8 @@ struct Observations {
   std::string_view local;
   /// How far an ordered rule has come, from 0 to below 1.
   double turn = 0;
+  /// Whether the planner takes the offer of the match at hand.
+  bool accepted = true;
 };
 
 /// What a function may look at. The pointers are null only where the graph has no values.

@@ -74,6 +74,11 @@ Term used_value(const Call& call) {
   return call.graph().value(call[0].as<UseId>());
 }
 
+Term user(const Call& call) {
+  if (!call[0].is<UseId>()) throw Misuse("a use", call[0], call.graph());
+  return handle(call.graph(), call.node(0));
+}
+
 Term nodes_between(const Call& call) {
   List all;
   if (call.graph().precedes(call.node(1), call.node(0))) return all;
@@ -216,6 +221,18 @@ Term with_argument(const Call& call) {
   return arguments;
 }
 
+/// Takes the subject, the field's name, and its position in a list if `fields` has given it one.
+Term field(const Call& call) {
+  if (call[0].is<List>() && !call[2].is<None>()) {
+    const auto position = static_cast<std::size_t>(call[2].as<std::int64_t>());
+    return position < call.list(0).size() ? call.list(0)[position] : Unknown();
+  }
+  const std::vector<Parameter>& parameters = op(call).parameters;
+  const auto named = std::ranges::find(parameters, call.text(1), &Parameter::name);
+  if (named == parameters.end()) return Unknown();
+  return call.graph().argument(call.node(0), static_cast<std::size_t>(named - parameters.begin()));
+}
+
 Term has_trait(const Call& call) {
   const auto flag = std::ranges::find(trait_flags(), call.text(1), &TraitFlag::name);
   if (flag == trait_flags().end()) throw Misuse("the name of a trait", call[1], call.graph());
@@ -229,6 +246,8 @@ constexpr std::array kBuiltins = std::to_array<Builtin>({
     {"users", {kNode | kList}, kList, users},
     {"single_use", {kNode | kList}, kTruth, single_use},
     {"value", {kNode}, kNode, used_value},
+    {"user", {kNode}, kNode, user},
+    {".", {kNode | kList, kText, kNumber | kNone}, kAny, field, false, true},
     {"grad", {kNode}, kNode | kNone, gradient},
     {"aliases",
      {kNode},

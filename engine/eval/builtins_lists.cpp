@@ -3,6 +3,8 @@
 
 #include <algorithm>
 #include <array>
+#include <boost/unordered/unordered_flat_map.hpp>
+#include <charconv>
 
 #include "eval/builtins.hpp"
 #include "ir/text.hpp"
@@ -67,6 +69,50 @@ Term fold(const Call& call, std::string_view sign, Term result) {
   return result;
 }
 
+Term integer(const Call& call) {
+  const std::string& text = call.text(0);
+  std::int64_t number = 0;
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number);
+  return error == std::errc() && end == text.data() + text.size() ? Term(number) : Unknown();
+}
+
+Term first_or(const Call& call) {
+  if (call[0].is<Unknown>()) return Unknown();
+  return call.list(0).empty() ? call[1] : call.list(0).front();
+}
+
+Term last_or(const Call& call) {
+  if (call[0].is<Unknown>()) return Unknown();
+  return call.list(0).empty() ? call[1] : call.list(0).back();
+}
+
+/// The second argument, which says something of each item of the first.
+const List& one_for_each(const Call& call) {
+  if (call.list(1).size() == call.list(0).size()) return call.list(1);
+  throw Misuse(concat("a list of ", counted(call.list(0).size(), "item")), call[1], call.graph());
+}
+
+Term groups(const Call& call) {
+  boost::unordered_flat_map<Term, std::size_t> numbers;
+  std::vector<List> all;
+  for (std::size_t i = 0; const Term& key : one_for_each(call)) {
+    if (key.is<Unknown>()) return Unknown();
+    const auto [number, is_new] = numbers.try_emplace(key, all.size());
+    (is_new ? all.emplace_back() : all[number->second]).push_back(call.list(0)[i++]);
+  }
+  return List(std::make_move_iterator(all.begin()), std::make_move_iterator(all.end()));
+}
+
+Term runs(const Call& call) {
+  std::vector<List> all;
+  for (std::size_t i = 0; const Term& continues : one_for_each(call)) {
+    if (truth(call.graph(), continues).is<Unknown>()) return Unknown();
+    if (all.empty() || continues == Term(false)) all.emplace_back();
+    all.back().push_back(call.list(0)[i++]);
+  }
+  return List(std::make_move_iterator(all.begin()), std::make_move_iterator(all.end()));
+}
+
 Term all(const Call& call) {
   Term result = true;
   for (const Term& next : call.list(0)) result = both(result, truth(call.graph(), next));
@@ -122,6 +168,10 @@ constexpr std::array kBuiltins = std::to_array<Builtin>({
              {kList},
              kAny,
              [](const Call& c) { return item(c.list(0), std::ssize(c.list(0)) - 1); }}),
+    peeking({"first", {kList, kAny}, kAny, first_or, true}),
+    peeking({"last", {kList, kAny}, kAny, last_or, true}),
+    {"groups", {kList, kList}, kList, groups},
+    {"runs", {kList, kList}, kList, runs},
     {"reversed",
      {kList},
      kList,
@@ -137,6 +187,7 @@ constexpr std::array kBuiltins = std::to_array<Builtin>({
      kTruth,
      [](const Call& c) { return Term(fnmatch(c.text(1).c_str(), c.text(0).c_str(), 0) == 0); }},
     {"split", {kText, kText}, kList, split},
+    {"integer", {kText}, kNumber, integer},
     {"size_text", {kNumber}, kText, size_in_units},
     {"text",
      {kAny},

@@ -133,6 +133,14 @@ Term Evaluator::apply(const Code& code, Frame frame) {
     }
     case comprehension: return collect(code, frame);
     case test: return to_term(search(code.steps, frame, [] { return Outcome::yes; }));
+    case let: {
+      Term result = Unknown();
+      search(code.steps, frame, [&] {
+        result = evaluate(code.operands[0], frame);
+        return Outcome::yes;
+      });
+      return result;
+    }
     default: return evaluate(code, frame);
   }
 }

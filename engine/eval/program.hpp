@@ -39,6 +39,7 @@ struct Code {
     // sees the items so far in `slot`, if `value` is true.
     comprehension,
     test,  // whether `steps` can succeed
+    let,   // operands[0] if `steps` succeed, and else unknown
   };
 
   Form form = Form::constant;
@@ -97,6 +98,16 @@ struct Step {
   std::vector<std::vector<Step>> branches = {};
 };
 
+/// What code asks of the planner, also through the functions that it calls.
+struct Asks {
+  bool effort = false, whole_step = false;
+
+  void operator|=(const Asks& more) {
+    effort |= more.effort;
+    whole_step |= more.whole_step;
+  }
+};
+
 struct Function {
   std::size_t arity = 0;
   std::size_t frame_size = 0;
@@ -107,6 +118,11 @@ struct Function {
   std::size_t call_depth = 1;
   /// It looks at more of the graph than its arguments' types.
   bool inspects = false;
+  Asks asks = {};
+  /// The parameters that it takes for the names of tags.
+  std::vector<Slot> tag_names = {};
+  /// Of the last parameters.
+  List defaults = {};
   /// A host's code, in the place of the body.
   std::function<Term(const Call&)> native = {};
 };
@@ -132,7 +148,8 @@ struct Action {
   bool after = false;
   /// For `each`: the body runs for each way that the steps succeed.
   std::vector<Step> steps = {};
-  std::vector<Action> body = {};
+  /// For `branch`, the subject chooses between these.
+  std::vector<Action> body = {}, otherwise = {};
 };
 
 struct Rule {
@@ -147,8 +164,9 @@ struct Rule {
   /// The error that it allows itself, if it is approximate.
   std::optional<double> tolerance = {};
   std::optional<std::size_t> root_result = {};
-  /// The step that computes the key of `order by`.
-  std::optional<std::size_t> order = {};
+  /// The steps that compute the key of `order by`, and the price class of an `offer`.
+  std::optional<std::size_t> order = {}, offer = {};
+  Asks asks = {};
   /// It does not run together with the rule before it.
   bool starts_group = false;
   /// Whether the pattern alone decides a match, so that only a nearby edit can create one.

@@ -93,6 +93,13 @@ bool Dialects::has_kind(std::string_view name) const {
          (parent_ && parent_->has_kind(name));
 }
 
+bool Dialects::has_parameter(std::string_view name) const {
+  const auto takes_it = [name](const Operator& op) {
+    return std::ranges::count(op.parameters, name, &Parameter::name) > 0;
+  };
+  return std::ranges::any_of(operators_, takes_it) || (parent_ && parent_->has_parameter(name));
+}
+
 std::vector<std::string> Dialects::operator_names() const {
   auto names = parent_ ? parent_->operator_names() : std::vector<std::string>();
   for (const Operator& op : operators_) names.push_back(op.name);

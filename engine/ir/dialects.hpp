@@ -54,6 +54,8 @@ class Dialects {
   const WordDeclaration* find_word(std::string_view name) const;
   /// Whether signatures may use this name as a kind.
   bool has_kind(std::string_view name) const;
+  /// Whether any operator has an argument of this name.
+  bool has_parameter(std::string_view name) const;
 
   bool extends(const Dialects& other) const { return parent_.get() == &other; }
   std::size_t operator_count() const { return inherited_ + operators_.size(); }

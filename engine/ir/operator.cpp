@@ -45,6 +45,8 @@ std::span<const TraitFlag> trait_flags() {
       {"async", &Traits::async},
       {"waits", &Traits::waits},
       {"collective", &Traits::collective},
+      {"reduces", &Traits::reduces},
+      {"scatters", &Traits::scatters},
       {"releases", &Traits::releases},
       {"buffered", &Traits::buffered},
       {"persists", &Traits::persists},

@@ -52,6 +52,8 @@ struct Traits {
   bool waits = false;
   /// All ranks must run it, in the same order.
   bool collective = false;
+  /// A collective that combines the ranks' values, and one that then leaves each rank a part.
+  bool reduces = false, scatters = false;
   /// It frees the storage of its argument.
   bool releases = false;
   /// It copies its arguments as it starts, so their memory may go before its wait.

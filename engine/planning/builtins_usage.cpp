@@ -98,6 +98,14 @@ Term estimate(const Call& call) {
 
 Term effort(const Call& call) { return call.context().memory_model->effort(); }
 
+Term short_of_memory(const Call& call) { return call.context().memory_model->effort() > 0; }
+Term exhausted(const Call& call) { return call.context().memory_model->effort() >= 1; }
+
+Term accepted(const Call& call) {
+  const Observations* observations = call.context().observations;
+  return observations == nullptr || observations->accepted;
+}
+
 Term whole_step(const Call& call) { return call.context().memory_model->whole_step(); }
 
 /// Options and cost formulas are evaluated with no graph to ask about.
@@ -120,6 +128,9 @@ constexpr std::array kBuiltins = std::to_array<Builtin>({
     {"reserved_bytes", {}, kNumber, in_step<reserved_bytes>},
     {"estimate", {kNumber}, kNumber, in_step<estimate>},
     {"effort", {}, kNumber, in_step<effort>},
+    {"short_of_memory", {}, kTruth, in_step<short_of_memory>},
+    {"exhausted", {}, kTruth, in_step<exhausted>},
+    {"accepted", {}, kTruth, accepted},
     {"whole_step", {}, kTruth, in_step<whole_step>},
     {"step_share", {}, kNumber, in_step<step_share>},
     {"agreed_cost", {kNode, kNode}, kNumber, in_step<agreed_cost>},

@@ -39,6 +39,8 @@ struct Conditions {
   std::optional<GlobalMemoryStats> global_stats;
   /// What `effort()` gives, from 0 to 1. Without it, rewriting finds the least that succeeds.
   std::optional<double> effort;
+  /// The peak of a step whose graphs are not at hand.
+  std::optional<std::int64_t> peak;
 };
 
 }  // namespace regraft::impl

@@ -124,6 +124,7 @@ const std::optional<StepMemory>& StepMemoryModel::step() {
 }
 
 std::optional<std::int64_t> StepMemoryModel::peak() {
+  if (conditions_.peak) return conditions_.peak;
   if (graphs_.size() == 1) return peak(*graphs_[0], {}, {});
   forget();
   const auto& memory = step();

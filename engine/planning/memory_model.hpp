@@ -79,10 +79,10 @@ class StepMemoryModel {
   const std::optional<GlobalMemoryStats>& global_stats();
   /// The graph's part of the memory that the graphs of the step share.
   std::optional<double> share(const Usage& usage);
-
- private:
+  /// What the parameters take all the time.
   std::optional<std::int64_t> resident();
 
+ private:
   CostModel cost_model_;
   const Conditions& conditions_;
   std::vector<Usage*> graphs_;

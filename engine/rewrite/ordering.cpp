@@ -43,6 +43,7 @@ void for_each_ordering(const std::vector<Segment>& segments, const auto& visit) 
       for (std::size_t j = 0; j < segments.size(); ++j) {
         const auto name = std::ranges::find(ordering.sets, segments[j].set->name);
         if (name == ordering.sets.end() || segments[j].stage != segments[i].stage) continue;
+        if (ordering.within_phase && segments[j].phase != segments[i].phase) continue;
         visit(i, j, ordering.after, *name);
       }
     }

@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "ir/text.hpp"
+#include "planning/offers.hpp"
 
 namespace regraft::impl {
 namespace {
@@ -124,28 +125,38 @@ Pass::Pass(std::string set, Stage stage, std::vector<const Rule*> rules)
       index_(rules_),
       local_(std::ranges::all_of(rules_, &Rule::local)) {}
 
-void Pass::run_in_order(const Graph& graph, Firing& firing, const Listener& fired) const {
+void Pass::run_in_order(const Graph& graph, Firing& firing, const Planner& accepts,
+                        const Listener& fired) const {
+  using Match = std::pair<Firing::Key, NodeId>;
   const Rule& rule = *rules_.front();
-  std::vector<std::pair<double, NodeId>> matches;
+  std::vector<Match> matches;
   const auto set_turn = [&firing](std::size_t index, std::size_t count) {
     firing.set_turn(static_cast<double>(index) / static_cast<double>(count));
   };
   for (std::size_t index = 0; const NodeId node : graph.nodes()) {
     set_turn(index++, graph.size());
-    if (const auto key = firing.key(rule, node)) matches.emplace_back(*key, node);
+    if (auto key = firing.key(rule, node)) matches.emplace_back(*std::move(key), node);
   }
-  std::ranges::stable_sort(matches, {}, &std::pair<double, NodeId>::first);
-  for (std::size_t index = 0; const NodeId node : matches | std::views::values) {
+  std::ranges::stable_sort(matches, {}, &Match::first);
+  for (std::size_t index = 0; const Match& match : matches) {
     set_turn(index++, matches.size());
+    if (rule.offer) {
+      const auto price = [](const Match& offer) { return offer.first[0]; };
+      const std::span alike = std::ranges::equal_range(matches, price(match), {}, price);
+      const auto place = static_cast<std::size_t>(&match - alike.data());
+      firing.set_accepted(accepts(threshold(price(match), place, alike.size())));
+    }
+    const NodeId node = match.second;
     if (!graph.erased(node) && firing.attempt(rule, node) && !fired(rule, node)) break;
   }
   firing.set_turn(0);
+  firing.set_accepted(true);
 }
 
 void Pass::run(const Graph& graph, Firing& firing, const RuleFilter& disabled,
-               const Listener& fired) const {
-  if (rules_.front()->order) {
-    if (!disabled || !disabled(*rules_.front())) run_in_order(graph, firing, fired);
+               const Planner& accepts, const Listener& fired) const {
+  if (rules_.front()->order || rules_.front()->offer) {
+    if (!disabled || !disabled(*rules_.front())) run_in_order(graph, firing, accepts, fired);
     return;
   }
   Fuel fuel(graph, firing.work_limit());

@@ -26,13 +26,17 @@ class Pass {
   /// Told of each firing and its root. Gives false to stop the pass there.
   using Listener = std::function<bool(const Rule&, NodeId)>;
 
+  /// Told of each offer's threshold. Gives whether it is taken.
+  using Planner = std::function<bool(double)>;
+
   /// Skips the rules that are `disabled`, which may be empty. Throws a `Fault` if rewriting does
   /// not end.
-  void run(const Graph& graph, Firing& firing, const RuleFilter& disabled,
+  void run(const Graph& graph, Firing& firing, const RuleFilter& disabled, const Planner& accepts,
            const Listener& fired) const;
 
  private:
-  void run_in_order(const Graph& graph, Firing& firing, const Listener& fired) const;
+  void run_in_order(const Graph& graph, Firing& firing, const Planner& accepts,
+                    const Listener& fired) const;
 
   std::string set_;
   Stage stage_;

@@ -6,6 +6,7 @@
 
 #include "ir/text.hpp"
 #include "ir/verifier.hpp"
+#include "rewrite/effort.hpp"
 #include "rewrite/layout.hpp"
 
 namespace regraft::impl {
@@ -82,18 +83,23 @@ class Rewriter {
                            });
       firings.back().set_poll(settings_.poll);
     }
+    const auto accepts = [this](double threshold) {
+      if (settings_.on_offer) settings_.on_offer(threshold);
+      return threshold <= settings_.conditions.effort.value_or(0);
+    };
     for (const Pass& pass : rules_.passes) {
       for (std::size_t i = 0; i < firings.size() && selected(pass); ++i) {
         Graph& graph = workspaces.all[i].graph;
         if (stopped() || !applies(pass, graph)) continue;
         workspaces.memory_model.forget();
         firings[i].set_differentiation(differentiation_after(pass));
-        pass.run(graph, firings[i], settings_.disabled, [&](const Rule& rule, NodeId root) {
-          ++fired_[&rule];
-          ++firings_;
-          announce(rule, Place{&graph, root}, firings[i].journal());
-          return !stopped();
-        });
+        pass.run(graph, firings[i], settings_.disabled, accepts,
+                 [&](const Rule& rule, NodeId root) {
+                   ++fired_[&rule];
+                   ++firings_;
+                   announce(rule, Place{&graph, root}, firings[i].journal());
+                   return !stopped();
+                 });
         if (settings_.after_pass) settings_.after_pass(pass, graph);
       }
     }
@@ -132,10 +138,11 @@ class Rewriter {
 
 /// Rehearses on copies, of which no observer hears. Gives 1 if nothing less will do.
 double find_effort(const Module& module, const RuleSet& rules, const RewriteSettings& settings) {
-  return least_effort([&](double effort) {
+  return least_effort(rules, 0, [&](double effort, const OfferListener& on_offer) {
     RewriteSettings quiet{settings.layout, settings.oracle, settings.conditions, settings.disabled};
     quiet.conditions.effort = effort;
     quiet.poll = settings.poll;
+    quiet.on_offer = on_offer;
     quiet.differentiation = settings.differentiation;
     Module copy = module.copy();
     try {
@@ -150,24 +157,13 @@ double find_effort(const Module& module, const RuleSet& rules, const RewriteSett
 
 }  // namespace
 
-double least_effort(const std::function<bool(double)>& suffices) {
-  constexpr double kResolution = 1.0 / 1024;
-  if (suffices(0)) return 0;
-  double enough = 1;
-  for (double too_little = 0; enough - too_little > kResolution;) {
-    const double middle = (too_little + enough) / 2;
-    (suffices(middle) ? enough : too_little) = middle;
-  }
-  return enough;
-}
-
 bool applies(const Pass& pass, const Graph& graph) {
   return is_layout(pass) || graph.header().stage.value_or(pass.stage()) == pass.stage();
 }
 
 Report rewrite(Module& module, const RuleSet& rules, const RewriteSettings& settings) try {
   RewriteSettings settled = settings;
-  if (rules.asks_effort && !settings.conditions.effort)
+  if (rules.heeds_effort() && !settings.conditions.effort)
     settled.conditions.effort = find_effort(module, rules, settings);
   if (settings.on_effort) settings.on_effort(settled.conditions.effort.value_or(0));
   return Rewriter(module, rules, settled).run();

@@ -35,6 +35,8 @@ struct RewriteSettings {
   std::function<void()> poll = {};
   /// With it, rules of the forward stage must keep the paths of gradients.
   std::optional<Differentiation> differentiation = {};
+  /// Called with the least effort that takes each offer.
+  std::function<void(double)> on_offer = {};
 };
 
 struct Report {
@@ -55,9 +57,6 @@ class RuleError : public Error {
  private:
   const Rule* rule_;
 };
-
-/// By bisection between 0 and 1.
-double least_effort(const std::function<bool(double)>& suffices);
 
 /// Whether the graph is at the pass's stage, or at none.
 bool applies(const Pass& pass, const Graph& graph);

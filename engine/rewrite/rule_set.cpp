@@ -66,7 +66,10 @@ class Loader {
       const Unit& unit = load_file(find_set(set), {});
       if (given.insert(&unit).second) plans.push_back(unit.plan);
     }
-    if (diagnostics_.empty()) check_given_options();
+    if (diagnostics_.empty()) {
+      check_given_options();
+      for (const Fault& fault : tags_.unknown_reads()) warn(fault);
+    }
     warn_of_unused_texts();
     attempt([&] { result_->passes = order_passes(plans, phases_); });
     for (const Fault& fault : check_relations(relations_))
@@ -124,6 +127,17 @@ class Loader {
     fail({where, concat("there is no standard rule set '", set, "'"), hint});
   }
 
+  fs::path library_folder() const { return request_.standard_folder / "lib"; }
+
+  fs::path find_library(Where target) const {
+    std::vector<std::string> names;
+    for (const fs::path& file : files_in(library_folder(), ".rules")) {
+      if (names.emplace_back(concat("lib.", file.stem().string())) == target) return file;
+    }
+    fail({target, concat("there is no library '", target, "'"),
+          concat("the libraries are ", join(names), "; a path needs quotes")});
+  }
+
   const Unit& load_file(const fs::path& path, Where from) {
     const fs::path key = identity(path);
     if (const auto open = std::ranges::find(open_, key); open != open_.end()) {
@@ -147,7 +161,8 @@ class Loader {
     open_.push_back(key);
     relations_.push_back({"provides", {}, path.stem()});
     Unit unit{.standard = loading_dialects_ ||
-                          (!given && key.parent_path() == identity(request_.standard_folder)),
+                          (!given && (key.parent_path() == identity(request_.standard_folder) ||
+                                      key.parent_path() == identity(library_folder()))),
               .own = {},
               .exports = {},
               .scope = prelude_,
@@ -183,6 +198,12 @@ class Loader {
   }
 
   const Unit& load_used(const ast::Use& use, const fs::path& user, Unit& unit) {
+    // What a library defines is not passed on, so a new name in it hides none of a user's.
+    if (!use.target.starts_with('"') && is_path(use.target)) {
+      const Unit& library = load_file(find_library(use.target), use.target);
+      unit.scope.import(library.exports);
+      return library;
+    }
     fs::path path;
     try {
       path = use.target.starts_with('"') ? user.parent_path() / read_string(use.target)
@@ -215,6 +236,8 @@ class Loader {
           }
           Rule rule = check_rule(*syntax, placement.stage, environment(unit));
           rule.standard = unit.standard;
+          result_->asks_effort |= rule.asks.effort;
+          result_->has_offers |= rule.offer.has_value();
           rule.starts_group = std::exchange(starts_group, false);
           unit.plan.rules.push_back({&result_->rules.emplace_back(std::move(rule)), placement});
         });
@@ -241,7 +264,25 @@ class Loader {
     }
   }
 
+  void declare_in(Unit& /*unit*/, const ast::TagDeclaration& syntax) { tags_.declare(syntax); }
+
+  static void declare_in(Unit& unit, const ast::Fields& syntax) {
+    for (std::int64_t position = 0; const Where name : syntax.names) {
+      for (Scope* scope : {&unit.scope, &unit.own, &unit.exports})
+        scope->fields[std::string(name)] = position;
+      ++position;
+    }
+  }
+
+  void declare_constant(Unit& unit, const ast::Function& syntax) {
+    const std::string name(syntax.name);
+    const OptionValue value{check_constant(syntax, environment(unit)), true};
+    unit.scope.options[name] = value;
+    if (!name.starts_with('_')) unit.own.options[name] = unit.exports.options[name] = value;
+  }
+
   void declare_in(Unit& unit, const ast::Function& syntax) {
+    if (syntax.constant) return declare_constant(unit, syntax);
     const Function& function =
         result_->functions.emplace_back(check_function(syntax, environment(unit)));
     const std::string name(syntax.name);
@@ -318,7 +359,7 @@ class Loader {
   Environment environment(const Unit& unit) {
     return {unit.scope, *result_->dialects,
             [this](Where name) -> const Operator& { return find_operator(name); },
-            [this](const Fault& fault) { warn(fault); }, result_->asks_effort};
+            [this](const Fault& fault) { warn(fault); }, tags_};
   }
 
   std::string standard_set_with_option(std::string_view name) const {
@@ -385,6 +426,7 @@ class Loader {
   std::vector<fs::path> open_;
   bool loading_dialects_ = false;
   Scope prelude_, natives_;
+  TagTable tags_;
   std::vector<Where> phases_;
   std::vector<Relation> relations_;
   std::set<const char*> warned_;

@@ -46,10 +46,12 @@ struct RuleSet {
   /// In the order in which they run.
   std::vector<Pass> passes;
   std::map<std::string, Term> options;
-  /// Whether any file calls `effort()`.
-  bool asks_effort = false;
+  /// Whether any rule calls `effort()`, and whether any has an `offer`.
+  bool asks_effort = false, has_offers = false;
   /// What is probably a mistake, but does not stop the rules from running.
   std::vector<Diagnostic> warnings;
+
+  bool heeds_effort() const { return asks_effort || has_offers; }
 };
 
 /// The rules of that name, of which each file may have one. Throws a `Fault` at `name` if there is

@@ -37,6 +37,12 @@ class Checker {
   void binding(Step::Form form, const ast::Expr& pattern, const ast::Expr& value,
                std::vector<Step>& steps);
   void clauses(std::span<const ast::Clause> all, std::vector<Step>& steps);
+  /// A function's result after its `let` clauses, all of which may create nodes.
+  Code body(const ast::Function& syntax);
+  /// The price class of an `offer`.
+  Code price(const ast::Clause& offer);
+  /// Checks that the tag can hold this.
+  void note_tag_set(const std::string& name, const Code& value) const;
   /// Matches the pattern's body, and gives the slots of its parameters.
   std::vector<Slot> expand(const NamedPattern& pattern, Slot slot, std::vector<Step>& steps);
 
@@ -44,6 +50,9 @@ class Checker {
   bool builds() const { return builds_; }
   bool inspects() const { return inspects_; }
   std::size_t call_depth() const { return call_depth_; }
+  Asks asks() const { return asks_; }
+  /// The slots that are taken for the names of tags.
+  const std::vector<Slot>& tag_names() const { return tag_names_; }
 
  private:
   struct Variable {
@@ -66,6 +75,7 @@ class Checker {
   Code check_literal(const ast::Expr& expr) const;
   Code check_call(const ast::Expr& expr);
   Code check_builtin(const Builtin& builtin, const ast::Expr& expr);
+  Code check_field(const ast::Expr& expr);
   Code check_build(const ast::Expr& expr);
   Code check_named_build(const ast::Expr& expr);
   Code check_search(const ast::Expr& expr);
@@ -74,6 +84,10 @@ class Checker {
   std::vector<const ast::Expr*> arguments_of(const Operator& op, const ast::Expr& call,
                                              bool partial) const;
   void note_build(Where where);
+  void note_tag_name(const Code& name);
+  void check_tag_comparison(const Code& read, const Code& other) const;
+  void bind_pattern(Step::Form form, const ast::Expr& pattern, Code value,
+                    std::vector<Step>& steps);
   void check_argument(const Code& code, const Parameter& parameter) const;
 
   void match_call(const ast::Expr& expr, Slot slot, std::optional<std::size_t> result,
@@ -94,6 +108,8 @@ class Checker {
   std::vector<SlotInfo> slots_;
   std::size_t patterns_seen_ = 0;
   std::size_t call_depth_ = 0;
+  Asks asks_;
+  std::vector<Slot> tag_names_;
   bool may_build_ = false;
   bool builds_ = false;
   bool inspects_ = false;

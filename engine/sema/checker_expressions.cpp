@@ -4,6 +4,7 @@
 
 #include "ir/kinds.hpp"
 #include "ir/text.hpp"
+#include "planning/offers.hpp"
 #include "sema/builtin_table.hpp"
 #include "sema/checker.hpp"
 
@@ -168,6 +169,7 @@ Code Checker::check_form(const ast::Expr& expr) {
     case Form::call: return check_call(expr);
     case Form::list: return with_operands({.form = Code::Form::list, .sort = sort::kList}, expr);
     case Form::index: return check_builtin(*find_builtin("[]", 2), expr);
+    case Form::field: return check_field(expr);
     case Form::slice: return check_builtin(*find_builtin("[:]", 3), expr);
     case Form::conditional: {
       if (expr.children.size() != 3) throw Fault(expr.where, "this 'if' has no 'else'");
@@ -242,12 +244,18 @@ Code Checker::check_call(const ast::Expr& expr) {
   const auto& functions = scope_->functions;
   if (const auto found = functions.find(name); found != functions.end()) {
     const Function& function = *found->second;
-    require_arity(expr, function.arity);
+    const std::size_t omitted = function.arity - expr.children.size();
+    if (omitted > function.defaults.size()) require_arity(expr, function.arity);
     if (function.builds) note_build(name);
     call_depth_ = std::max(call_depth_, function.call_depth);
     inspects_ = inspects_ || function.inspects;
-    return with_operands(
+    asks_ |= function.asks;
+    Code code = with_operands(
         {.form = Code::Form::function, .function = &function, .sort = function.body.sort}, expr);
+    for (const Term& fallback : std::span(function.defaults).last(omitted))
+      code.operands.push_back(constant({}, fallback));
+    for (const Slot parameter : function.tag_names) note_tag_name(code.operands[parameter]);
+    return code;
   }
   if (name == "call" && environment_.dialects.find_word(name) == nullptr)
     return check_named_build(expr);
@@ -272,10 +280,59 @@ Code Checker::check_builtin(const Builtin& builtin, const ast::Expr& expr) {
       {.form = Code::Form::builtin, .builtin = &builtin, .sort = builtin.result}, expr);
   for (std::size_t i = 0; i < code.operands.size(); ++i)
     require_sort(code.operands[i], builtin.parameters.at(i));
-  if (builtin.name == "==" || builtin.name == "!=") require_comparable(code);
+  if (builtin.name == "==" || builtin.name == "!=") {
+    require_comparable(code);
+    check_tag_comparison(code.operands[0], code.operands[1]);
+    check_tag_comparison(code.operands[1], code.operands[0]);
+  }
+  if (builtin.name == "tag_of") note_tag_name(code.operands[1]);
   inspects_ = inspects_ || inspects_graph(builtin);
-  if (builtin.name == "effort") environment_.asks_effort = true;
+  asks_ |= {builtin.name == "effort", builtin.name == "whole_step"};
   return code;
+}
+
+Code Checker::check_field(const ast::Expr& expr) {
+  const Dialects& dialects = environment_.dialects;
+  if (dialects.find_operator(expr.text) != nullptr)
+    throw Fault(expr.text, concat("expected '(' and the operator's arguments after ", expr.text));
+  Code code = with_operands(
+      {.form = Code::Form::builtin, .builtin = find_builtin(".", 3), .sort = sort::kAny}, expr);
+  require_sort(code.operands[0], sort::kNode | sort::kList);
+  const std::string name(expr.where.substr(1));
+  const auto declared = scope_->fields.find(name);
+  const bool in_lists = declared != scope_->fields.end();
+  if (!in_lists && !dialects.has_parameter(name)) {
+    throw Fault(expr.where, concat("no operator has an argument '", name, "'"),
+                "for a position in a list, declare its name with 'fields'");
+  }
+  code.operands.push_back(constant({}, name));
+  code.operands.push_back(constant({}, in_lists ? Term(declared->second) : Term()));
+  inspects_ = true;
+  return code;
+}
+
+Code Checker::price(const ast::Clause& offer) {
+  Code code{.form = Code::Form::builtin, .where = offer.pattern.where, .builtin = &price_builtin()};
+  code.operands = {query(offer.pattern, sort::kNumeric), query(offer.value, sort::kNumeric)};
+  return code;
+}
+
+void Checker::note_tag_name(const Code& name) {
+  if (name.form == Code::Form::variable) tag_names_.push_back(name.slot);
+  if (name.form == Code::Form::constant && name.value.is<std::string>())
+    environment_.tags.note_read(name.value.as<std::string>(), name.text);
+}
+
+void Checker::note_tag_set(const std::string& name, const Code& value) const {
+  environment_.tags.note_set(name);
+  if (const auto fault = environment_.tags.misfit(name, value)) environment_.warn(*fault);
+}
+
+void Checker::check_tag_comparison(const Code& read, const Code& other) const {
+  if (read.builtin == nullptr || read.builtin->name != "tag_of") return;
+  const auto* name = read.operands[1].value.get<std::string>();
+  if (name == nullptr) return;
+  if (const auto fault = environment_.tags.misfit(*name, other)) environment_.warn(*fault);
 }
 
 Code Checker::check_build(const ast::Expr& expr) {

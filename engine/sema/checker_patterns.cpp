@@ -33,12 +33,28 @@ bool ends_open(const ast::Expr& expr) {
 
 void Checker::binding(Step::Form form, const ast::Expr& pattern, const ast::Expr& value,
                       std::vector<Step>& steps) {
-  const bool each = form != Step::Form::let;
-  Code code = query(value, !each                      ? sort::kAny
+  Code code = query(value, form == Step::Form::let    ? sort::kAny
                            : form == Step::Form::each ? sort::kList
                                                       : sort::kNode);
-  const Slot slot = reserve(1, each ? sort::kAny : code.sort);
-  steps.push_back({.form = form, .slot = slot, .code = std::move(code)});
+  bind_pattern(form, pattern, std::move(code), steps);
+}
+
+Code Checker::body(const ast::Function& syntax) {
+  if (syntax.bindings.empty()) return action(syntax.body);
+  Code code{.form = Code::Form::let, .where = syntax.name};
+  const std::size_t outer = mark();
+  for (const ast::Clause& clause : syntax.bindings)
+    bind_pattern(Step::Form::let, clause.pattern, action(clause.value), code.steps);
+  code.sort = code.operands.emplace_back(action(syntax.body)).sort;
+  leave(outer);
+  return code;
+}
+
+void Checker::bind_pattern(Step::Form form, const ast::Expr& pattern, Code value,
+                           std::vector<Step>& steps) {
+  const bool each = form != Step::Form::let;
+  const Slot slot = reserve(1, each ? sort::kAny : value.sort);
+  steps.push_back({.form = form, .slot = slot, .code = std::move(value)});
   // `for u in …` always brings a new variable, even where the name means something outside.
   if (each && pattern.form == Form::name && pattern.where != "_") {
     variables_.push_back({pattern.where, slot, false});
@@ -51,9 +67,10 @@ void Checker::clauses(std::span<const ast::Clause> all, std::vector<Step>& steps
   for (const ast::Clause& clause : all) {
     if (clause.form == ast::Clause::Form::where) {
       steps.push_back({.form = Step::Form::where, .code = query(clause.value, sort::kTruth)});
-    } else if (clause.form == ast::Clause::Form::order) {
+    } else if (clause.form == ast::Clause::Form::order || clause.form == ast::Clause::Form::offer) {
       throw Fault(clause.value.text,
-                  "'order by' belongs in a rule that says 'once', and only once");
+                  concat(clause.form == ast::Clause::Form::order ? "'order by'" : "'offer'",
+                         " belongs in a rule that says 'once', and only once"));
     } else {
       const auto form = clause.form == ast::Clause::Form::let ? Step::Form::let : Step::Form::each;
       binding(form, clause.pattern, clause.value, steps);

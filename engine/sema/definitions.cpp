@@ -32,13 +32,31 @@ std::pair<Sort, Sort> sorts_of(Verb verb) {
   }
 }
 
-Action check_action(const ast::Action& syntax, Checker& checker) {
+Action check_action(const ast::Action& syntax, Stage stage, Checker& checker);
+
+/// What the edits bind ends with them.
+std::vector<Action> check_block(std::span<const ast::Action> edits, Stage stage, Checker& checker) {
+  const std::size_t outer = checker.mark();
+  std::vector<Action> block;
+  for (const ast::Action& edit : edits) block.push_back(check_action(edit, stage, checker));
+  checker.leave(outer);
+  return block;
+}
+
+Action check_action(const ast::Action& syntax, Stage stage, Checker& checker) {
   Action action{syntax.verb, syntax.where, std::string(syntax.name)};
+  if (syntax.verb == Verb::branch) {
+    action.subject = checker.query(*syntax.subject, sort::kTruth);
+    action.body = check_block(syntax.body, stage, checker);
+    action.otherwise = check_block(syntax.otherwise, stage, checker);
+    return action;
+  }
+  if (stage == Stage::layout && syntax.verb != Verb::tag && syntax.verb != Verb::error)
+    throw Fault(syntax.where, "a layout rule can only 'tag' a parameter or raise an 'error'");
   if (syntax.verb == Verb::each) {
     const std::size_t outer = checker.mark();
     checker.binding(Step::Form::each, *syntax.subject, *syntax.object, action.steps);
-    for (const ast::Action& inner : syntax.body)
-      action.body.push_back(check_action(inner, checker));
+    action.body = check_block(syntax.body, stage, checker);
     checker.leave(outer);
     return action;
   }
@@ -54,7 +72,8 @@ Action check_action(const ast::Action& syntax, Checker& checker) {
           ? part(*syntax.subject, subject_builds, subject_sort)
           : Code{.form = Code::Form::variable, .where = syntax.where, .slot = Rule::kRoot};
   action.object = syntax.object ? part(*syntax.object, object_builds, object_sort)
-                                : Code{.where = syntax.where, .value = true};
+                                : Code{.where = syntax.where, .value = true, .sort = sort::kTruth};
+  if (syntax.verb == Verb::tag) checker.note_tag_set(action.name, action.object);
   if (subject_builds || syntax.verb == Verb::clone) {
     action.slot =
         syntax.name.empty() ? checker.reserve() : checker.define(syntax.name, action.subject.sort);
@@ -81,7 +100,7 @@ ast::Rule as_rule(const ast::Rule& ensure) {
       {ast::Clause::Form::where, {}, call("not", call("provable", *claim.object))});
   rule.actions[0] = {
       Verb::error, claim.where, {}, Expr{Expr::Form::call, "+", {lead, call("name", root)}},
-      {},          false,       {}};
+      {},          false,       {}, {}};
   return rule;
 }
 
@@ -137,23 +156,21 @@ Rule check_rule(const ast::Rule& syntax, Stage stage, const Environment& environ
   checker.match(syntax.pattern, checker.reserve(1, sort::kNode), rule.steps);
   check_root(rule.steps, syntax.pattern.where, false);
   if (!rule.steps.empty()) rule.root_result = rule.steps[0].result;
-  std::span<const ast::Clause> clauses = syntax.clauses;
-  const auto order = std::ranges::find(clauses, ast::Clause::Form::order, &ast::Clause::form);
-  if (rule.once && order != clauses.end()) {
-    checker.clauses({clauses.begin(), order}, rule.steps);
-    Code key = checker.query(order->value, sort::kNumber);
-    rule.order = rule.steps.size();
-    rule.steps.push_back(
-        {.form = Step::Form::let, .slot = checker.reserve(), .code = std::move(key)});
-    clauses = {order + 1, clauses.end()};
-  }
-  checker.clauses(clauses, rule.steps);
-  for (const ast::Action& action : syntax.actions) {
-    if (stage == Stage::layout && action.verb != Verb::tag && action.verb != Verb::error) {
-      throw Fault(action.where, "a layout rule can only 'tag' a parameter or raise an 'error'");
+  for (const ast::Clause& clause : syntax.clauses) {
+    const bool offers = clause.form == ast::Clause::Form::offer;
+    std::optional<std::size_t>& key = offers ? rule.offer : rule.order;
+    if (!rule.once || key || (!offers && clause.form != ast::Clause::Form::order)) {
+      checker.clauses({&clause, 1}, rule.steps);
+      continue;
     }
-    rule.actions.push_back(check_action(action, checker));
+    Code code =
+        offers ? checker.price(clause) : checker.query(clause.value, sort::kNumber | sort::kList);
+    key = rule.steps.size();
+    rule.steps.push_back(
+        {.form = Step::Form::let, .slot = checker.reserve(), .code = std::move(code)});
   }
+  rule.actions = check_block(syntax.actions, stage, checker);
+  rule.asks = checker.asks();
   checker.leave(0);
   rule.local = structural(rule.steps) && !syntax.actions[0].subject;
   rule.frame_size = checker.frame_size();
@@ -162,14 +179,39 @@ Rule check_rule(const ast::Rule& syntax, Stage stage, const Environment& environ
 
 Function check_function(const ast::Function& syntax, const Environment& environment) {
   Checker checker(environment);
+  List defaults;
+  const std::span optional = std::span(syntax.parameters).last(syntax.defaults.size());
+  for (const ast::Expr& given : syntax.defaults) {
+    if (given.label != optional[defaults.size()])
+      throw Fault(given.label, "parameters with defaults come last");
+    const Code fallback = checker.query(given);
+    if (fallback.form != Code::Form::constant) throw Fault(given.text, "a default is a constant");
+    defaults.push_back(fallback.value);
+  }
   for (const Where parameter : syntax.parameters) checker.define(parameter);
-  Code body = checker.action(syntax.body);
+  Code body = checker.body(syntax);
   if (checker.call_depth() >= kLongestCallChain) {
     throw Fault(syntax.name,
                 concat("functions may call each other at most ", kLongestCallChain, " deep"));
   }
+  std::vector<Slot> tag_names = checker.tag_names();
+  std::erase_if(tag_names, [&syntax](Slot slot) { return slot >= syntax.parameters.size(); });
+  std::ranges::sort(tag_names);
+  tag_names.erase(std::ranges::unique(tag_names).begin(), tag_names.end());
   return {syntax.parameters.size(), checker.frame_size(),     std::move(body),
-          checker.builds(),         checker.call_depth() + 1, checker.inspects()};
+          checker.builds(),         checker.call_depth() + 1, checker.inspects(),
+          checker.asks(),           std::move(tag_names),     std::move(defaults)};
+}
+
+Term check_constant(const ast::Function& syntax, const Environment& environment) {
+  const Function function = check_function(syntax, environment);
+  if (function.builds || function.inspects) {
+    throw Fault(syntax.name, concat("the constant '", syntax.name, "' depends on a graph"),
+                concat("make it a function, as in 'def ", syntax.name, "() = …'"));
+  }
+  const Graph nothing({});
+  List frame(function.frame_size);
+  return Evaluator({nothing, environment.dialects}).evaluate(function.body, frame);
 }
 
 void check_pattern(const NamedPattern& pattern, const Environment& environment) {

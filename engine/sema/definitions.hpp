@@ -12,6 +12,8 @@ Rule check_rule(const ast::Rule& syntax, Stage stage, const Environment& environ
 
 Function check_function(const ast::Function& syntax, const Environment& environment);
 
+Term check_constant(const ast::Function& syntax, const Environment& environment);
+
 void check_pattern(const NamedPattern& pattern, const Environment& environment);
 
 /// Adds the parts that `syntax` has to `rule`.

@@ -8,6 +8,7 @@
 
 #include "eval/program.hpp"
 #include "ir/dialects.hpp"
+#include "sema/tag_table.hpp"
 
 namespace regraft::impl {
 
@@ -19,18 +20,22 @@ struct OptionValue {
   bool mixed = false;
 };
 
-/// Functions, patterns and options belong to the file that defines them and to the files that use
-/// it, and a later definition hides an earlier one. So a new standard function never breaks a
-/// user's file. One whose name starts with `_` is private to its file.
+/// Functions, patterns, fields and options belong to the file that defines them and to the files
+/// that use it, and a later definition hides an earlier one. So a new standard function never
+/// breaks a user's file. One whose name starts with `_` is private to its file.
 struct Scope {
   std::map<std::string, const Function*, std::less<>> functions;
   std::map<std::string, std::shared_ptr<const NamedPattern>, std::less<>> patterns;
+  /// With the constants.
   std::map<std::string, OptionValue, std::less<>> options;
+  /// Their positions in a list.
+  std::map<std::string, std::int64_t, std::less<>> fields;
 
   void import(const Scope& other) {
     for (const auto& [name, function] : other.functions) functions[name] = function;
     for (const auto& [name, pattern] : other.patterns) patterns[name] = pattern;
     for (const auto& [name, value] : other.options) options[name] = value;
+    for (const auto& [name, position] : other.fields) fields[name] = position;
   }
 };
 
@@ -47,8 +52,7 @@ struct Environment {
   /// Throws a `Fault` if there is no such operator.
   std::function<const Operator&(Where)> find_operator;
   std::function<void(const Fault&)> warn;
-  /// Set at a call of `effort()`.
-  bool& asks_effort;
+  TagTable& tags;
 };
 
 }  // namespace regraft::impl

@@ -1,6 +1,8 @@
 #include "sema/shadowing.hpp"
 
 #include <algorithm>
+#include <boost/unordered/unordered_map.hpp>
+#include <set>
 
 #include "ir/text.hpp"
 
@@ -65,18 +67,60 @@ class Implication {
   std::size_t tries_left_ = 10'000;
 };
 
+/// The operators and the constants that a rule's steps test. One that hides it tests no others.
+std::vector<Term> features_of(const Rule& rule) {
+  std::vector<Term> all;
+  for (const Step& step : rule.steps) {
+    if (step.form == Step::Form::call) all.emplace_back(List{std::int64_t{step.op->id}});
+    if (step.form == Step::Form::equals && step.code.form == Code::Form::constant)
+      all.push_back(step.code.value);
+  }
+  return all;
+}
+
+/// The rules that can hide later ones, each filed under its rarest feature.
+class Hiders {
+ public:
+  void add(std::size_t position, const std::vector<Term>& features) {
+    std::vector<std::size_t>* rarest = &featureless_;
+    for (const Term& feature : features) {
+      std::vector<std::size_t>& filed = by_feature_[feature];
+      if (rarest == &featureless_ || filed.size() <= rarest->size()) rarest = &filed;
+    }
+    rarest->push_back(position);
+  }
+
+  std::set<std::size_t> candidates(const std::vector<Term>& features) {
+    std::set<std::size_t> all(featureless_.begin(), featureless_.end());
+    for (const Term& feature : features)
+      all.insert(by_feature_[feature].begin(), by_feature_[feature].end());
+    return all;
+  }
+
+ private:
+  boost::unordered_map<Term, std::vector<std::size_t>> by_feature_;
+  std::vector<std::size_t> featureless_;
+};
+
 }  // namespace
 
 std::vector<Fault> find_hidden_rules(std::span<const Rule* const> rules) {
   std::vector<Fault> warnings;
-  for (auto later = rules.begin(); later != rules.end(); ++later) {
-    const auto hider = std::find_if(rules.begin(), later, [&](const Rule* earlier) {
-      return earlier->local && Implication(*earlier, **later).holds(earlier->steps);
+  Hiders hiders;
+  for (std::size_t position = 0; position < rules.size(); ++position) {
+    const Rule& later = *rules[position];
+    const std::vector<Term> features = features_of(later);
+    const std::set<std::size_t> candidates = hiders.candidates(features);
+    const auto hider = std::ranges::find_if(candidates, [&](std::size_t earlier) {
+      return Implication(*rules[earlier], later).holds(rules[earlier]->steps);
     });
-    if (hider == later) continue;
+    if (hider == candidates.end()) {
+      if (later.local) hiders.add(position, features);
+      continue;
+    }
     warnings.emplace_back(
-        (*later)->where,
-        concat("rule '", (*later)->name, "' is hidden by the earlier rule '", (*hider)->name, "'"),
+        later.where,
+        concat("rule '", later.name, "' is hidden by the earlier rule '", rules[*hider]->name, "'"),
         "it can fire only where that rule is refused; put it first");
   }
   return warnings;

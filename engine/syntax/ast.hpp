@@ -20,6 +20,7 @@ struct Expr {
     call,         // `where` is a function, an operator or a sign such as `+`
     list,         // [children…]
     index,        // children[0][children[1]]
+    field,        // children[0].name, where `where` is the name with its dot
     slice,        // children[0][children[1] : children[2]], with none for an omitted bound
     conditional,  // children[0] if children[1] else children[2]
     // [children[0] for children[1] in children[2] if children[3] while children[4]], where the
@@ -45,8 +46,9 @@ struct Expr {
 };
 
 struct Clause {
-  enum class Form : std::uint8_t { where, let, each, order };
+  enum class Form : std::uint8_t { where, let, each, order, offer };
   Form form = Form::where;
+  /// Or the bytes of an offer, whose `value` is the seconds.
   Expr pattern;
   Expr value;
 };
@@ -62,7 +64,8 @@ enum class Verb : std::uint8_t {
   erase,
   tag,
   error,
-  each
+  each,
+  branch
 };
 
 struct Action {
@@ -75,8 +78,9 @@ struct Action {
   /// The new value, type or position.
   std::optional<Expr> object;
   bool after = false;
-  /// For `each`, whose subject is a pattern and whose object is a list.
-  std::vector<Action> body;
+  /// For `each`, whose subject is a pattern and whose object is a list, and for `branch`, whose
+  /// subject is a condition.
+  std::vector<Action> body, otherwise;
 };
 
 struct Rule {
@@ -112,7 +116,23 @@ struct Description {
 struct Function {
   Where name;
   std::vector<Where> parameters;
+  /// Of the last parameters.
+  std::vector<Expr> defaults;
+  /// It has no brackets, and so stands for one term.
+  bool constant = false;
+  std::vector<Clause> bindings;
   Expr body;
+};
+
+struct TagDeclaration {
+  Where name;
+  /// One type, or quoted words.
+  std::vector<Where> alternatives;
+};
+
+/// Names for the first positions of lists.
+struct Fields {
+  std::vector<Where> names;
 };
 
 struct Pattern {
@@ -132,7 +152,7 @@ struct Option {
 };
 
 struct Use {
-  /// A standard set's name, or a path in quotes.
+  /// A standard set's name, a library's as in `lib.casts`, or a path in quotes.
   Where target;
 };
 
@@ -147,6 +167,8 @@ struct Phases {
 
 struct Ordering {
   bool after = false;
+  /// It only orders rules that are in one phase.
+  bool within_phase = false;
   std::vector<Where> sets;
 };
 
@@ -161,8 +183,9 @@ struct Then {
   Where where;
 };
 
-using Statement = std::variant<Rule, OperatorDeclaration, WordsSyntax, Description, Function,
-                               Option, Use, StageChange, Phases, Ordering, Pattern, Relation, Then>;
+using Statement =
+    std::variant<Rule, OperatorDeclaration, WordsSyntax, Description, Function, Option, Use,
+                 StageChange, Phases, Ordering, Pattern, Relation, Then, TagDeclaration, Fields>;
 using File = std::vector<Statement>;
 
 /// These throw a `Fault`. A dialect file is a rule file without rules, stages and orderings.

@@ -1,7 +1,7 @@
 // The grammar of expressions and patterns, from the loosest binding to the tightest:
 //
-//   a if c else b   or   and   not   == != < <= > >= in is   + -   * / // %   |   -a   a[i] a[i :
-//   j]
+//   a if c else b   or   and   not   == != < <= > >= in is   + -   * / // %   |   -a
+//   a[i] a[i : j] a.name
 //
 // and then literals, names, calls, `name @ pattern`, lists and comprehensions.
 #pragma once
@@ -17,6 +17,7 @@ using ast::Expr;
 using Form = Expr::Form;
 
 inline constexpr x3::rule<struct ExpressionRule, Expr> expression{"expression"};
+inline constexpr x3::rule<struct BranchesRule, Expr> branches{"branches"};
 inline constexpr x3::rule<struct DisjunctionRule, Expr> disjunction{"disjunction"};
 inline constexpr x3::rule<struct ConjunctionRule, Expr> conjunction{"conjunction"};
 inline constexpr x3::rule<struct NegationRule, Expr> negation{"negation"};
@@ -90,10 +91,18 @@ constexpr auto prefix(const auto& sign, const auto& item) {
 inline constexpr auto an_expression = need("an expression", expression);
 inline constexpr auto a_pattern = need("a pattern", alternatives);
 
-inline const auto expression_def =
-    nested(disjunction[assign] >>
-           -(keyword("if")[wrap(Form::conditional)] >> need("a condition", disjunction)[child] >>
-             (&x3::lit(']') | (need("'else'", keyword("else")) >> an_expression[child]))));
+inline constexpr auto choose = act([](Expr& expr, Expr tail) {
+  adopt(expr, std::exchange(expr, {Form::conditional, tail.where}));
+  for (Expr& part : tail.children) adopt(expr, std::move(part));
+});
+
+inline const auto expression_def = nested(disjunction[assign] >> -branches[choose]);
+
+/// An `if` whose condition a brace follows starts the next edit.
+inline const auto branches_def = keyword("if")[start(Form::conditional)] >>
+                                 need("a condition", disjunction)[child] >> !x3::lit('{') >>
+                                 (&x3::lit(']') |
+                                  (need("'else'", keyword("else")) >> an_expression[child]));
 
 inline const auto disjunction_def = chain(conjunction, keyword("or"));
 inline const auto conjunction_def = chain(negation, keyword("and"));
@@ -115,15 +124,17 @@ inline const auto signed_operand_def = operand[assign] | prefix(token('-'), sign
 inline constexpr auto bound = expression[child] | here[literal_child(None())];
 
 inline const auto operand_def = primary[assign] >>
-                                *(token('[')[wrap(Form::index)] >>
-                                  need("an index", !x3::lit(']')) >> bound >>
-                                  -(x3::lit(':')[set(&Expr::form, Form::slice)] >> bound) >>
-                                  need("']'", token(']'))[act(extend)]);
+                                *((token('[')[wrap(Form::index)] >>
+                                   need("an index", !x3::lit(']')) >> bound >>
+                                   -(x3::lit(':')[set(&Expr::form, Form::slice)] >> bound) >>
+                                   need("']'", token(']'))[act(extend)]) |
+                                  field_name[wrap(Form::field)]);
 
 inline constexpr auto arguments = '(' >> items_until(')', "an argument", call_argument[child]);
 
 inline const auto primary_def =
-    spanned((dotted_name[start(Form::call)] >> -x3::lit('?')[set(&Expr::form, Form::optional)] >>
+    spanned((&(dotted_name >> (x3::lit('(') | '?')) >> dotted_name[start(Form::call)] >>
+             -x3::lit('?')[set(&Expr::form, Form::optional)] >>
              need("'(' and the operator's arguments", arguments) >>
              -(token(':')[wrap(Form::typed)] >> need("a type", nested(operand))[child])) |
             (&(variable >> '(') >> variable[start(Form::call)] >> arguments) |
@@ -177,8 +188,8 @@ inline const auto call_argument_def = (&(name >> '=' >> !(x3::lit('=') | '>')) >
                                        name[set(&Expr::label)] >> '=' >> an_expression[labelled]) |
                                       element[assign];
 
-BOOST_SPIRIT_DEFINE(expression, disjunction, conjunction, negation, comparison, sum, product,
-                    alternatives, signed_operand, operand, primary, brackets, element,
+BOOST_SPIRIT_DEFINE(expression, branches, disjunction, conjunction, negation, comparison, sum,
+                    product, alternatives, signed_operand, operand, primary, brackets, element,
                     call_argument)
 
 }  // namespace regraft::impl::grammar

@@ -29,6 +29,7 @@ void collect_edits(const std::vector<ast::Action>& actions, std::set<const char*
   for (const ast::Action& action : actions) {
     starts.insert(action.where.data());
     collect_edits(action.body, starts);
+    collect_edits(action.otherwise, starts);
   }
 }
 
@@ -73,7 +74,7 @@ class Formatter {
   bool starts_clause(Where token) const {
     if (!bare() || edits_.contains(token.data())) return false;
     if (among(token, {"=>", "where", "let", "for"})) return true;
-    if (token == "order" && after_operand_ && !head_open_) return !in_signature();
+    if (among(token, {"order", "offer"}) && after_operand_ && !head_open_) return !in_signature();
     return in_signature() && after_operand_ &&
            among(token, {"is", "gives", "strides", "covers", "axes", "costs", "scratch"});
   }
@@ -88,7 +89,7 @@ class Formatter {
     const auto given =
         static_cast<std::size_t>(std::count(lexemes_[at_ - 1].text.end(), token.begin(), '\n'));
     const bool own_line = starts_statement(token) ||
-                          (edits_.contains(token.data()) && !among(previous_, {"=>", "{"}));
+                          (edits_.contains(token.data()) && !among(previous_, {"=>", "{", "else"}));
     return std::clamp<std::size_t>(given, own_line ? 1 : 0, kMostBlankLines + 1);
   }
 
@@ -112,6 +113,7 @@ class Formatter {
 
   bool tight(Where token) const {
     if (glue_ || among(token, {",", ")", "]", "!"}) || (token == ":" && tight_colon())) return true;
+    if (token.starts_with('.') && token != "..") return true;
     if (among(token, {"(", "[", "?"})) return after_operand_;
     return (token == "=" && inside('(')) || (generic_ && among(token, {"<", ">"}));
   }
@@ -122,7 +124,7 @@ class Formatter {
     if (starts) {
       statement_ = token;
       part_indent_ = 0;
-      head_open_ = among(token, {"rule", "ensure", "option"});
+      head_open_ = among(token, {"rule", "ensure", "option", "tag"});
       generic_ = among(token, {"op", "type"});
     } else if (edits_.contains(token.data())) {
       part_indent_ = edit_indent();

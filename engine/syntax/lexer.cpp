@@ -23,13 +23,13 @@ std::vector<Lexeme> lex(Where text) {
   const auto indexed_literal = identifier >> ":N" >> !word_byte;
   const auto signs = x3::lit("=>") | "->" | "==" | "!=" | "<=" | ">=" | "//" | ".." | in_line;
   const char* first = text.data();
-  x3::phrase_parse(
-      first, first + text.size(),
-      *(as(Class::comment, '#' >> *in_line) |
-        as(Class::atom, quoted | dotted_name | compound | indexed_literal | unsigned_number) |
-        as(Class::reserved, grammar::reserved) | as(Class::word, identifier) |
-        as(Class::sign, signs)),
-      space);
+  x3::phrase_parse(first, first + text.size(),
+                   *(as(Class::comment, '#' >> *in_line) |
+                     as(Class::atom, quoted | dotted_name | field_name | compound |
+                                         indexed_literal | unsigned_number) |
+                     as(Class::reserved, grammar::reserved) | as(Class::word, identifier) |
+                     as(Class::sign, signs)),
+                   space);
   return all;
 }
 

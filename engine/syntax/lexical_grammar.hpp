@@ -151,6 +151,7 @@ constexpr auto keyword(const char* text) { return token(x3::lit(text) >> !(word_
 inline constexpr auto here = token(x3::eps);
 inline constexpr auto name = token(identifier);
 inline constexpr auto dotted_name = token(identifier >> +('.' >> +word_byte));
+inline constexpr auto field_name = token('.' >> identifier);
 inline constexpr auto value_name = token('%' >> +(word_byte | '.'));
 /// A device such as `cuda:1`.
 inline constexpr auto indexed_name = token(identifier >> -(':' >> +digit));

@@ -13,6 +13,9 @@ constexpr x3::rule<struct TypeClausesRule, ast::TypeRule> type_rule{"type_rule"}
 constexpr x3::rule<struct OperatorRule, OperatorDeclaration> operator_declaration{
     "operator_declaration"};
 constexpr x3::rule<struct DescriptionRule, Description> description{"description"};
+constexpr x3::rule<struct LetRule, Clause> let_clause{"let_clause"};
+constexpr x3::rule<struct TagRule, TagDeclaration> tag_declaration{"tag_declaration"};
+constexpr x3::rule<struct FieldsRule, Fields> fields{"fields"};
 constexpr x3::rule<struct FunctionRule, Function> function{"function"};
 constexpr x3::rule<struct OptionRule, Option> option{"option"};
 constexpr x3::rule<struct UseRule, Use> use{"use"};
@@ -35,11 +38,32 @@ const auto description_def =
     keyword("describe") >> need("an operator", dotted_name)[push(&Description::operators)] % ',' >>
     -traits[set(&Description::traits)] >> type_rule[set(&Description::rule)];
 
-const auto function_def = keyword("def") >>
-                          need("the function's name", variable)[set(&Function::name)] >>
-                          need("'('", '(') >>
-                          items_until(')', "a parameter", variable[push(&Function::parameters)]) >>
-                          need("'='", '=') >> an_expression[set(&Function::body)];
+const auto let_clause_def = keyword("let")[set(&Clause::form, Clause::Form::let)] >>
+                            a_pattern[set(&Clause::pattern)] >>
+                            need("'='", '=') >> an_expression[set(&Clause::value)];
+
+constexpr auto add_default = act([](Function& parsed, Expr fallback) {
+  fallback.label = parsed.parameters.back();
+  parsed.defaults.push_back(std::move(fallback));
+});
+
+const auto function_def =
+    keyword("def") >> need("the function's name", variable)[set(&Function::name)] >>
+    (token('=')[set(&Function::constant, true)] |
+     (need("'(' or '='", '(') >>
+      items_until(')', "a parameter",
+                  variable[push(&Function::parameters)] >> -('=' >> an_expression[add_default])) >>
+      ((+let_clause[push(&Function::bindings)] >> need("'=>'", "=>")) | need("'='", '=')))) >>
+    an_expression[set(&Function::body)];
+
+const auto tag_declaration_def =
+    keyword("tag") >> need("the tag's name", name)[set(&TagDeclaration::name)] >>
+    need("':' and a type", ':') >>
+    (name[push(&TagDeclaration::alternatives)] |
+     need("a type, or a word in quotes", quoted)[push(&TagDeclaration::alternatives)] % '|');
+
+const auto fields_def = keyword("fields") >>
+                        need("a field's name", name)[push(&Fields::names)] % ',';
 
 const auto option_def = keyword("option") >>
                         need("the option's name", variable)[set(&Option::name)] >>
@@ -49,23 +73,27 @@ const auto option_def = keyword("option") >>
                         need("a default", signed_operand)[set(&Option::fallback)] >>
                         -(keyword("where") >> an_expression[set(&Option::condition)]);
 
-const auto use_def = keyword("use") >> need("a standard set's name or a path in quotes",
-                                            quoted[set(&Use::target)] | name[set(&Use::target)]);
+const auto use_def = keyword("use") >>
+                     need("a standard set's name or a path in quotes",
+                          quoted[set(&Use::target)] | dotted_name[set(&Use::target)] |
+                              name[set(&Use::target)]);
 
 const auto phases_def = keyword("phases") >> need("a phase", name)[push(&Phases::names)] % ',';
 
 const auto dialect_statement_def = operator_declaration[assign] | word_declarations[assign] |
                                    description[assign] | function[assign] | option[assign] |
-                                   use[assign] | phases[assign];
+                                   use[assign] | phases[assign] | tag_declaration[assign] |
+                                   fields[assign];
 
 const auto dialect_file_def = *(!x3::eoi >> need("a declaration", dialect_statement)[collect]);
 
-BOOST_SPIRIT_DEFINE(type_rule, operator_declaration, description, function, option, use, phases,
-                    dialect_statement, dialect_file)
+BOOST_SPIRIT_DEFINE(type_rule, operator_declaration, description, let_clause, tag_declaration,
+                    fields, function, option, use, phases, dialect_statement, dialect_file)
 
 constexpr x3::rule<struct ConditionRule, Clause> condition{"condition"};
 constexpr x3::rule<struct ClauseRule, Clause> clause{"clause"};
 constexpr x3::rule<struct ActionRule, Action> action{"action"};
+constexpr x3::rule<struct BranchRule, Action> branch{"branch"};
 constexpr x3::rule<struct ReplacementRule, Action> replacement{"replacement"};
 constexpr x3::rule<struct RuleRule, Rule> rule{"rule"};
 constexpr x3::rule<struct StageRule, StageChange> stage_change{"stage_change"};
@@ -81,8 +109,11 @@ const auto clause_def =
     condition[assign] |
     (keyword("order") >> keyword("by")[set(&Clause::form, Clause::Form::order)] >>
      an_expression[set(&Clause::value)]) |
-    (keyword("let")[set(&Clause::form, Clause::Form::let)] >> a_pattern[set(&Clause::pattern)] >>
-     need("'='", '=') >> an_expression[set(&Clause::value)]) |
+    (keyword("offer")[set(&Clause::form, Clause::Form::offer)] >>
+     need("the bytes that it saves", expression)[set(&Clause::pattern)] >>
+     need("'for' and the seconds that it costs", keyword("for")) >>
+     an_expression[set(&Clause::value)]) |
+    let_clause[assign] |
     (keyword("for")[set(&Clause::form, Clause::Form::each)] >> a_pattern[set(&Clause::pattern)] >>
      need("'in'", keyword("in")) >> an_expression[set(&Clause::value)]);
 
@@ -101,11 +132,20 @@ constexpr auto position =
     need("'before' or 'after'", keyword("before") | keyword("after")[set(&Action::after, true)]) >>
     object;
 
+constexpr auto block(auto edits) {
+  return need("'{'", '{') >> *nested(action[push(edits)]) >> need("an edit or '}'", '}');
+}
+
+const auto branch_def = verb("if", Verb::branch) >>
+                        need("a condition", disjunction)[set(&Action::subject)] >>
+                        block(&Action::body) >>
+                        -(keyword("else") >>
+                          (nested(branch[push(&Action::otherwise)]) | block(&Action::otherwise)));
+
 const auto action_def =
-    (verb("let", Verb::let) >> binding) |
+    branch[assign] | (verb("let", Verb::let) >> binding) |
     (verb("for", Verb::each) >> a_pattern[set(&Action::subject)] >> need("'in'", keyword("in")) >>
-     object >> need("'{'", '{') >> *nested(action[push(&Action::body)]) >>
-     need("an edit or '}'", '}')) |
+     object >> block(&Action::body)) |
     (verb("insert", Verb::insert) >> ((&(variable >> '=') >> binding) | subject) >> position) |
     (verb("clone", Verb::clone) >> binding >> position) |
     (verb("move", Verb::move) >> subject >> position) |
@@ -113,8 +153,8 @@ const auto action_def =
     (verb("redirect", Verb::redirect) >> subject >> need("'to'", keyword("to")) >> object) |
     (verb("retype", Verb::retype) >> subject >> need("'to'", keyword("to")) >> object) |
     (verb("erase", Verb::erase) >> subject) | (verb("error", Verb::error) >> subject) |
-    (verb("tag", Verb::tag) >> subject >> need("the tag's name", name)[set(&Action::name)] >>
-     -('=' >> object));
+    (!(keyword("tag") >> name >> ':') >> verb("tag", Verb::tag) >> subject >>
+     need("the tag's name", name)[set(&Action::name)] >> -('=' >> object));
 
 const auto replacement_def = here[set(&Action::where)] >> expression[set(&Action::object)];
 
@@ -140,8 +180,10 @@ const auto rule_def = (keyword("rule") | keyword("ensure")[set(&Rule::ensures, t
 const auto stage_change_def = keyword("stage") >> need("a stage", name)[set(&StageChange::stage)] >>
                               -(',' >> need("a phase", name)[set(&StageChange::phase)]);
 
-const auto ordering_def = (keyword("before") | keyword("after")[set(&Ordering::after, true)]) >>
-                          need("a rule set's name", name)[push(&Ordering::sets)] % ',';
+const auto ordering_def =
+    (keyword("before") | keyword("after")[set(&Ordering::after, true)] |
+     keyword("follows")[set(&Ordering::after, true)][set(&Ordering::within_phase, true)]) >>
+    need("a rule set's name", name)[push(&Ordering::sets)] % ',';
 
 const auto named_pattern_def =
     keyword("pattern") >> need("the pattern's name", variable)[set(&Pattern::name)] >>
@@ -164,7 +206,7 @@ const auto rule_file_def =
                                           named_pattern[collect] | relation[collect] |
                                           then[collect] | dialect_statement[collect]));
 
-BOOST_SPIRIT_DEFINE(condition, clause, action, replacement, rule, stage_change, ordering,
+BOOST_SPIRIT_DEFINE(condition, clause, branch, action, replacement, rule, stage_change, ordering,
                     named_pattern, relation, then, rule_file)
 
 }  // namespace

@@ -45,7 +45,14 @@ class Witness {
     if (code.form == Code::Form::function && (value.is<bool>() || value.is<Unknown>())) {
       arguments.resize(code.function->frame_size);
       const Code& body = code.function->body;
-      tell(value == Term(true) ? body : culprit(body, evaluator_, arguments), arguments, depth + 1);
+      const auto tell_result = [&] {
+        const Code& result = body.form == Code::Form::let ? body.operands[0] : body;
+        tell(value == Term(true) ? result : culprit(result, evaluator_, arguments), arguments,
+             depth + 1);
+        return Outcome::yes;
+      };
+      evaluator_.search(body.form == Code::Form::let ? body.steps : std::span<const Step>(),
+                        arguments, tell_result);
     }
   }
 

@@ -90,7 +90,7 @@ Kernel parts_kernel(std::string_view op, const Term& result) {
   }
   if (op == "comm.part") {
     return kernel([](Context& c, const at::Tensor& x, const Stack& s) {
-      const int rank = c.comm.group("model", s[3].toInt()).rank();
+      const int rank = c.comm.group(s[4].toStringRef(), s[3].toInt()).rank();
       return take_parts(x, s[1].toInt(), s[2].toInt(), s[3].toInt(), rank, rank + 1).squeeze(0);
     });
   }
@@ -103,18 +103,18 @@ Kernel parts_kernel(std::string_view op, const Term& result) {
   // These two serve a graph whose rewriting was stopped midway, and so need no overlap.
   if (op == "comm.join") {
     return kernel([order = memory_order(result)](Context& c, const at::Tensor& x, const Stack& s) {
-      Transport& group = c.comm.group("model");
+      Transport& group = c.comm.group(s[3].toStringRef());
       const at::Tensor parts =
           at_once(c.collectives.all_gather(group, x.unsqueeze(0), group.size()));
       return interleave(parts, s[1].toInt(), s[2].toInt(), order);
     });
   }
   if (op != "comm.total") return {};
-  return kernel(
-      [order = memory_order(result)](Context& c, const at::Tensor& x, const Stack& /*stack*/) {
-        const at::Tensor sum = at_once(c.collectives.all_reduce(c.comm.group("model"), x, false));
-        return x.dim() == 0 ? sum : interleave(sum.unsqueeze(0), 0, 1, order);
-      });
+  return kernel([order = memory_order(result)](Context& c, const at::Tensor& x, const Stack& s) {
+    const at::Tensor sum =
+        at_once(c.collectives.all_reduce(c.comm.group(s[1].toStringRef()), x, false));
+    return x.dim() == 0 ? sum : interleave(sum.unsqueeze(0), 0, 1, order);
+  });
 }
 
 }  // namespace regraft::impl::runtime

@@ -31,7 +31,7 @@ function(regraft_extension name)
   endif()
 endfunction()
 
-regraft_extension(_engine engine_module.cpp outline.cpp planning.cpp terms.cpp)
+regraft_extension(_engine building.cpp engine_module.cpp outline.cpp planning.cpp terms.cpp)
 target_link_libraries(_engine PRIVATE regraft_tools)
 regraft_locate(engine_module.cpp ${regraft_LIBDIR})
 

@@ -6,11 +6,12 @@
 #include <pybind11/stl/filesystem.h>
 
 #include "binding.hpp"
-#include "edit/refusal.hpp"
+#include "building.hpp"
 #include "ir/text.hpp"
 #include "outline.hpp"
 #include "planning.hpp"
-#include "rewrite/rewrite.hpp"
+#include "rewrite/module_builder.hpp"
+#include "rewrite/step_planner.hpp"
 #include "syntax/graph_lines.hpp"
 #include "syntax/graph_printer.hpp"
 #include "syntax/graph_reader.hpp"
@@ -43,23 +44,6 @@ std::vector<std::string> lines_of(const Module& module, const std::string& name)
   return lines;
 }
 
-/// `ask(op, arguments)` gives the texts of the result types, None if it cannot tell, or a string
-/// with the reason why the call is ill typed.
-TypeOracle oracle_from(const py::object& ask) {
-  if (ask.is_none()) return {};
-  return
-      [&ask](const Graph& graph, const Operator& op, const List& arguments) -> std::optional<List> {
-        const py::object answer = ask(op.name, to_python(graph, arguments));
-        if (answer.is_none()) return std::nullopt;
-        if (py::isinstance<py::str>(answer))
-          refuse(op.name, " rejects its arguments: ", answer.cast<std::string>());
-        List types;
-        for (const std::string& text : answer.cast<std::vector<std::string>>())
-          types.push_back(parse_type(text));
-        return types;
-      };
-}
-
 /// Takes a `regraft._fx.derivatives.Derivatives`.
 std::optional<Differentiation> differentiation_from(const py::object& host) {
   if (host.is_none()) return std::nullopt;
@@ -71,19 +55,19 @@ std::optional<Differentiation> differentiation_from(const py::object& host) {
                          receivers};
 }
 
-/// By name, each as its arity and code that takes a list and gives the text of a term.
+/// By name, each as its arity and code that takes a list and gives a term.
 using Natives = std::map<std::string, std::pair<std::size_t, py::function>>;
 
 std::map<std::string, Function> functions_from(const Natives& natives) {
   std::map<std::string, Function> all;
   for (const auto& [name, given] : natives) {
-    const auto native = [code = given.second](const Call& call) {
+    const auto native = [name, code = given.second](const Call& call) {
       const List arguments(call.arguments().begin(), call.arguments().end());
-      const auto text = code(to_python(call.graph(), arguments)).cast<std::string>();
+      const py::object result = code(to_python(call.graph(), arguments));
       try {
-        return parse_term(text);
-      } catch (const Fault& fault) {
-        throw Error({.message = concat("it gave ", text, ": ", fault.what())});
+        return from_python(Graph({}), result);
+      } catch (const py::type_error& error) {
+        throw py::type_error(concat("in the result of '", name, "', ", error.what()));
       }
     };
     all[name] = {.arity = given.first, .inspects = true, .native = native};
@@ -180,11 +164,16 @@ class Rules {
     return nearest;
   }
 
-  /// Of the module's last graph. The others are nested in it.
   std::optional<Footprint> footprint_of(Module& module, const Conditions& conditions) const {
-    const TypeOracle no_oracle;
-    Workspaces workspaces(module, set_->formulas, no_oracle, conditions);
-    return footprint(workspaces.all.back().usage, workspaces.memory_model.cost_model());
+    return footprint(module, *set_, conditions);
+  }
+
+  std::unique_ptr<ModuleBuilder> builder(const Graph::Header& first) const {
+    return std::make_unique<ModuleBuilder>(set_, first);
+  }
+
+  StepPlanner step_planner(const Module& whole, const Module& own) const {
+    return {set_, whole.copy(), own.copy()};
   }
 
   /// For each node of the module's last graph, its name in a profile, if it is a call.
@@ -219,7 +208,7 @@ class Rules {
     return names;
   }
 
-  bool asks_effort() const { return set_->asks_effort; }
+  bool heeds_effort() const { return set_->heeds_effort(); }
 
   py::tuple warnings() const { return to_python(set_->warnings); }
   py::bytes contents() const { return set_->sources.contents(); }
@@ -265,9 +254,11 @@ PYBIND11_MODULE(_engine, module) {
     return find_declaration(sources, sources.add(std::move(name), std::move(bytes)), op);
   });
 
+  bind_building(module);
   bind_planning(module);
   py::class_<Module>(module, "Module")
       .def("text", [](const Module& self) { return print(self); })
+      .def("copy", &Module::copy)
       .def("graphs", graph_names)
       .def("nodes", nodes_of)
       .def("collectives", collectives_of)
@@ -290,7 +281,9 @@ PYBIND11_MODULE(_engine, module) {
       .def("nearest_miss", &Rules::nearest_miss)
       .def("outlines", &Rules::outlines)
       .def("options", &Rules::options)
-      .def("asks_effort", &Rules::asks_effort)
+      .def("heeds_effort", &Rules::heeds_effort)
+      .def("builder", &Rules::builder)
+      .def("step_planner", &Rules::step_planner)
       .def("warnings", &Rules::warnings)
       .def("rules_at", &Rules::rules_at)
       .def("is_standard", &Rules::is_standard);

@@ -69,11 +69,13 @@ class Mentions {
     using enum ast::Verb;
     for (const Action& action : actions) {
       raises = raises || action.verb == error;
-      edits = edits || (action.verb != error && action.verb != tag && action.verb != each);
+      edits = edits || (action.verb != error && action.verb != tag && action.verb != each &&
+                        action.verb != branch);
       visit(action.subject);
       visit(action.object);
       visit(action.steps);
       visit(action.body);
+      visit(action.otherwise);
     }
   }
 

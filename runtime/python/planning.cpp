@@ -1,11 +1,9 @@
 #include "planning.hpp"
 
-#include <pybind11/functional.h>
 #include <pybind11/stl.h>
 
-#include "ir/text.hpp"
-#include "planning/memory_model.hpp"
-#include "rewrite/rewrite.hpp"
+#include "rewrite/step_planner.hpp"
+#include "terms.hpp"
 #include "tools/profile.hpp"
 
 namespace regraft::impl::python {
@@ -32,12 +30,21 @@ void bind_planning(py::module_& module) {
         return Conditions{std::move(sizes), other_sizes, profile, false, global_stats, effort};
       }));
   const py::class_<Footprint> opaque(module, "Footprint");
-  module.def("step_memory", [](std::vector<Footprint> calls, std::int64_t resident) {
-    const StepMemory memory(std::move(calls), resident);
-    return std::pair(memory.peak(), memory.global_stats());
-  });
-  module.def("least_effort", least_effort);
-  module.def("size_text", size_text);
+  using Calls = std::vector<std::tuple<const Module*, py::object, Conditions>>;
+  py::class_<StepPlanner>(module, "StepPlanner")
+      .def("memory",
+           [](StepPlanner& self, double effort, std::vector<Footprint> calls, std::int64_t held) {
+             const StepMemory memory = self.memory(effort, std::move(calls), held);
+             return std::pair(memory.peak(), memory.global_stats());
+           })
+      .def("objection", &StepPlanner::objection)
+      .def("least_effort",
+           [](const StepPlanner& self, double lowest, const Calls& given, std::int64_t held) {
+             std::vector<StepCall> calls;
+             for (const auto& [graph, oracle, conditions] : given)
+               calls.push_back({graph, oracle_from(oracle), conditions});
+             return self.least_effort(lowest, calls, held);
+           });
 }
 
 }  // namespace regraft::impl::python

@@ -202,6 +202,7 @@ PYBIND11_MODULE(_runtime, module) {
   py::module_::import("regraft._engine");
   translate_errors();
   regraft::impl::kernels::register_operators();
+  module.def("spanned_axes", regraft::impl::runtime::spanned_axes);
   module.def("share_version", share_version);
   module.def("watch_gradient", watch_gradient);
   module.def("stream_text", stream_text);
@@ -215,11 +216,12 @@ PYBIND11_MODULE(_runtime, module) {
       .def(py::init(&make_comm), py::arg("groups"), py::arg("thread_seed") = py::none())
       .def("sibling",
            [](const CommContext& self) {
-             return CommContext{self.groups, {}, {}, self.thread_seed};
+             return CommContext{self.groups, {}, {}, self.thread_seed, self.axes};
            })
       .def("all_gather", all_gather, py::arg("shard"), py::arg("rows"), group)
       .def("reduce_scatter", reduce_scatter, py::arg("whole"), py::arg("mean"), group)
       .def("all_reduce", all_reduce, py::arg("x"), py::arg("mean"), group)
+      .def_readwrite("axes", &CommContext::axes)
       .def("forget_gathered", [](CommContext& self) { self.gathered.clear(); })
       .def("exchange_deferred", [](CommContext& self, std::map<std::string, at::Tensor> given) {
         return std::exchange(self.deferred, std::move(given));

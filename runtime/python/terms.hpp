@@ -3,6 +3,7 @@
 
 #include <pybind11/pybind11.h>
 
+#include "edit/typing.hpp"
 #include "ir/graph.hpp"
 
 namespace regraft::impl::python {
@@ -10,5 +11,11 @@ namespace regraft::impl::python {
 /// Unknown becomes `...`.
 pybind11::object to_python(const Graph& graph, const Term& term);
 pybind11::object node_to_python(const Graph& graph, NodeId node);
+/// Finds each value by its name. Raises TypeError for what is no term.
+Term from_python(const Graph& graph, pybind11::handle given);
+
+/// `ask(op, arguments)` gives the result types, None if it cannot tell, or a string with the reason
+/// why the call is ill typed.
+TypeOracle oracle_from(const pybind11::object& ask);
 
 }  // namespace regraft::impl::python

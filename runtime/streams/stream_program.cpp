@@ -22,8 +22,8 @@ bool only_copied(const Graph& graph, ValueId value) {
 std::optional<StreamRole> transfer_role(const Operator& op) {
   if (!op.traits.async || !op.name.starts_with("comm.")) return std::nullopt;
   if (!op.traits.collective) return StreamRole::copy;
-  if (op.name.starts_with("comm.all_reduce")) return StreamRole::sum;
-  return op.name.starts_with("comm.reduce_scatter") ? StreamRole::reduce : StreamRole::gather;
+  if (!op.traits.reduces) return StreamRole::gather;
+  return op.traits.scatters ? StreamRole::reduce : StreamRole::sum;
 }
 
 ValueId buffer_of(const Graph& graph, ValueId value) {

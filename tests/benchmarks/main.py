@@ -9,9 +9,10 @@ import large_model
 import long_jobs
 import rewriting
 import saving
+import scaling
 import training
 
-PARTS = ("rewriting", "large_model", "kernels", "training", "saving", "long_jobs")
+PARTS = ("rewriting", "scaling", "large_model", "kernels", "training", "saving", "long_jobs")
 
 
 def main():
@@ -26,6 +27,8 @@ def main():
     with tempfile.TemporaryDirectory() as name:
         if "rewriting" in parts:
             rewriting.report(Path(name), arguments.quick)
+        if "scaling" in parts:
+            scaling.report(Path(name))
         if "large_model" in parts:
             large_model.report(Path(name), [8] if arguments.quick else [8, 32, 80])
         if "kernels" in parts:
