@@ -69,11 +69,20 @@ Term fold(const Call& call, std::string_view sign, Term result) {
   return result;
 }
 
-Term integer(const Call& call) {
+Term to_int(const Call& call) {
   const std::string& text = call.text(0);
   std::int64_t number = 0;
   const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number);
   return error == std::errc() && end == text.data() + text.size() ? Term(number) : Unknown();
+}
+
+Term joined(const Call& call) {
+  const auto text = [&call](const Term& item) {
+    if (!item.is<std::string>()) throw Misuse("a list of strings", call[0], call.graph());
+    call.spend(call.text(1).size());
+    return item.as<std::string>();
+  };
+  return join(call.list(0), call.text(1), text);
 }
 
 Term first_or(const Call& call) {
@@ -187,14 +196,14 @@ constexpr std::array kBuiltins = std::to_array<Builtin>({
      kTruth,
      [](const Call& c) { return Term(fnmatch(c.text(1).c_str(), c.text(0).c_str(), 0) == 0); }},
     {"split", {kText, kText}, kList, split},
-    {"integer", {kText}, kNumber, integer},
+    {"to_int", {kText}, kNumber, to_int},
+    {"join", {kList, kText}, kText, joined},
     {"size_text", {kNumber}, kText, size_in_units},
     {"text",
      {kAny},
      kText,
-     [](const Call& c) {
-       return c[0].is<std::string>() ? c[0] : to_string(c[0], c.graph().namer());
-     }},
+     [](const Call&
+            c) { return c[0].is<std::string>() ? c[0] : to_string(c[0], c.graph().namer()); }},
 });
 
 }  // namespace

@@ -5,7 +5,10 @@
 
 #include "api/access.hpp"
 #include "executor/program.hpp"
+
+#ifdef REGRAFT_NCCL
 #include "nccl/transport.hpp"
+#endif
 
 namespace regraft {
 

@@ -12,8 +12,11 @@
 #include "executor/program.hpp"
 #include "gradient_watch.hpp"
 #include "kernels/operators.hpp"
-#include "nccl/transport.hpp"
 #include "ops/kernel.hpp"
+
+#ifdef REGRAFT_NCCL
+#include "nccl/transport.hpp"
+#endif
 
 namespace regraft::impl::python {
 namespace {

@@ -38,6 +38,26 @@ TEST_CASE("rewriting takes the least effort at which no rule raises an error") {
                  "'enough' does not hold");
 }
 
+TEST_CASE("the cheapest offers of all rules are taken first, and no more than are needed") {
+  const auto taking = [](int count, const std::string& price_of_b) {
+    const std::string rules = R"(
+      rule dear once: y @ aten.sin(x) where name(y) != "%b"
+        offer 100 for 2e-6 order by -turn() where accepted() => aten.cos(x)
+      rule other once: y @ aten.sin(x) where name(y) == "%b"
+        offer bytes(y) for bytes(y) * )" +
+                              price_of_b + R"( where accepted() => aten.exp(x)
+      ensure enough: r @ return(_) => len([n for n @ aten.sin(_) before r]) <= )";
+    return rewritten(rules + std::to_string(4 - count), graph_file(kSines)).operators;
+  };
+  CHECK(taking(0, "1e-9") == "sin sin sin sin");
+  CHECK(taking(1, "1e-9") == "sin exp sin sin");
+  CHECK(taking(2, "1e-9") == "sin exp sin cos");
+  CHECK(taking(2, "1e-7") == "sin sin cos cos");
+  CHECK(taking(4, "1e-7") == "cos exp cos cos");
+  CHECK_CONTAINS(error_of([&] { taking(1, "-1"); }), "not negative");
+  CHECK_CONTAINS(error_of([] { load("rule r: n offer 1 for 1 => erase n"); }), "says 'once'");
+}
+
 TEST_CASE("a rule can call an operator by its name") {
   const auto calling = [](const std::string& arguments) {
     return "rule r once: y @ aten.sin(x) => call(" + arguments + ")";

@@ -22,6 +22,11 @@ TEST_CASE("fmt sets the spacing and keeps the comments") {
        "def f(x) = type(x) == ptr<ptr<i32>> and device(x) in [cuda:1]\n"},
       {"rule r:aten.t ?(x, ..)|aten.cat([x,..rest])=>my.f(x):type(x)",
        "rule r: aten.t?(x, ..) | aten.cat([x, ..rest]) => my.f(x) : type(x)\n"},
+      {"tag t :\"a\"|\"b\" def k=f(x) .dim+x.dim def g(a,b = 1)\nlet c=a\n=>c",
+       "tag t: \"a\" | \"b\"\ndef k = f(x).dim + x.dim\ndef g(a, b=1)\n  let c = a\n  => c\n"},
+      {"rule r once:x\noffer 1 for(2)\n=>erase x if(a){erase x}else if b{\nerase x\n}",
+       "rule r once: x\n  offer 1 for (2)\n  => erase x\n     if (a) { erase x } else if b {\n     "
+       "  erase x\n     }\n"},
       {"type pair < A,B > literal K=a,npu:N", "type pair<A, B>\nliteral K = a, npu:N\n"},
       {"op a.b(Tensor (a !) x,int [ ] ? n = none,*,pair <i32,i32> p)->(Tensor,int)is "
        "pure\ngives[type(x),?]",

@@ -17,7 +17,7 @@ from regraft._compat.literals import to_word
 from regraft._compat.signatures import find_operator, operator_name
 from regraft._config.rule_set import STANDARD_FOLDER
 from regraft._config.rules import load_rules
-from regraft._fx.writer import GraphWriter, Types, call, file_text
+from regraft._fx.writer import Call, GraphWriter, Source, Types
 from regraft._ir.terms import spell
 
 SIGNATURES = (STANDARD_FOLDER / "dialects/aten/signatures.ops").read_text()
@@ -127,13 +127,13 @@ def run(op, arguments):
 
 def as_graph(index, op_name, arguments):
     """A graph whose marker the rule of the same index replaces with a call of the operator."""
-    writer, inputs = GraphWriter(f"g{index}", "strides=exact"), []
+    writer, inputs = GraphWriter(f"g{index}", exact_strides=True), []
 
     def term(value):
         if isinstance(value, list | tuple):
             return f"[{', '.join(map(term, value))}]"
         if isinstance(value, torch.Tensor):
-            inputs.extend(writer.add("input", "x", [Types().of(value)]))
+            inputs.extend(writer.add(Call("input"), "x", [Types().of(value)]))
             return f"test.own({inputs[-1].name})"  # a buffer that an in-place operator may write
         return spell(
             to_word(value)
@@ -143,12 +143,12 @@ def as_graph(index, op_name, arguments):
 
     formal = private.schema(find_operator(op_name)).arguments
     given = ", ".join(f"{p.name}={term(value)}" for p, value in zip(formal, arguments, strict=True))
-    writer.add(call("test.marker", [index, inputs]))
-    writer.add("return")
+    writer.add(Call("test.marker", [index, inputs]))
+    writer.add_return()
     names = ", ".join(value.name for value in inputs)
     rule = f"rule r{index} once changes random: m @ test.marker({index}, [{names}])\n"
     return (
-        writer.text(),
+        writer,
         rule + f"=> let y = {op_name}({given}) tag m types = [type(r) for r in results(y)]\n",
     )
 
@@ -229,7 +229,7 @@ def hold_against_kernel(name, cases, folder):
     graphs, rules = zip(*(as_graph(i, name, case) for i, case in enumerate(cases)), strict=True)
     (folder / "t.rules").write_text(TEST_DIALECT + "".join(rules))
     loaded = load_rules([str(folder / "t.rules")])
-    module = loaded.read("cases", file_text([], graphs))
+    module = Source(graphs).module(loaded)
     loaded.rewrite(module, None, None)
 
     valid = typed = 0

@@ -8,7 +8,7 @@ import torch
 
 from regraft._compat.signatures import find_operator
 from regraft._config.rules import load_rules
-from regraft._fx.writer import GraphWriter, Types, call, file_text
+from regraft._fx.writer import Call, GraphWriter, Source, Types
 from regraft._runtime import CommContext, Program
 
 # Each is right on its own. Only the engine keeps them from breaking a graph.
@@ -40,13 +40,13 @@ def draw_inputs():
 
 def random_graph(seed, properties):
     """Runs each call as it is drawn, which gives its type and leaves out those that fail."""
-    dice, writer, types = random.Random(seed), GraphWriter("g", properties), Types()
+    dice, writer, types = random.Random(seed), GraphWriter("g", None, bool(properties)), Types()
 
     def type_of(tensor):
         exact = types.of(tensor)
         return exact if properties else type(exact)(exact.dtype, exact.shape)
 
-    values = [(writer.add("input", "x", [type_of(x)])[0], x.clone()) for x in draw_inputs()]
+    values = [(writer.add(Call("input"), "x", [type_of(x)])[0], x.clone()) for x in draw_inputs()]
     while len(values) < 24:
         name, *rest = dice.choice(CALLS)
         pairs = [dice.choice(values[-3:] if dice.random() < 0.8 else values)]
@@ -56,11 +56,11 @@ def random_graph(seed, properties):
         except (RuntimeError, IndexError):
             continue
         results = result if isinstance(result, list) else [result]
-        line = call(f"aten.{name}", [term for term, _ in pairs])
+        line = Call(f"aten.{name}", [term for term, _ in pairs])
         values += zip(writer.add(line, "v", list(map(type_of, results))), results, strict=True)
     returned = [value for value, _ in [*dice.sample(values, 3), values[-1]]]
-    writer.add(f"return {call('', returned)[1:-1]}")
-    return file_text([], [writer.text()])
+    writer.add_return(returned)
+    return Source([writer])
 
 
 def observe(module):
@@ -78,7 +78,7 @@ def test_rewriting_keeps_the_numbers(properties, tmp_path):
     (tmp_path / "reckless.rules").write_text(RECKLESS)
     rules, fired = load_rules([str(tmp_path / "reckless.rules")]), Counter()
     for seed in range(1500):
-        module = rules.read("random", random_graph(seed, properties))
+        module = random_graph(seed, properties).module(rules)
         before, expected = module.text(), observe(module)
         fired.update(rules.rewrite(module, None, None)[0])
         reread = rules.read("rewritten", module.text())

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from regraft._checkpoint.export import export
     from regraft._checkpoint.load import load
     from regraft._checkpoint.resume import load_checkpoint, save_checkpoint
+    from regraft._config.builder import Builder
     from regraft._config.rule_set import Firing, Graph, Rewritten, RuleSet
     from regraft._engine import VERSION as __version__  # noqa: F401
     from regraft._integrations.deepspeed import from_deepspeed_config
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
     from regraft._integrations.trainer import Trainer
 
 __all__ = [
+    "Builder",
     "Diagnostic",
     "Error",
     "Firing",
@@ -54,6 +56,7 @@ __all__ = [
 
 _WITHOUT_TORCH = {
     **{name: f"_config.rule_set:{name}" for name in ("Firing", "Graph", "Rewritten", "RuleSet")},
+    "Builder": "_config.builder:Builder",
     "__version__": "_engine:VERSION",
 }
 _WITH_TORCH = {

@@ -23,7 +23,7 @@ from regraft._config.dumps import Dumps, Folder
 from regraft._config.layouts import Layouts
 from regraft._config.rule_config import PlanKey, RuleConfig
 from regraft._config.rule_set import RuleSets, set_names
-from regraft._config.rules import ALWAYS_APPLIED, load_rules, read_layout
+from regraft._config.rules import ALWAYS_APPLIED, load_rules, parameters_graph
 from regraft._distributed.devices import default_device_type, take_own_gpu
 from regraft._distributed.mesh_info import MeshInfo, mesh_info_of
 from regraft._fx.executors import GraphCompiler, UsersCompilers, inductor
@@ -67,7 +67,7 @@ def compile(
     `profile` is a file that `regraft.profile` saved. The transport "nccl" calls NCCL itself, and
     not through PyTorch's process group. `loop` is from `regraft.from_deepspeed_config`.
     """
-    _check_arguments(model, mesh, executor, transport)
+    _check_arguments(model, executor, transport)
     if mesh is None and dist.is_initialized():
         mesh = init_device_mesh(default_device_type(model), (dist.get_world_size(),))
     mesh_info = MeshInfo(None, default_device_type(model)) if mesh is None else mesh_info_of(mesh)
@@ -111,7 +111,7 @@ def backend(
     if isinstance(config.budget, int):
         raise Error("a memory_budget is for a model's whole step, which needs regraft.compile")
     own = None if all(given is None for given in compilers) else UsersCompilers(*compilers)
-    layouts = Layouts(read_layout(config.given, nn.Module(), None).text())
+    layouts = Layouts(parameters_graph([], None))
     planner = Planner(config, layouts, MeshInfo(None), None)
     return Compiler(planner, Dumps(dump), compile_phase=own, partition=partition_fn)
 
@@ -192,24 +192,20 @@ def capture(model: nn.Module, /, *args: Any, **kwargs: Any) -> str:
 def capture_stage(stage: str, model: nn.Module, /, *args: Any, **kwargs: Any) -> str:
     """The graph that the rules of one stage are given."""
     if stage == "layout":
-        return read_layout(load_rules([]), model, None).text()
+        return parameters_graph(model.named_parameters(), None).module(load_rules([])).text()
     recorder = Recorder(model, stage)
-    with leaving_no_trace(model), modules.running():
+    with leaving_no_trace(model), modules.running(model):
         Entry(model, recorder)(model, *args, **kwargs)
     return recorder.text()
 
 
-def _check_arguments(
-    model: nn.Module, mesh: DeviceMesh | None, executor: str, transport: str
-) -> None:
+def _check_arguments(model: nn.Module, executor: str, transport: str) -> None:
     if not isinstance(model, nn.Module):
         raise Error(f"regraft.compile takes a torch.nn.Module, not a {type(model).__name__}")
     if executor not in _EXECUTORS:
         raise Error(f"there is no executor '{executor}': there are {' and '.join(_EXECUTORS)}")
     if transport not in ("torch", "nccl"):
         raise Error(f"there is no transport '{transport}': there are torch and nccl")
-    if mesh is not None and mesh.ndim > 2:
-        raise Error(f"the mesh has {mesh.ndim} dimensions, and regraft takes one or two")
     if any(map(modules.is_adopted, model.modules())):
         raise Error("this model, or a part of it, is already compiled")
     for name, parameter in model.named_parameters():
@@ -224,7 +220,9 @@ def _completed(options: Mapping[str, object], mesh_info: MeshInfo) -> dict[str, 
     }
     if isinstance(folder := given.get("offload_dir"), str | os.PathLike):
         given["offload_dir"] = os.path.expanduser(folder)
-    for name, size in {"world": mesh_info.count, "replicas": mesh_info.replicas}.items():
-        if str(given.setdefault(name, size)) != str(size):
-            raise Error(f"the option {name} must be left out or be the mesh's size, {size}")
+    axes = mesh_info.axes
+    from_mesh = {"world": axes.size(), "replicas": axes.size("replicate"), "mesh": axes.option()}
+    for name, value in from_mesh.items():
+        if (value or name in given) and str(given.setdefault(name, value)) != str(value):
+            raise Error(f"the option {name} must be left out or be the mesh's, {value!r}")
     return given

@@ -8,7 +8,7 @@ from torch.fx import GraphModule, Node
 from regraft._compat import private
 from regraft._engine import Module
 from regraft._fx.guards import guard_pairs, has_guards
-from regraft._fx.writer import GraphWriter, call, file_text
+from regraft._fx.writer import Call, GraphWriter, Source
 from regraft._ir.terms import Word
 from regraft._support.errors import Error, Unsupported
 
@@ -20,20 +20,20 @@ def bodies(graph: GraphModule) -> Iterator[GraphModule]:
     return (module for module in graph.modules() if isinstance(module, GraphModule))
 
 
-def capture_texts(graph: GraphModule, first: int = 0) -> list[str]:
-    return [_text(f"body{number}", body) for number, body in enumerate(bodies(graph), first)]
+def capture_graphs(graph: GraphModule, first: int = 0) -> list[GraphWriter]:
+    return [_graph(f"body{number}", body) for number, body in enumerate(bodies(graph), first)]
 
 
 def apply_capture_rules(
-    graph: GraphModule, rewrite: Callable[[str], tuple[Module, Module]]
+    graph: GraphModule, rewrite: Callable[[Source], tuple[Module, Module]]
 ) -> None:
-    """`rewrite` reads a text twice and rewrites the second copy."""
+    """`rewrite` gives the module before and after the rules."""
     nested = list(bodies(graph))
     if private.reorders_guards() and has_guards(nested):
         raise Unsupported("Dynamo has reordered the graph, which hides what a device guard covers")
     for body in nested:
         guard_pairs(body.graph)
-    before, after = rewrite(file_text([], capture_texts(graph)))
+    before, after = rewrite(Source(capture_graphs(graph)))
     for body, name in zip(nested, before.graphs(), strict=True):
         kept = after.nodes(name)
         ids = {node.tags.get("id") for node in kept}
@@ -45,30 +45,30 @@ def apply_capture_rules(
         body.recompile()
 
 
-def _text(name: str, body: GraphModule) -> str:
-    writer = GraphWriter(name, "stage=capture")
+def _graph(name: str, body: GraphModule) -> GraphWriter:
+    writer = GraphWriter(name, "capture")
     values: dict[Node, object] = {}
     for number, node in enumerate(body.graph.nodes, 1):
         arguments = [_term(item, values) for item in private.tree_leaves((node.args, node.kwargs))]
         operation, types = _operation(node, arguments)
         values[node] = next(iter(writer.add(operation, node.name, types, {"id": number})), None)
-    return writer.text()
+    return writer
 
 
-def _operation(node: Node, arguments: list[object]) -> tuple[str, list[Word]]:
+def _operation(node: Node, arguments: list[object]) -> tuple[Call, list[Word]]:
     example = node.meta.get("example_value")
     if node.op in ("placeholder", "get_attr"):
-        return "input", [_INT if isinstance(example, int | torch.SymInt) else _OBJECT]
+        return Call("input"), [_INT if isinstance(example, int | torch.SymInt) else _OBJECT]
     if node.op == "output":
-        return f"return {call('', arguments)[1:-1]}", []
+        return Call("return", [arguments]), []
     entering = node.target in private.GUARDS
     if entering or node.target in private.GUARDS.values():
         (index,) = arguments
         if not isinstance(index, int) and getattr(index, "type", None) != _INT:
             raise Unsupported("the index of a device guard is computed")
-        return call("device.enter" if entering else "device.restore", [index]), [_INT] * entering
+        return Call("device.enter" if entering else "device.restore", [index]), [_INT] * entering
     name = getattr(node.target, "__name__", str(node.target))
-    return call("dynamo.opaque" if _is_opaque(node) else "dynamo.call", [name, arguments]), [
+    return Call("dynamo.opaque" if _is_opaque(node) else "dynamo.call", [name, arguments]), [
         _OBJECT
     ]
 

@@ -2,6 +2,7 @@
 
 import functools
 import re
+import time
 import warnings
 import weakref
 from collections import Counter
@@ -20,7 +21,7 @@ from regraft._backend.executable import Executable, runner
 from regraft._backend.forward_stage import TracedRegion, may_match
 from regraft._backend.logical import check_inputs, make_logical
 from regraft._backend.rerun import PlainGraph
-from regraft._backend.uncompiled import left_by_regraft
+from regraft._backend.uncompiled import at_compiled_code
 from regraft._compat import private
 from regraft._config.dumps import Dumps
 from regraft._config.rule_config import PlanKey
@@ -32,11 +33,12 @@ from regraft._fx.guards import noting_devices
 from regraft._fx.regions import regions
 from regraft._fx.replays import partition_with_draws, save_copies
 from regraft._fx.translate import Names, Step, placeholders, translate
-from regraft._fx.writer import file_text
+from regraft._fx.writer import Source
 from regraft._model.modules import stored_parameters
 from regraft._planning.plan import Plan, Plans
 from regraft._planning.planner import Planner
 from regraft._support.errors import Error, Unsupported
+from regraft._support.log import log
 
 
 @dataclass
@@ -134,7 +136,7 @@ class Tracer:
             try:
                 traced = TracedRegion(region, name, names, self._rules.is_standard)
             except Unsupported as reason:
-                note = left_by_regraft(str(reason))
+                note = at_compiled_code(str(reason))
                 warnings.warn(f"the forward stage passes over part of {note}", stacklevel=1)
                 continue
             self._region_count += 1
@@ -142,8 +144,7 @@ class Tracer:
 
     def _rewrite_forward(self, region: TracedRegion) -> None:
         step = region.step
-        text = file_text(list(step.declarations.values()), step.graphs)
-        module = self._rules.read("<captured graph>", text)
+        module = step.source().module(self._rules)
         oracle = functools.partial(infer_types, step.types)
         with self._dumps.around("forward", module):
             outcome = self._rules.rewrite(
@@ -154,8 +155,8 @@ class Tracer:
         if any(fired.values()):
             region.replace_with(module)
 
-    def _rewrite_capture(self, text: str) -> tuple[Module, Module]:
-        before, after = (self._rules.read("<Dynamo's graph>", text) for _ in range(2))
+    def _rewrite_capture(self, source: Source) -> tuple[Module, Module]:
+        before, after = source.module(self._rules), source.module(self._rules)
         with self._dumps.around("capture", after):
             self._fired.update(_warn_of_refusals(*self._rules.rewrite(after, None, None)))
         return before, after
@@ -190,21 +191,26 @@ class Compiler(Tracer):
                 f"this backend takes no {' or '.join(settings)} from torch.compile: "
                 "give the rules and their options to regraft.backend"
             )
+        start = time.perf_counter()
         try:
-            return self.trace(graph, inputs, self._finish)
+            compiled = self.trace(graph, inputs, self._finish)
         except Unsupported as reason:
             is_news = not any(note.endswith(str(reason)) for note in self._uncompiled)
-            self.note_uncompiled(note := left_by_regraft(str(reason)))
+            self.note_uncompiled(note := at_compiled_code(str(reason)))
             if is_news:  # and not only its caller's or its callee's turn
                 warnings.warn(f"regraft leaves a function uncompiled: {note}", stacklevel=1)
             # Dynamo then runs this function uncompiled, and tries the functions that it calls.
             raise private.SkipFrame(str(reason)) from None
+        log.info("%s", at_compiled_code(f"compiled in {time.perf_counter() - start:.1f} s"))
+        return compiled
 
     def _noting_reruns(self) -> Callable[[str], None]:
-        place, notes = left_by_regraft(""), self._uncompiled
+        place, notes = at_compiled_code(""), self._uncompiled
         return lambda cause: notes.setdefault(place + cause)
 
     def note_uncompiled(self, note: str) -> None:
+        if note not in self._uncompiled:
+            log.info("not compiled: %s", note)
         self._uncompiled[note] = None
 
     def report(self) -> Report:
@@ -214,8 +220,7 @@ class Compiler(Tracer):
         return Report([plan.module.text() for plan in plans], dict(fired), list(self._uncompiled))
 
     def _finish(self, step: Step) -> Executable:
-        text = file_text(list(step.declarations.values()), step.graphs)
-        name, types, traced_in = step.name, step.types, private.fake_mode()
+        source, name, types, traced_in = step.source(), step.name, step.types, private.fake_mode()
         dumps, layouts, label = self._dumps, self.planner.layouts, self.planner.label
 
         foreign = None
@@ -225,22 +230,25 @@ class Compiler(Tracer):
                 ForeignProgram, types=types, compile_phase=self.compile_phase, traced_in=traced_in
             )
 
-        def oracle(op: str, arguments: list[Any]) -> list[str] | str | None:
+        def oracle(op: str, arguments: list[Any]) -> Sequence[object] | str | None:
             with traced_in:  # a later plan is made when tracing is long over
                 return infer_types(types, op, arguments)
 
         def rewrite(plan_key: PlanKey, sizes: Mapping[str, int] | None) -> Plan:
-            module = plan_key.rules().read("<captured graph>", text)
+            module = source.module(plan_key.rules())
             layout = layouts.of(plan_key).module
             with dumps.around("step", module):
                 outcome = plan_key.rules().rewrite(
                     module, layout, oracle, plan_key.conditions(sizes)
                 )
             check_placements(module.nodes(name))
+            log.info("planned %s%s %s: %s", name, label, plan_key, outcome[0])
             return Plan(plan_key, module, name, label, _warn_of_refusals(*outcome), foreign)
 
         self._executables.append(
-            Executable(step, self.planner, Plans(rewrite, self.planner.baseline_plan_key()))
+            Executable(
+                step, self.planner, Plans(source, oracle, rewrite, self.planner.baseline_plan_key())
+            )
         )
         return self._executables[-1]
 

@@ -18,6 +18,7 @@ from regraft._backend.uncompiled import LeftByDynamo
 from regraft._compat import private
 from regraft._compat.literals import from_word
 from regraft._model import modules
+from regraft._model.copies import Ways
 from regraft._model.tracing import compile_apart, dynamo_settings
 from regraft._support.errors import Error
 
@@ -66,6 +67,10 @@ class Entry:
         if changed:
             self._setup.renew(model, self._compiler)
         return modules.entry_of(model)  # type: ignore[no-any-return]
+
+    @property
+    def ways_to_gather(self) -> Ways | None:
+        return None if self._compiler is None else self._compiler.planner.gathers.of
 
     def note_direct_call(self, model: nn.Module, module: nn.Module) -> None:
         """Of one of its modules, as when a wrapper such as peft's has added parameters and then

@@ -142,9 +142,7 @@ class Executable:
         planner, fingerprint = self._planner, plan.fingerprints[backward]
         stand_in = plan.stand_in(backward, planner.comm)
         with (
-            planner.mesh_info.checker.running(
-                fingerprint, planner.mesh_info.model_ranks, stand_in, remark
-            )
+            planner.mesh_info.checker.running(fingerprint, planner.batch_ranks, stand_in, remark)
             if fingerprint.phrases
             else nullcontext(list) as remarks,
             planner.step_timer.timing(plan, sizes, backward)

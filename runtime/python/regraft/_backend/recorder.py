@@ -9,12 +9,12 @@ import torch
 from torch import nn
 from torch.fx import GraphModule
 
-from regraft._backend.capture_stage import capture_texts
+from regraft._backend.capture_stage import capture_graphs
 from regraft._backend.compiler import Tracer
 from regraft._config.dumps import Dumps
 from regraft._config.rules import ALWAYS_APPLIED, load_rules
 from regraft._fx.translate import Step
-from regraft._fx.writer import file_text
+from regraft._fx.writer import GraphWriter, Source
 from regraft._support.errors import Error, Unsupported
 
 
@@ -28,7 +28,7 @@ class Recorder(Tracer):
     def __init__(self, model: nn.Module, stage: str) -> None:
         super().__init__(load_rules(list(ALWAYS_APPLIED)), Dumps(None), model)
         self._stage = stage
-        self._graphs: list[str] = []
+        self._graphs: list[GraphWriter] = []
         self._declarations: dict[str, str] = {}
 
     def __call__(self, graph: GraphModule, inputs: Sequence[object]) -> Callable[..., Any]:
@@ -36,7 +36,7 @@ class Recorder(Tracer):
         try:
             with contextlib.suppress(_Recorded):
                 if self._stage == "capture":
-                    self._graphs += capture_texts(graph, len(self._graphs))
+                    self._graphs += capture_graphs(graph, len(self._graphs))
                 elif self._stage == "forward":
                     names, _ = self._bound(graph, inputs)
                     self._prepare(graph, inputs, names)
@@ -51,8 +51,7 @@ class Recorder(Tracer):
     def text(self) -> str:
         if not self._graphs:
             raise Error("the model cannot be captured: Dynamo compiled none of it")
-        text = file_text(list(self._declarations.values()), self._graphs)
-        return self._rules.read("<captured graph>", text).text()
+        return Source(self._graphs, self._declarations.values()).module(self._rules).text()
 
     def _note(self, step: Step) -> None:
         self._graphs += step.graphs

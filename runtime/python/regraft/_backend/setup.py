@@ -14,7 +14,7 @@ from regraft._checkpoint.export import saving_whole
 from regraft._config.dumps import Dumps
 from regraft._config.layouts import Layout, Layouts
 from regraft._config.rule_config import PlanKey, RuleConfig
-from regraft._config.rules import read_layout
+from regraft._config.rules import parameters_graph
 from regraft._distributed.collective_checker import CollectiveFingerprint
 from regraft._distributed.hardware import device_memory
 from regraft._distributed.mesh_info import MeshInfo
@@ -25,8 +25,8 @@ from regraft._model.distribute import check_aliases, describe_model, distribute_
 from regraft._model.generation import generating_together
 from regraft._planning.planner import Planner
 from regraft._support.errors import Error
+from regraft._support.log import log
 
-_NATIVE_TAGS = ("mesh", "offloaded")
 _END = CollectiveFingerprint("the end of regraft.compile")
 
 
@@ -56,11 +56,10 @@ class Setup:
             self._check(model, config, layout)
         checker.announce(describe_model(model, layout, again=False))
         checker.announce(CollectiveFingerprint(f"the transport {transport}"))
-        comm = mesh_info.new_nccl_comm(self.mesh) if transport == "nccl" else None
         if self.mesh is not None:
-            self._parameters_mesh = (
-                mesh_info.turned(self.mesh) if layout.tagged("group") else self.mesh
-            )
+            self._parameters_mesh = mesh_info.mesh_for_parameters(self.mesh, layout.groups)
+        comm = mesh_info.new_nccl_comm() if transport == "nccl" else None
+        if self._parameters_mesh is not None:
             distribute_model(model, self._parameters_mesh, layout, again=False)
         memory = device_memory(mesh_info, model)
         with checker.telling_of_failure():
@@ -69,6 +68,16 @@ class Setup:
             planner = Planner(config, layouts, mesh_info, model, comm)
         checker.announce(_END)
         checker.forget_predictions()
+        log.info(
+            "%s%s: %s on %s; of %d parameters, %d are sharded and %d split",
+            type(model).__name__,
+            planner.label,
+            ", ".join([*sets, *extra]),
+            mesh_info.axes.option() or f"{mesh_info.count} ranks",
+            len(layout.placements),
+            list(layout.placements.values()).count("shard"),
+            len(layout.splits),
+        )
         self._adopt(model, Compiler(planner, self.dumps, model, self.compile_phase))
 
     def renew(self, model: nn.Module, compiler: Compiler) -> None:
@@ -100,7 +109,7 @@ class Setup:
         self._adopt(model, Compiler(own, Dumps(None), model, self.compile_phase))
 
     def _lay_out(self, model: nn.Module, config: RuleConfig) -> tuple[Layouts, Layout]:
-        layouts = Layouts(read_layout(config.given, model, self._device()).text())
+        layouts = Layouts(parameters_graph(model.named_parameters(), self._device()))
         return layouts, layouts.of(PlanKey(config))
 
     def _device(self) -> str | None:
@@ -108,12 +117,14 @@ class Setup:
 
     def _check(self, model: nn.Module, config: RuleConfig, layout: Layout) -> None:
         if self.dumps.is_active():
-            unplaced = read_layout(config.given, model, self._device())
+            unplaced = parameters_graph(model.named_parameters(), self._device()).module(
+                config.given
+            )
             with self.dumps.around("layout", unplaced):
                 config.given.rewrite(unplaced, None, None)
         if self.mesh is not None:
             check_aliases(model, self.mesh, layout)
-        if self.compile_phase is not None and any(map(layout.tagged, _NATIVE_TAGS)):
+        if self.compile_phase is not None and (layout.groups.batch or layout.offloaded):
             raise Error("only the native executor can offload, or split the work on a batch")
         if layout.tagged("group") and not layout.splits:
             warnings.warn(

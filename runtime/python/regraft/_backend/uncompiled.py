@@ -10,7 +10,8 @@ from regraft._support.errors import first_line
 from regraft._support.installation import PACKAGE
 
 
-def left_by_regraft(reason: str) -> str:
+def at_compiled_code(reason: str) -> str:
+    """With the place of the function that Dynamo is compiling."""
     code = private.code_being_compiled()
     if code is None:
         return reason

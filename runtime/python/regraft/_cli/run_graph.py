@@ -11,6 +11,7 @@ import torch
 
 from regraft._cli.run_inputs import Inputs, Place, key_of
 from regraft._compat.literals import from_word
+from regraft._distributed.axes import Axes, Groups, mesh_of
 from regraft._distributed.local_ranks import Results, on_ranks
 from regraft._engine import Module
 from regraft._ir.terms import GraphName, Node, TensorType, evaluate, spell
@@ -31,8 +32,8 @@ class Setup:
     here unless a rule has done so. The inputs, as the graph leaves them, are results too."""
     device: str = "cpu"
     """It stands for the graph's GPUs, or for the CPU in a graph that has none."""
-    sharing: int = 1
-    """So many neighbouring ranks get one batch, if the graph does not say."""
+    mesh_tags: Mapping[str, Any] = field(default_factory=dict)
+    """They say which ranks get one batch, if the graph does not."""
 
 
 def outer_graphs(module: Module) -> list[str]:
@@ -47,8 +48,8 @@ def count_ranks(nodes: Sequence[Node], wanted: int | None, otherwise: int = 1) -
     """A graph for a two-dimensional mesh does not tell the number of replicas, so that is 2."""
     sizes = _group_sizes(nodes)
     planned, shards = sizes.get("all"), sizes.get("shard")
-    if mesh := mesh_of(nodes):
-        planned, shards = math.prod(mesh), None
+    if axes := mesh_of(mesh_tags(nodes)):
+        planned, shards = axes.size(), None
     world = wanted or planned or (2 * shards if shards else otherwise)
     if planned not in (None, world):
         raise Error(f"the graph is planned for {planned} ranks, not for {world}")
@@ -59,14 +60,9 @@ def count_ranks(nodes: Sequence[Node], wanted: int | None, otherwise: int = 1) -
     return world
 
 
-def mesh_of(nodes: Sequence[Node]) -> list[int]:
-    """Its two sizes, if the ranks of the last dimension share a batch."""
-    mesh: Any = next((node.tags["mesh"] for node in nodes if "mesh" in node.tags), [])
-    if mesh != [] and not (
-        isinstance(mesh, list) and [type(n) for n in mesh] == [int, int] and min(mesh) > 0
-    ):
-        raise Error(f"the tag mesh is two numbers of ranks, not {spell(mesh)}")
-    return mesh  # type: ignore[no-any-return]
+def mesh_tags(nodes: Sequence[Node]) -> Mapping[str, Any]:
+    """Those of a parameter that records the mesh."""
+    return next((node.tags for node in nodes if "mesh" in node.tags), {})
 
 
 def _group_sizes(nodes: Sequence[Node]) -> dict[str, int]:
@@ -87,11 +83,13 @@ def run_graph(module: Module, name: str, setup: Setup) -> list[Results]:
     except Error as error:
         raise NoKernel(str(error)) from None
 
-    sharing = (mesh_of(nodes) or [setup.sharing])[-1]
-    shards = sharing if sharing > 1 else max(_group_sizes(nodes).get("shard", setup.world), 1)
+    tags = mesh_tags(nodes) or setup.mesh_tags
+    shards = max(_group_sizes(nodes).get("shard", setup.world), 1)
+    sizes = [shards] if shards == setup.world else [setup.world // shards, shards]
+    axes, groups = mesh_of(tags) or Axes.unnamed(*sizes), Groups.of(tags)
 
     def run_rank(rank: int, comm: CommContext) -> Results:
-        place = Place(rank, setup.world, shards, sharing)
+        place = Place(rank, axes, groups.batch)
         torch.default_generator.manual_seed(setup.seed + place.batch)
         device = f"cuda:{rank}" if setup.device == "cuda" else setup.device
         inputs = Inputs(nodes, setup.given, setup.sizes, setup.seed, place, device)
@@ -106,7 +104,7 @@ def run_graph(module: Module, name: str, setup: Setup) -> list[Results]:
                 nodes,
                 inputs,
                 comm,
-                "all" if shards == setup.world else "shard",
+                axes,
                 setup.comparable,
             )
         except Error:
@@ -114,7 +112,7 @@ def run_graph(module: Module, name: str, setup: Setup) -> list[Results]:
         except Exception as error:  # a kernel in Python may raise anything
             raise Error(str(error) or type(error).__name__) from error
 
-    return on_ranks(setup.world, setup.world // shards, run_rank, setup.device)
+    return on_ranks(axes, groups, run_rank, setup.device)
 
 
 def _check_memory(nodes: Sequence[Node], setup: Setup) -> None:
@@ -139,7 +137,7 @@ def _run_step(
     nodes: Sequence[Node],
     inputs: Inputs,
     comm: CommContext,
-    shard_group: str,
+    axes: Axes,
     comparable: bool,
 ) -> Results:
     sources = [node for node in nodes if node.op in ("param", "input") and not node.in_backward]
@@ -162,13 +160,14 @@ def _run_step(
         gradient = reduced if own is None else own
         unreduced = "averaged" not in line.tags and (rows is None or rows == len(gradient))
         local = own is not None or unreduced
-        group = target.tags.get("group")
+        groups = Groups.of(target.tags)
         if comparable and target.op == "param" and local:
-            gradient = comm.all_reduce(gradient, True, group or "all")
+            gradient = comm.all_reduce(gradient, True, groups.data)
         elif rows is not None and not local:
-            gradient = comm.all_gather(gradient, rows, group or shard_group)
+            gradient = comm.all_gather(gradient, rows, groups.shard)
         if "parts" in target.tags:
-            parts = comm.all_gather(gradient[None], target.tags["parts"], "model")
+            split = axes.outside(target.tags.get("group", "data"))
+            parts = comm.all_gather(gradient[None], target.tags["parts"], split)
             gradient = torch.cat(parts.unbind(), target.tags["split"])
         results[f"grad.{key_of(target)}"] = gradient
     return {

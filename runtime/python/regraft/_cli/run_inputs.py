@@ -12,6 +12,7 @@ from typing import NamedTuple
 import torch
 
 from regraft._compat.literals import from_word
+from regraft._distributed.axes import Axes, Groups
 from regraft._distributed.placement import pad, padded_rows, take_shard
 from regraft._ir.terms import Node, Size, TensorType, Value, Word, evaluate, spell
 from regraft._support.errors import Error
@@ -33,22 +34,20 @@ def with_strides(tensor: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
 
 class Place(NamedTuple):
     rank: int
-    world: int
-    shards: int
-    """The size of the mesh's last dimension."""
-    sharing: int
-    """That size if its ranks have one batch, and else 1."""
+    axes: Axes
+    batch_group: str
 
     @property
     def batch(self) -> int:
         """The first rank that has this one's."""
-        return self.rank - self.rank % self.sharing
+        return self._members(self.batch_group)[0]
 
-    def among(self, group: object) -> tuple[int, int]:
-        """Its number among those that share a parameter's rows, and their count."""
-        if group == "data":
-            return self.rank // self.shards, self.world // self.shards
-        return self.rank % self.shards, self.shards
+    def among(self, group: str) -> tuple[int, int]:
+        """Its number in the group, and the group's size."""
+        return self._members(group).index(self.rank), self.axes.size(group)
+
+    def _members(self, group: str) -> list[int]:
+        return self.axes.members(torch.arange(self.axes.size()), self.rank, group)
 
 
 class Inputs:
@@ -67,7 +66,7 @@ class Inputs:
         self._nodes = [node for node in nodes if node.op in ("param", "input")]
         self._seed, self._place = seed, place
         keys = [key_of(node) for node in self._nodes]
-        known = {*keys, *(f"{key}/{other}" for key in keys for other in range(place.world))}
+        known = {*keys, *(f"{key}/{other}" for key in keys for other in range(place.axes.size()))}
         if unknown := sorted(set(given) - known):
             raise Error(f"the graph has no input '{unknown[0]}'; its inputs are {', '.join(keys)}")
         found = {key: given.get(f"{key}/{place.batch}", given.get(key)) for key in keys}
@@ -120,9 +119,10 @@ class Inputs:
         if type.device != "cpu" or not self._has_gpu:
             tensor = tensor.to(self._device)
         if parts:
-            tensor = tensor.chunk(parts, node.tags["split"])[self._place.rank % parts].contiguous()
+            own = self._place.among(self._place.axes.outside(node.tags.get("group", "data")))[0]
+            tensor = tensor.chunk(parts, node.tags["split"])[own].contiguous()
         if sharded:
-            rank, ranks = self._place.among(node.tags.get("group"))
+            rank, ranks = self._place.among(Groups.of(node.tags).shard)
             return pad(take_shard(tensor, rank, ranks), padded_rows(len(tensor), ranks))
         if not isinstance(type.strides, list):
             return tensor

@@ -6,7 +6,9 @@ import torch
 
 from regraft._compat.literals import from_word
 from regraft._config.rule_config import PlanKey
+from regraft._distributed.axes import Groups, mesh_of
 from regraft._engine import Module
+from regraft._fx.writer import Source
 from regraft._ir.terms import Word, spell
 from regraft._support.errors import Error
 
@@ -16,15 +18,18 @@ class Layout:
         self.module, self.fired = module, fired
         nodes = [node for node in module.nodes("layout") if node.op == "param"]
         self._tags = {node.arguments[0]: node.tags for node in nodes}
+        self.shapes = {n.arguments[0]: getattr(n.results[0].type, "shape", []) for n in nodes}
         self.placements = {name: tags.get("placement") for name, tags in self._tags.items()}
         self.splits, self.offloaded = self.tagged("split"), self.tagged("offloaded")
         self.state_offloaded = self.tagged("state_offloaded")
         self.dtypes = {name: _dtype(name, word) for name, word in self.tagged("dtype").items()}
         """What forward is handed these parameters in."""
-        for node in nodes:
-            _check(node.arguments[0], node.tags, getattr(node.results[0].type, "shape", []))
-        if self.tagged("group") and len(self.tagged("group")) < len(nodes):
+        for name, tags in self._tags.items():
+            _check(name, tags, self.shapes[name])
+        groups = {Groups.of(tags) for tags in self._tags.values()} or {Groups.of({})}
+        if len(groups) > 1:
             raise Error("the layout rules must give all parameters one group, or none")
+        self.groups = groups.pop()
 
     def tagged(self, tag: str) -> dict[str, Any]:
         """The tag's value for each parameter that has it."""
@@ -43,26 +48,28 @@ def _check(name: str, tags: Any, shape: list[Any]) -> None:
         raise Error(f'the placement of {name} is "{placement}", not "shard" or "replicate"')
     if placement == "shard" and not shape:
         raise Error(f"the rules shard {name}, which has no rows")
-    if "split" in tags and ("mesh" not in tags or tags.get("group") != "data"):
+    if "split" not in tags:
+        return
+    axes, data = mesh_of(tags), Groups.of(tags).data
+    if axes is None or data == "all":
         raise Error(f"the rules split {name}, which needs the set tensor_parallel")
-    if "split" in tags and (
-        tags["split"] not in range(len(shape)) or shape[tags["split"]] % tags["mesh"][1]
-    ):
+    ranks = axes.size(axes.outside(data))
+    if tags["split"] not in range(len(shape)) or shape[tags["split"]] % ranks:
         raise Error(
             f"{name} has the shape {shape}, so its dimension {tags['split']} cannot be split "
-            f"among {tags['mesh'][1]} ranks"
+            f"among {ranks} ranks"
         )
 
 
 class Layouts:
-    def __init__(self, unplaced: str) -> None:
+    def __init__(self, unplaced: Source) -> None:
         self._unplaced = unplaced
         self._known: dict[float | None, Layout] = {}
 
     def of(self, plan_key: PlanKey) -> Layout:
         if plan_key.effort not in self._known:
             plan_key = PlanKey(plan_key.config, effort=plan_key.effort)
-            module = plan_key.rules().read("<parameters>", self._unplaced)
+            module = self._unplaced.module(plan_key.rules())
             fired, _ = plan_key.rules().rewrite(module, None, None, plan_key.conditions())
             self._known[plan_key.effort] = Layout(module, fired)
         return self._known[plan_key.effort]

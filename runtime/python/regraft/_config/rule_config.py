@@ -1,7 +1,6 @@
 """A model's rule sets, loaded for each kind of step that it takes."""
 
 import dataclasses
-import math
 from collections.abc import Mapping
 
 from regraft._config.rules import load_rules
@@ -9,7 +8,6 @@ from regraft._engine import Conditions, GlobalMemoryStats, Profile, Rules
 from regraft._support.errors import Error
 
 BUDGET = "memory_budget"
-_USABLE = 0.9
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,6 +21,11 @@ class PlanKey:
     """Without one, the plan spends no memory on speed."""
     effort: float | None = None
     """For sets that save memory. With neither, the plan is cautious, as under min."""
+
+    def __str__(self) -> str:
+        spending = "to spend spare memory" if self.stats else "for the least memory"
+        aim = f"with the effort {self.effort:.3g}" if self.effort else spending
+        return aim + f", to {self.accumulation} gradients" * bool(self.accumulation)
 
     def rules(self) -> Rules:
         return self.config.rules(self.accumulation, self.stats is None and self.effort is None)
@@ -51,12 +54,6 @@ class RuleConfig:
         self.budget = self.given.options().get(BUDGET, "min")
         """A number of bytes, "auto", or "min", which also stands for sets that have no budget."""
         self._loaded: dict[tuple[str | None, bool], Rules] = {}
-
-    def limit(self) -> float:
-        """The bytes that sets which save memory must bring a step down to."""
-        if isinstance(self.budget, int):
-            return self.budget
-        return _USABLE * self.given.options()["device_memory"] or math.inf
 
     def amended(self, options: Mapping[str, object], profile: Profile) -> "RuleConfig":
         """With another profile, and these options where none are given."""

@@ -1,6 +1,5 @@
 """The engine on its own. Nothing here imports PyTorch."""
 
-import functools
 import hashlib
 import inspect
 import os
@@ -11,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from regraft._engine import VERSION, Module, Rules
-from regraft._ir.terms import Node, spell
+from regraft._ir.terms import Node
 from regraft._support.errors import Diagnostic, Error
 from regraft._support.installation import PACKAGE, torch_mismatch
 
@@ -145,22 +144,14 @@ def fingerprint(rules: RuleSet) -> bytes | None:
     return None if rules._natives else hashlib.sha256(settings + rules._engine.contents()).digest()
 
 
-def _native(name: str, code: Callable[..., object]) -> tuple[int, Callable[[list[Any]], str]]:
+def _native(name: str, code: Callable[..., object]) -> tuple[int, Callable[[list[Any]], object]]:
     if not name.isidentifier():
         raise Error(f"{name!r} cannot be the name of a function")
     parameters = inspect.signature(code).parameters.values()
     if any(parameter.kind is parameter.VAR_POSITIONAL for parameter in parameters):
         raise Error(f"the function '{name}' must take a fixed number of arguments")
     arity = sum(p.default is p.empty and p.kind < p.VAR_POSITIONAL for p in parameters)
-    return arity, functools.partial(_spelled_result, name, code)
-
-
-def _spelled_result(name: str, code: Callable[..., object], arguments: list[Any]) -> str:
-    result = code(*arguments)
-    try:
-        return spell(result)
-    except TypeError as error:
-        raise TypeError(f"in the result of '{name}', {error}") from None
+    return arity, lambda arguments: code(*arguments)
 
 
 def _declare_registered(name: str) -> str:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 from torch import nn
@@ -10,8 +10,9 @@ from torch import nn
 from regraft._compat.literals import to_word
 from regraft._compat.signatures import declare_by_name
 from regraft._config.rule_set import STANDARD_FOLDER, Declare, option_texts
-from regraft._engine import Module, Rules
-from regraft._fx.writer import GraphWriter, Types, add_parameter, file_text
+from regraft._distributed.placement import padded_shape
+from regraft._engine import Rules
+from regraft._fx.writer import GraphWriter, Source
 from regraft._ir.terms import Node, TensorType
 from regraft._support.errors import Error, Unsupported
 
@@ -28,24 +29,30 @@ def load_rules(
     return rules
 
 
-def read_layout(rules: Rules, model: nn.Module, device: str | None) -> Module:
-    writer, types = GraphWriter("layout", "stage=layout"), Types()
-    for name, parameter in model.named_parameters():
+def parameters_graph(
+    parameters: Iterable[tuple[str, torch.Tensor]], device: str | None, own_parts: bool = False
+) -> Source:
+    """What the layout rules see. With `own_parts`, the parameters as this rank holds them."""
+    writer = GraphWriter("layout", "layout")
+    for name, parameter in parameters:
         if nn.parameter.is_lazy(parameter):
             raise Error(
                 f"the parameter {name} has no shape yet: run the model once before compiling"
             )
         try:
-            type = types.of(torch.empty(parameter.shape, dtype=parameter.dtype, device="meta"))
+            type = type_of(parameter, device)
         except Unsupported as reason:
             raise Error(f"the parameter {name} cannot be planned: {reason}") from None
-        assert isinstance(type, TensorType)
-        place = to_word(torch.device(device or parameter.device)).name
-        add_parameter(
-            writer, name, dataclasses.replace(type, device=place), parameter.requires_grad
-        )
-    writer.add("return")
-    return rules.read("<parameters>", file_text([], [writer.text()]))
+        if own_parts:
+            type = dataclasses.replace(type, shape=list(padded_shape(parameter)))
+        writer.add_parameter(name, type, parameter.requires_grad)
+    writer.add_return()
+    return Source([writer])
+
+
+def type_of(parameter: torch.Tensor, device: str | None) -> TensorType:
+    place = to_word(torch.device(device or parameter.device)).name
+    return TensorType(to_word(parameter.dtype).name, list(parameter.shape), place)
 
 
 def check_placements(nodes: Sequence[Node]) -> None:

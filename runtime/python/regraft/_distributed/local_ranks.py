@@ -17,6 +17,7 @@ from torch.multiprocessing.spawn import (
     start_processes,
 )
 
+from regraft._distributed.axes import Axes, Groups
 from regraft._distributed.mesh_info import MeshInfo
 from regraft._runtime import CommContext
 from regraft._support.errors import Error
@@ -25,11 +26,13 @@ Results = dict[str, torch.Tensor]
 
 
 def on_ranks(
-    world: int, replicas: int, run_rank: Callable[[int, CommContext], Results], device: str = "cpu"
+    axes: Axes, groups: Groups, run_rank: Callable[[int, CommContext], Results], device: str = "cpu"
 ) -> list[Results]:
     """The ranks are forked, so they share the prepared program. The first failure ends them all."""
-    if world == 1:
-        return [run_rank(0, MeshInfo(None).new_comm())]
+    if (world := axes.size()) == 1:
+        alone = MeshInfo(None).new_comm()
+        alone.axes = list(axes.names)
+        return [run_rank(0, alone)]
 
     def main(rank: int, folder: Path) -> None:
         os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
@@ -39,10 +42,9 @@ def on_ranks(
         backend = "gloo" if device == "cpu" else "nccl"
         dist.init_process_group(backend, (folder / "store").as_uri(), rank=rank, world_size=world)
         try:
-            mesh = init_device_mesh(
-                device, (world,) if replicas == 1 else (replicas, world // replicas)
-            )
-            results = run_rank(rank, MeshInfo(mesh).new_comm())
+            mesh = init_device_mesh(device, axes.sizes, mesh_dim_names=axes.names)
+            (mesh_info := MeshInfo(mesh)).mesh_for_parameters(mesh, groups)
+            results = run_rank(rank, mesh_info.new_comm())
         except Error as error:
             with contextlib.suppress(FileExistsError), (folder / "error").open("x") as file:
                 file.write(str(error))

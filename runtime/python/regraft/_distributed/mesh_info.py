@@ -1,13 +1,11 @@
 """The ranks of a mesh: the groups for their tensors, and the one for their announcements."""
 
 import contextlib
-import copy
 import datetime
 import os
-import weakref
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
-from weakref import WeakKeyDictionary
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import torch
 import torch.distributed as dist
@@ -15,76 +13,142 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from regraft import _runtime
 from regraft._compat import private
+from regraft._distributed.axes import NAMES, Axes, Groups
 from regraft._distributed.collective_checker import CollectiveChecker
 from regraft._runtime import CommContext
 from regraft._support.errors import Error, first_line
 
-_TURNED = ("regraft_model", "regraft_data")
-
 # All models of the same ranks share these, for as long as the user's group lives.
 _twins: WeakKeyDictionary[dist.ProcessGroup, dist.ProcessGroup | None] = WeakKeyDictionary()
 _checkers: WeakKeyDictionary[dist.ProcessGroup, CollectiveChecker] = WeakKeyDictionary()
-_mesh_info: WeakKeyDictionary[dist.ProcessGroup, dict[str, "MeshInfo"]] = WeakKeyDictionary()
+_meshes: WeakKeyDictionary[dist.ProcessGroup, dict[object, "Spread"]] = WeakKeyDictionary()
 
 
 class MeshInfo:
     """Without a mesh, this process is alone."""
 
     def __init__(self, mesh: DeviceMesh | None, device: str = "cpu") -> None:
+        self.has_mesh = mesh is not None
         self.device = device if mesh is None else mesh.device_type
-        self.count = 1 if mesh is None else mesh.size()
-        self.replicas = 1 if mesh is None else _replicas(mesh)
-        self.shard_group = "all" if self.replicas == 1 else "shard"
-        self.data_group = "all"
-        self.model_ranks: tuple[int, ...] = ()
-        """Those of this rank's last dimension."""
-        self._alone: weakref.ref[dist.ProcessGroup] | None = None
-        self.checker, self._names = CollectiveChecker(), {}
+        self.axes = Axes.unnamed(1) if mesh is None else axes_of(mesh)
+        self.count = self.axes.size()
+        self._ranks = torch.zeros(1, dtype=torch.int) if mesh is None else mesh.mesh
+        self._groups = WeakValueDictionary[tuple[str, ...], dist.ProcessGroup]()
+        """By the axes that they span."""
         self._direct: CommContext | None = None
+        self.checker = CollectiveChecker()
         if mesh is not None:
-            groups = _groups(mesh)
-            self.model_ranks = tuple(dist.get_process_group_ranks(mesh.get_all_groups()[-1]))
-            self.checker = _checker(groups["all"], self.device)
-            if self.device == "cpu":
-                groups = {role: _twin(g, self.device) or g for role, g in groups.items()}
-            self._names = {role: str(group.group_name) for role, group in groups.items()}
+            self._groups |= zip(zip(self.axes.names), mesh.get_all_groups(), strict=True)
+            self.checker = _checker(self._group("all"), self.device)
         self.comm = self.new_comm()
         """For collectives that leave nothing behind."""
 
+    def members(self, group: str) -> tuple[int, ...]:
+        """Those of this rank's."""
+        rank = dist.get_rank() if self.has_mesh else 0
+        return tuple(self.axes.members(self._ranks, rank, group))
+
     def new_comm(self) -> CommContext:
-        return CommContext(self._names, _thread_seed())
+        groups = self._by_name()
+        if self.device == "cpu":
+            groups = {name: _twin(group, "cpu") or group for name, group in groups.items()}
+        made = CommContext({name: str(g.group_name) for name, g in groups.items()}, _thread_seed())
+        made.axes = list(self.axes.names)
+        return made
 
-    def turned(self, mesh: DeviceMesh) -> DeviceMesh:
-        """The mesh for parameters that are split along its last dimension. That one comes first, as
-        a DTensor is divided in the order of its mesh, and each part is then sharded."""
-        *data, model = mesh.get_all_groups()
-        if not data:
-            alone: Any = self._alone and self._alone()
-            alone = alone or dist.new_group([dist.get_rank()], use_local_synchronization=True)
-            data = [alone]
-            self._alone = weakref.ref(data[0])
-        ranks = mesh.mesh.reshape(self.replicas, -1).T.contiguous()
-        turned = DeviceMesh.from_group([model, *data], self.device, ranks, mesh_dim_names=_TURNED)
-        across = _mesh_info.setdefault(data[0], {})[key_of(turned)] = copy.copy(self)
-        across.count, across.replicas = self.replicas, 1
-        across.shard_group = across.data_group = "data"
-        return turned
+    def mesh_for_parameters(self, mesh: DeviceMesh, groups: Groups) -> DeviceMesh:
+        """Makes the process groups that such parameters need. A DTensor is divided in the order of
+        its mesh, so the axes of the split come first, and those of the shards last, as one."""
+        axes, known = self.axes, len(self._groups)
+        split, copies = axes.outside(groups.data), axes.outside(groups.shard, groups.data)
+        if axes.outside(groups.data, groups.shard):
+            raise Error(f'a part of a split weight cannot be sharded over "{groups.shard}"')
+        for group in (groups.data, groups.shard, copies, axes.outside(groups.shard)):
+            if axes.span(group):
+                self._group(group)
+        if len(self._groups) > known:
+            self.comm, self._direct = self.new_comm(), None
+        if groups.data == "all" and axes.span(groups.shard) == axes.names[-1:]:
+            return mesh
+        roles = {"regraft_model": split, "regraft_copies": copies}
+        roles = {name: group for name, group in roles.items() if group}
+        roles["regraft_data"] = groups.shard
+        ranks = axes.arranged(self._ranks, *roles.values()).contiguous()
+        own = list(map(self._group, roles.values()))
+        made = DeviceMesh.from_group(
+            own if len(own) > 1 else own[0], self.device, ranks, mesh_dim_names=tuple(roles)
+        )
+        _meshes.setdefault(own[-1], {})[_key(made)] = Spread(self, groups.data, groups.shard)
+        return made
 
-    def new_nccl_comm(self, mesh: DeviceMesh | None) -> CommContext:
+    def new_nccl_comm(self) -> CommContext:
         """One that calls NCCL itself. The first call communicates."""
-        if mesh is None or self.device != "cuda":
+        if not self.has_mesh or self.device != "cuda":
             raise Error("the transport 'nccl' is for a process group on GPUs")
         if not hasattr(_runtime, "nccl_comm"):
             raise Error("the transport 'nccl' is not in this build of regraft, which found no NCCL")
         if self._direct is None:
-            groups = _groups(mesh)
-            timeout = private.timeout(groups["all"], self.device)
+            timeout = private.timeout(self._group("all"), self.device)
             self._direct = _runtime.nccl_comm(
-                {role: _with_nccl_id(group) for role, group in groups.items()},
+                {name: _with_nccl_id(group) for name, group in self._by_name().items()},
                 f"cuda:{torch.cuda.current_device()}",
                 timeout // datetime.timedelta(milliseconds=1),
             )
+            self._direct.axes = list(self.axes.names)
         return self._direct.sibling()
+
+    def _by_name(self) -> dict[str, dist.ProcessGroup]:
+        """As the runtime looks them up."""
+        groups = ((span, group) for span, group in self._groups.items() if span)
+        return {"all" if span == self.axes.names else ",".join(span): g for span, g in groups}
+
+    def _group(self, name: str) -> dist.ProcessGroup:
+        """Making one communicates."""
+        if (span := self.axes.span(name)) not in self._groups:
+            members = self.members(name)
+            known = [*self._groups.values(), dist.group.WORLD]
+            alike = (g for g in known if g and tuple(dist.get_process_group_ranks(g)) == members)
+            group: Any = next(alike, None) or dist.new_group(
+                list(members), use_local_synchronization=True
+            )
+            self._groups[span] = group
+        return self._groups[span]
+
+
+class Spread(NamedTuple):
+    """What the dimensions of a tensor's mesh stand for."""
+
+    mesh_info: MeshInfo
+    data: str = "all"
+    shard: str = "shard"
+
+
+def axes_of(mesh: DeviceMesh) -> Axes:
+    """A mesh with other names counts as one with none."""
+    if mesh.mesh_dim_names and set(mesh.mesh_dim_names) <= set(NAMES):
+        return Axes(tuple(mesh.mesh_dim_names), tuple(mesh.shape))
+    if mesh.ndim > 2:
+        raise Error(
+            f"the mesh has {mesh.ndim} dimensions, so each must have one of the names "
+            + ", ".join(NAMES)
+        )
+    return Axes.unnamed(*mesh.shape)
+
+
+def spread_of(mesh: DeviceMesh) -> Spread:
+    """The first call for a mesh's groups communicates."""
+    known = _meshes.setdefault(mesh.get_all_groups()[-1], {})
+    if (key := _key(mesh)) not in known:
+        known[key] = Spread(MeshInfo(mesh))
+    return known[key]
+
+
+def mesh_info_of(mesh: DeviceMesh) -> MeshInfo:
+    return spread_of(mesh).mesh_info
+
+
+def _key(mesh: DeviceMesh) -> object:
+    return mesh.device_type, mesh.mesh_dim_names, *(g.group_name for g in mesh.get_all_groups())
 
 
 def _with_nccl_id(group: dist.ProcessGroup) -> tuple[bytes, int, int]:
@@ -98,39 +162,6 @@ def _thread_seed() -> int | None:
     if seed is not None and not (seed.isdecimal() and int(seed) < 2**64):
         raise Error(f"REGRAFT_STREAM_THREADS is a seed, which is a whole number, not '{seed}'")
     return None if seed is None else int(seed)
-
-
-def mesh_info_of(mesh: DeviceMesh) -> MeshInfo:
-    """The first call for a mesh's groups communicates."""
-    known = _mesh_info.setdefault(mesh.get_all_groups()[-1], {})
-    if (key := key_of(mesh)) not in known:
-        known[key] = MeshInfo(mesh)
-    return known[key]
-
-
-def key_of(mesh: DeviceMesh) -> str:
-    """Stands for the mesh where only text can, as in an operator's arguments."""
-    kind = mesh.device_type + " turned" * (mesh.mesh_dim_names == _TURNED)
-    return " ".join([kind, *(group.group_name for group in mesh.get_all_groups())])
-
-
-def mesh_info_by_key(key: str) -> MeshInfo:
-    return next(known[key] for known in reversed(list(_mesh_info.values())) if key in known)
-
-
-def _replicas(mesh: DeviceMesh) -> int:
-    return mesh.size() // mesh.size(mesh.ndim - 1)
-
-
-def _groups(mesh: DeviceMesh) -> dict[str, dist.ProcessGroup]:
-    """By the names that the comm dialect knows them by."""
-    *replicate, shard = mesh.get_all_groups()
-    if _replicas(mesh) == 1:
-        return {"all": shard}
-    everyone: Any = dist.group.WORLD
-    if mesh.size() < everyone.size():
-        everyone = dist.new_group(mesh.mesh.flatten().tolist(), use_local_synchronization=True)
-    return {"all": everyone, "shard": shard, "replicate": replicate[0]}
 
 
 def _checker(group: dist.ProcessGroup, device: str) -> CollectiveChecker:

@@ -152,13 +152,16 @@ def place(
     return made
 
 
-def padded_bytes(parameter: torch.Tensor) -> int:
+def padded_shape(parameter: torch.Tensor) -> list[int]:
     """Of the part that each rank holds."""
-    if not isinstance(parameter, DTensor) or not is_sharded(parameter):
-        return local_part(parameter).nbytes
-    rows, *others = part_shape(parameter)
-    ranks = parameter.device_mesh.shape[-1]
-    return padded_rows(rows, ranks) * math.prod(others) * parameter.itemsize
+    shape = part_shape(parameter)
+    if isinstance(parameter, DTensor) and is_sharded(parameter):
+        shape[0] = padded_rows(shape[0], parameter.device_mesh.shape[-1])
+    return shape
+
+
+def padded_bytes(parameter: torch.Tensor) -> int:
+    return math.prod(padded_shape(parameter)) * parameter.itemsize
 
 
 def local_parts(parameters: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:

@@ -28,8 +28,8 @@ _GENERATORS = (torch.Generator, random.Random, np.random.RandomState, np.random.
 
 
 class SharedBatch:
-    def __init__(self, mesh_info: MeshInfo) -> None:
-        self._mesh_info = mesh_info
+    def __init__(self, mesh_info: MeshInfo, ranks: tuple[int, ...]) -> None:
+        self._mesh_info, self._ranks = mesh_info, ranks
         self._has_agreed = False
 
     def begin(self, model: nn.Module, arguments: object) -> Callable[[], int]:
@@ -43,18 +43,14 @@ class SharedBatch:
         drawn = zlib.crc32(
             pickle.dumps([np.asarray(s) if torch.is_tensor(s) else s for s in states])
         )
-        figures = mesh_info.checker.post(
-            _START, [min(mesh_info.model_ranks), form, drawn]
-        ).by_rank()
+        figures = mesh_info.checker.post(_START, [min(self._ranks), form, drawn]).by_rank()
         if differing_groups(figures[:, :2]):
             self._refuse(form)
         if not self._has_agreed:  # a sampler that is wrong is wrong from the start
             self.compare(_START, contents())
         if differing_groups(figures):
-            offers = mesh_info.checker.collect(
-                "the sharing of generators", (mesh_info.model_ranks, states)
-            )
-            first = dict(reversed(offers))[mesh_info.model_ranks]
+            offers = mesh_info.checker.collect("the sharing of generators", (self._ranks, states))
+            first = dict(reversed(offers))[self._ranks]
             for source, state in zip(sources, first, strict=True):
                 source.write(state)
         return contents
@@ -62,7 +58,7 @@ class SharedBatch:
     def compare(self, fingerprint: CollectiveFingerprint, digest: int, *others: float) -> Figures:
         """Announces `fingerprint` with the numbers, which it gives by rank. Raises on all ranks
         if a group's digests differ."""
-        said = [min(self._mesh_info.model_ranks), digest, *others]
+        said = [min(self._ranks), digest, *others]
         figures = self._mesh_info.checker.post(fingerprint, said).by_rank()
         self._has_agreed = not differing_groups(figures[:, :2])
         if not self._has_agreed:
@@ -70,13 +66,11 @@ class SharedBatch:
         return figures[:, 2:]
 
     def _refuse(self, digest: int) -> None:
-        everyone = self._mesh_info.checker.collect(
-            "the report on batches", (self._mesh_info.model_ranks, digest)
-        )
+        everyone = self._mesh_info.checker.collect("the report on batches", (self._ranks, digest))
         ranks = next(ranks for ranks, theirs in everyone if theirs != dict(everyone)[ranks])
         raise Error(
             f"the ranks {', '.join(map(str, ranks))} split the work on one batch, but were "
-            "given different inputs: choose the data by the rank in the mesh's first dimension"
+            "given different inputs: choose the data by the rank along the mesh's other axes"
         )
 
 

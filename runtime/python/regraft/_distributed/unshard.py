@@ -1,13 +1,18 @@
-"""How code that is not compiled gets a parameter whole, and averages its gradient."""
+"""Makes a distributed tensor whole, and averages its gradient, outside compiled code.
 
-from typing import Any
+A module's forward gets its weights as the rules say. Everything else, such as a checkpoint, needs
+the very numbers, and takes the plain collectives that follow from the tensor's placements.
+"""
+
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
 
 import torch
 from torch.distributed.tensor import DTensor
 
 from regraft._compat import private
 from regraft._distributed.collective_checker import CollectiveFingerprint
-from regraft._distributed.mesh_info import key_of, mesh_info_by_key
+from regraft._distributed.mesh_info import spread_of
 from regraft._distributed.placement import (
     is_partial,
     is_sharded,
@@ -20,7 +25,14 @@ from regraft._distributed.placement import (
 )
 from regraft._support.errors import Error
 
-_UNCOMPILED = " in uncompiled code"
+UNCOMPILED = " in uncompiled code"
+
+
+class Gather(Protocol):
+    """Between a rank's part, with its padding, and the whole."""
+
+    def gather(self, part: torch.Tensor) -> torch.Tensor: ...
+    def reduce(self, gradient: torch.Tensor) -> torch.Tensor: ...
 
 
 @torch.compiler.allow_in_graph
@@ -32,10 +44,14 @@ def unsharded(parameter: torch.Tensor, name: str, dtype: torch.dtype | None = No
     """
     if private.is_asked_for_example(unsharded):
         return _example(parameter, dtype or parameter.dtype)
-    if not isinstance(parameter, DTensor):
-        return parameter.view_as(parameter).to(dtype=dtype)
+    return gathered(parameter, name, None).to(dtype=dtype)
+
+
+def gathered(tensor: torch.Tensor, name: str, way: Gather | None) -> torch.Tensor:
+    if not isinstance(tensor, DTensor):
+        return tensor.view_as(tensor)
     with private.outside_transforms():
-        return _Unshard.apply(parameter, name).to(dtype=dtype)  # type: ignore[no-any-return]
+        return _Unshard.apply(tensor, name, way)  # type: ignore[no-any-return]
 
 
 def _example(parameter: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
@@ -57,39 +73,74 @@ def reshard(own: torch.Tensor, like: torch.Tensor, name: str) -> torch.Tensor:
 class _Placing:
     """All that gathering and averaging need to know of a DTensor, without its values."""
 
-    def __init__(self, tensor: DTensor, name: str) -> None:
+    def __init__(self, tensor: DTensor, name: str, way: Gather | None = None) -> None:
         self.name, self.mesh, self.split = name, tensor.device_mesh, split_of(tensor)
         self.partial, self.place = is_partial(tensor), private.placer(tensor)
         self.rows = part_shape(tensor)[0] if is_sharded(tensor) else None
         self.held = None if self.rows is None else len(local_part(tensor))
+        self.way = way
+
+    def gather(self, part: torch.Tensor) -> torch.Tensor:
+        mesh_info, data, shard = spread_of(self.mesh)
+        if self.partial:
+            part = self._average(part, "all" if self.split is None else data)
+        if self.rows is not None:
+            with self._running(f"comm.all_gather of {self.name}"):
+                part = mesh_info.comm.all_gather(part, self.rows, shard).detach()
+        if self.split is not None:
+            with self._running(f"comm.all_gather of the parts of {self.name}"):
+                split = mesh_info.axes.outside(data)
+                parts = mesh_info.comm.all_gather(part[None], self.mesh.size(0), split)
+            part = torch.cat(parts.unbind(), self.split)
+        return part
+
+    def reduce(self, gradient: torch.Tensor) -> torch.Tensor:
+        mesh_info, data, shard = spread_of(self.mesh)
+        if self.split is None and self.rows is None:
+            return self._average(gradient, "all")
+        # Ranks that share a batch average too: they may have rounded, or drawn, differently.
+        if data != "all":
+            gradient = self._average(gradient, mesh_info.axes.outside(data))
+            gradient = gradient[
+                tuple(part_index(gradient.shape, self.split, self.mesh))
+            ].contiguous()
+        if self.rows is None:
+            return self._average(gradient, data)
+        with self._running(f"comm.reduce_scatter of the gradient of {self.name}"):
+            mean = mesh_info.comm.reduce_scatter(gradient, True, shard)
+            copies = mesh_info.axes.outside(shard, data)
+            return mesh_info.comm.all_reduce(mean, True, copies) if copies else mean
+
+    def _average(self, own: torch.Tensor, group: str) -> torch.Tensor:
+        with self._running(f"comm.all_reduce of the gradient of {self.name}"):
+            return spread_of(self.mesh).mesh_info.comm.all_reduce(own, True, group)
+
+    def _running(self, phrase: str) -> AbstractContextManager[object]:
+        checker = spread_of(self.mesh).mesh_info.checker
+        return checker.running(CollectiveFingerprint(phrase + UNCOMPILED))
 
 
 class _Unshard(torch.autograd.Function):
     """Each of the two functions is the other's backward, so they have derivatives of any order."""
 
     @staticmethod
-    def forward(context: Any, tensor: DTensor, name: str) -> torch.Tensor:
-        placing = context.placing = _Placing(tensor, name)
+    def forward(context: Any, tensor: DTensor, name: str, way: Gather | None) -> torch.Tensor:
+        placing = context.placing = _Placing(tensor, name, way)
         context.set_materialize_grads(False)
-        local = part = local_part(tensor).detach()
-        if local.is_meta and not private.is_fake(local):
+        local = local_part(tensor).detach()
+        if local.is_meta:
             return local.new_empty(tensor.shape)
         if all(placement.is_replicate() for placement in tensor.placements):
             return local
-        mesh, part = key_of(placing.mesh), part.to(placing.mesh.device_type)
-        if placing.partial:
-            group = "all" if placing.split is None else "data"
-            part = _average(part, name, mesh, group)
+        part = local.to(placing.mesh.device_type)
         if placing.rows is not None:
-            part = _gather(part, name, mesh, placing.rows)
-        if placing.split is not None:
-            part = _join(part, name, mesh, placing.split)
-        return part.to(local.device)
+            part = pad(part, padded_rows(placing.rows, placing.mesh.shape[-1]))
+        return (placing.way or placing).gather(part).to(local.device)
 
     @staticmethod
     @private.never_compiled
     def backward(context: Any, gradient: torch.Tensor | None) -> Any:
-        return None if gradient is None else _Reshard.apply(gradient, context.placing), None
+        return None if gradient is None else _Reshard.apply(gradient, context.placing), None, None
 
 
 class _Reshard(torch.autograd.Function):
@@ -98,85 +149,12 @@ class _Reshard(torch.autograd.Function):
         context.placing = placing
         if own.is_sparse:
             raise Error("regraft cannot average a sparse gradient: use sparse=False")
-        name, mesh, mean = placing.name, key_of(placing.mesh), own.contiguous()
-        if placing.split is None and placing.rows is None:
-            return placing.place(_average(mean, name, mesh, "all"))
-        # Ranks that share a batch average too: they may have rounded, or drawn, differently.
-        if mesh_info_by_key(mesh).data_group == "data":
-            mean = _average(mean, name, mesh, "model")
-            mean = mean[tuple(part_index(own.shape, placing.split, placing.mesh))].contiguous()
-        if placing.held is None:
-            return placing.place(_average(mean, name, mesh, "data"))
-        return placing.place(_scatter(mean, name, mesh, placing.held))
+        mean = (placing.way or placing).reduce(own.contiguous())
+        return placing.place(mean if placing.held is None else mean[: placing.held])
 
     @staticmethod
     @private.never_compiled
     def backward(context: Any, gradient: torch.Tensor) -> Any:
         if not isinstance(gradient, DTensor):
             gradient = _Reshard.apply(gradient, context.placing)
-        return _Unshard.apply(gradient, f"the gradient of {context.placing.name}"), None
-
-
-# As operators, these stay right when another compiler traces through them.
-
-
-@torch.library.custom_op("regraft::gather", mutates_args=())
-def _gather(shard: torch.Tensor, name: str, mesh: str, rows: int) -> torch.Tensor:
-    mesh_info = mesh_info_by_key(mesh)
-    padded = pad(shard, padded_rows(rows, mesh_info.count // mesh_info.replicas))
-    with mesh_info.checker.running(
-        CollectiveFingerprint(f"comm.all_gather of {name}{_UNCOMPILED}")
-    ):
-        return mesh_info.comm.all_gather(padded, rows, mesh_info.shard_group).detach()
-
-
-@torch.library.custom_op("regraft::join", mutates_args=())
-def _join(part: torch.Tensor, name: str, mesh: str, dim: int) -> torch.Tensor:
-    mesh_info = mesh_info_by_key(mesh)
-    with mesh_info.checker.running(
-        CollectiveFingerprint(f"comm.all_gather of the parts of {name}{_UNCOMPILED}")
-    ):
-        return torch.cat(
-            mesh_info.comm.all_gather(part[None], len(mesh_info.model_ranks), "model").unbind(), dim
-        )
-
-
-@torch.library.custom_op("regraft::average", mutates_args=())
-def _average(gradient: torch.Tensor, name: str, mesh: str, group: str) -> torch.Tensor:
-    mesh_info = mesh_info_by_key(mesh)
-    with mesh_info.checker.running(
-        CollectiveFingerprint(f"comm.all_reduce of the gradient of {name}{_UNCOMPILED}")
-    ):
-        return mesh_info.comm.all_reduce(gradient, True, group)
-
-
-@torch.library.custom_op("regraft::scatter", mutates_args=())
-def _scatter(gradient: torch.Tensor, name: str, mesh: str, held: int) -> torch.Tensor:
-    mesh_info = mesh_info_by_key(mesh)
-    with mesh_info.checker.running(
-        CollectiveFingerprint(f"comm.reduce_scatter of the gradient of {name}{_UNCOMPILED}")
-    ):
-        shard = mesh_info.comm.reduce_scatter(gradient, True, mesh_info.shard_group)
-        if mesh_info.replicas > 1:
-            shard = mesh_info.comm.all_reduce(shard, True, "replicate")
-        return shard[:held]
-
-
-@_gather.register_fake
-def _gather_fake(shard: torch.Tensor, name: str, mesh: str, rows: int) -> torch.Tensor:
-    return shard.new_empty(rows, *shard.shape[1:])
-
-
-@_join.register_fake
-def _join_fake(part: torch.Tensor, name: str, mesh: str, dim: int) -> torch.Tensor:
-    return torch.cat([part] * len(mesh_info_by_key(mesh).model_ranks), dim)
-
-
-@_average.register_fake
-def _average_fake(gradient: torch.Tensor, name: str, mesh: str, group: str) -> torch.Tensor:
-    return torch.empty_like(gradient)
-
-
-@_scatter.register_fake
-def _scatter_fake(gradient: torch.Tensor, name: str, mesh: str, held: int) -> torch.Tensor:
-    return gradient.new_empty(held, *gradient.shape[1:])
+        return _Unshard.apply(gradient, f"the gradient of {context.placing.name}", None), None

@@ -1,4 +1,4 @@
-"""Makes an FX graph agree with its rewritten text. Nodes that no rule touched stay as they are."""
+"""Makes an FX graph agree with its rewritten graph. Nodes that no rule touched stay as they are."""
 
 import operator
 from collections.abc import Sequence
@@ -8,9 +8,8 @@ from torch.fx import Graph, Node, map_arg
 
 from regraft._compat import private
 from regraft._compat.literals import from_term
-from regraft._compat.signatures import find_operator
+from regraft._fx.calls import fx_arguments, target_of
 from regraft._fx.importer import OPAQUE, VIEW, FxImporter, operands, traced
-from regraft._fx.phase import SYM_FUNCTIONS
 from regraft._ir import terms
 from regraft._ir.terms import spell, values_in
 from regraft._support.errors import Error
@@ -26,7 +25,7 @@ def check_editable(before: Sequence[terms.Node], after: Sequence[terms.Node]) ->
         raise Error("an FX pass cannot change the type of an input: regraft.compile shards models")
     known = {node.op for node in before}
     for op in sorted({node.op for node in after} - known):
-        if op not in SYM_FUNCTIONS and find_operator(op) is None:
+        if target_of(op) is None:
             hint = ": regraft.compile shards models" if op.startswith("comm.") else ""
             raise Error(f"PyTorch has no operator {op}, so an FX graph cannot hold it{hint}")
 
@@ -104,26 +103,12 @@ class FxExporter:
         return node
 
     def _call(self, line: terms.Node) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
-        """Spelled as tracing would, without the defaults at the end."""
         arguments = from_term(line.arguments, lambda value: self._values[value.name])
-        if line.op in SYM_FUNCTIONS:
-            return SYM_FUNCTIONS[line.op], tuple(arguments), {}
-        op = find_operator(line.op)
-        assert op is not None
-        pairs = list(zip(private.schema(op).arguments, arguments, strict=True))
-        named = {f.name: given for f, given in pairs if f.kwarg_only and not _is_default(f, given)}
-        positional = [(formal, given) for formal, given in pairs if not formal.kwarg_only]
-        while positional and _is_default(*positional[-1]):
-            positional.pop()
-        return op, tuple(given for _, given in positional), named
+        return (target := target_of(line.op)), *fx_arguments(target, arguments)
 
 
 def _same_call(old: terms.Node, new: terms.Node) -> bool:
     return old.op == new.op and [v.type for v in old.results] == [v.type for v in new.results]
-
-
-def _is_default(formal: private.SchemaArgument, given: object) -> bool:
-    return formal.has_default_value() and repr(formal.default_value) == repr(given)
 
 
 def _set_operands(node: Node, given: Sequence[Node]) -> None:

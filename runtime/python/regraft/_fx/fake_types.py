@@ -7,12 +7,12 @@ import torch
 from regraft._compat import private
 from regraft._compat.literals import from_word
 from regraft._compat.signatures import call_operator, find_operator
-from regraft._fx.writer import Types
-from regraft._ir.terms import TensorType, Value, Word, evaluate, spell
+from regraft._fx.writer import Type, Types
+from regraft._ir.terms import TensorType, Value, Word, evaluate
 from regraft._support.errors import Unsupported, first_line
 
 
-def infer_types(types: Types, name: str, arguments: list[Any]) -> list[str] | str | None:
+def infer_types(types: Types, name: str, arguments: list[Any]) -> list[Type] | str | None:
     """The types, or why the operator rejects the arguments, or None if that cannot be told."""
     op = find_operator(name)
     if op is None or len(arguments) != len(private.schema(op).arguments):
@@ -27,7 +27,7 @@ def infer_types(types: Types, name: str, arguments: list[Any]) -> list[str] | st
         except (RuntimeError, ValueError, TypeError, IndexError, AssertionError) as error:
             return first_line(error)
     try:
-        return [spell(types.of(value)) for value in results]
+        return [types.of(value) for value in results]
     except Unsupported as reason:
         return str(reason)
 

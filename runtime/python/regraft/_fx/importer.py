@@ -1,11 +1,10 @@
-"""Turns any FX graph of ATen operators into the text of a graph file.
+"""Turns any FX graph of ATen operators into one of the engine's.
 
 A call that a file cannot express becomes one that may read, write and alias all its operands.
 """
 
 import contextlib
 import operator
-import re
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
@@ -13,13 +12,12 @@ import torch
 from torch.fx import Graph, Node, map_arg
 
 from regraft._compat import private
-from regraft._compat.literals import to_literal
 from regraft._compat.signatures import declaration, operator_name
 from regraft._engine import Module, Rules
-from regraft._fx.translate import SYM_OPERATORS, with_lists
-from regraft._fx.writer import GraphWriter, Type, Types, call, file_text
-from regraft._ir.terms import Value, Word, spell
-from regraft._support.errors import Error, Unsupported
+from regraft._fx.calls import SYM_OPERATORS, call_of
+from regraft._fx.writer import Call, GraphWriter, Misfit, Source, Type, Types
+from regraft._ir.terms import Value, Word
+from regraft._support.errors import Unsupported
 
 NAME = "main"
 OPAQUE, VIEW = "fx.call", "fx.view"
@@ -61,11 +59,10 @@ def read(graph: Graph, parameters: Mapping[str, str], rules: Rules) -> tuple["Fx
     while True:
         importer = FxImporter(graph, parameters, rules.is_standard, misfits)
         try:
-            return importer, rules.read("<FX graph>", importer.text)
-        except Error as error:
-            line = importer.text.split("\n")[error.diagnostics[0].line - 1]
-            found = re.search(r"\{id=(\d+)(, module=.*)?\}$", line)
-            if found is None or (target := importer.nodes[int(found[1]) - 1].target) in misfits:
+            return importer, importer.source.module(rules)
+        except Misfit as misfit:
+            position: Any = misfit.tags["id"]
+            if (target := importer.nodes[position - 1].target) in misfits:
                 raise
             misfits.add(target)
 
@@ -84,19 +81,19 @@ class FxImporter:
         self.types = Types()
         self.values: dict[Node, Value] = {}
         self.several: dict[Node, list[Value]] = {}
-        self._writer = GraphWriter(NAME, "strides=exact")
+        self._writer = GraphWriter(NAME, exact_strides=True)
         self._parameters, self._is_standard, self._misfits = parameters, is_standard, misfits
         self._declarations = dict.fromkeys(_DECLARATIONS)
         self._owners: dict[object, Value] = {}
         for position, node in enumerate(self.nodes, 1):
             path = private.module_path(node)
             self._add(node, {"id": position, **({"module": path} if path else {})})
-        self.text = file_text(list(self._declarations), [self._writer.text()])
+        self.source = Source([self._writer], self._declarations)
 
     def _add(self, node: Node, tags: dict[str, object]) -> None:
         given = [self.values.get(operand) for operand in operands(node)]
         if node.op == "output":
-            self._writer.add(f"return {spell(given)[1:-1]}", tags=tags)
+            self._writer.add(Call("return", [given]), tags=tags)
         elif node.op in ("placeholder", "get_attr"):
             self._add_input(node, tags)
         elif node.target is operator.getitem and node.args[0] in self.several:
@@ -105,11 +102,11 @@ class FxImporter:
             self.values[node] = self.several[whole][index]
         elif node.target is torch.ops.aten.detach.default:
             # The graph may yet be differentiated, which rules of the step stage rule out.
-            self._define(node, call(VIEW, given), tags)
+            self._define(node, Call(VIEW, given), tags)
         else:
             with contextlib.suppress(Unsupported):
                 return self._add_call(node, tags)
-            self._define(node, call(OPAQUE, [node.name, given]), tags)
+            self._define(node, Call(OPAQUE, [node.name, given]), tags)
         return None
 
     def _add_input(self, node: Node, tags: dict[str, object]) -> None:
@@ -120,12 +117,12 @@ class FxImporter:
             keys.append(private.storage_id(held))
         owner = next((self._owners[key] for key in keys if key in self._owners), None)
         name = self._parameters.get(str(node.target))
-        first = "input" if name is None else f"param {spell(name)}"
-        self._define(node, first if owner is None else call(VIEW, [owner]), tags)
+        first = Call("input") if name is None else Call("param", [name])
+        self._define(node, first if owner is None else Call(VIEW, [owner]), tags)
         for key in keys:
             self._owners.setdefault(key, self.values[node])
 
-    def _define(self, node: Node, operation: str, tags: dict[str, object]) -> None:
+    def _define(self, node: Node, operation: Call, tags: dict[str, object]) -> None:
         (self.values[node],) = self._writer.add(operation, node.name, [self._type(node)], tags)
 
     def _type(self, node: Node) -> Type:
@@ -137,12 +134,9 @@ class FxImporter:
         target, result = node.target, traced(node)
         if target in self._misfits:
             raise Unsupported("it does not fit its signature")
-        arguments = self._term(node.args)
-        named = {name: self._term(argument) for name, argument in node.kwargs.items()}
         several = isinstance(result, list | tuple)
         if isinstance(target, private.Operator):
             op = operator_name(target)
-            arguments, named = with_lists(target, arguments, named)
             several = several or not private.schema(target).returns
             if not self._is_standard(op):
                 if node.is_impure() and not private.schema(target).is_mutable:
@@ -157,20 +151,16 @@ class FxImporter:
         if several and not all(map(_takes_one_item, node.users)):
             raise Unsupported("its results are used together")
         types = [self.types.of(item) for item in ((result or ()) if several else [result])]
-        made = self._writer.add(call(op, arguments, named), node.name, types, tags)
+        made = self._writer.add(call_of(op, node, self._value), node.name, types, tags)
         if several:
             self.several[node] = made
         else:
             self.values[node] = made[0]
 
-    def _term(self, argument: object) -> Any:
-        if isinstance(argument, Node):
-            if self.values[argument].type == _OBJECT:
-                raise Unsupported("an operand has no type")
-            return self.values[argument]
-        if isinstance(argument, list | tuple):
-            return [self._term(item) for item in argument]
-        return to_literal(argument)
+    def _value(self, operand: Node) -> Value:
+        if self.values[operand].type == _OBJECT:
+            raise Unsupported("an operand has no type")
+        return self.values[operand]
 
 
 def _takes_one_item(user: Node) -> bool:

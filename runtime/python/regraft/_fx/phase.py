@@ -10,17 +10,14 @@ from torch.fx import Graph, GraphModule
 import regraft._fx.collectives  # noqa: F401 (it registers the operators)
 from regraft._compat import private
 from regraft._compat.literals import from_term, from_word
-from regraft._compat.signatures import find_operator
 from regraft._engine import Module
-from regraft._fx.translate import SYM_OPERATORS
+from regraft._fx.calls import fx_arguments, target_of
 from regraft._ir.terms import GraphName, Node, TensorType, Value, evaluate, values_in
 from regraft._support.errors import Error
 
 TAGS = "regraft_tags"
 """The key of an FX node's meta that holds the tags of the node that it stands for."""
 
-SYM_FUNCTIONS = {f"sym.{name}": target for target, name in reversed(SYM_OPERATORS.items())}
-SYM_FUNCTIONS["sym.trunc"] = torch.sym_int
 _ZEROS_LIKE = torch.ops.aten.zeros_like.default
 _NATIVE_ONLY = (
     "comm.offload",
@@ -90,19 +87,17 @@ class Phase:
         if node.op.startswith("comm."):
             return self._start(node)
         arguments = self._term(node.arguments)
-        if node.op in SYM_FUNCTIONS:
-            return [self._add(SYM_FUNCTIONS[node.op], *arguments)]
         if node.op == "control.cond":
             made, several = (
                 self._add(torch.ops.higher_order.cond, *arguments[:3], tuple(arguments[3])),
                 True,
             )
-        elif op := find_operator(node.op):
-            schema = private.schema(op)
-            pairs = list(zip(schema.arguments, arguments, strict=True))
-            named = {formal.name: given for formal, given in pairs if formal.kwarg_only}
+        elif (op := target_of(node.op)) is not None:
+            positional, named = fx_arguments(op, arguments)
+            if not isinstance(op, private.Operator):
+                return [self._add(op, *positional)]
             add = self._draw if torch.Tag.nondeterministic_seeded in op.tags else self._add
-            made = add(op, *(given for formal, given in pairs if not formal.kwarg_only), **named)
+            made, schema = add(op, *positional, **named), private.schema(op)
             several = len(schema.returns) != 1 or isinstance(schema.returns[0].type, torch.ListType)
         else:
             raise Error(

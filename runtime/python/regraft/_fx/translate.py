@@ -1,8 +1,7 @@
-"""Turns AOTAutograd's forward and backward graphs into the text of one step graph."""
+"""Turns AOTAutograd's forward and backward graphs into one step graph."""
 
 import contextlib
 import itertools
-import math
 import operator
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -14,27 +13,16 @@ import torch
 from torch.fx import GraphModule, Node
 
 from regraft._compat import private
-from regraft._compat.literals import to_literal
 from regraft._compat.signatures import declaration, operator_name
+from regraft._fx.calls import SYM_OPERATORS, call_of, to_term
 from regraft._fx.guards import device_of
 from regraft._fx.replays import RANDOM_OPERATORS, resume, unwrap_draws
-from regraft._fx.writer import GraphWriter, Types, add_parameter, call
-from regraft._ir.terms import GraphName, Value, Word, spell
+from regraft._fx.writer import Call, GraphWriter, Source, Types
+from regraft._ir.terms import GraphName, Value, Word
 from regraft._support.errors import Unsupported
 from regraft._support.installation import PACKAGE
 
 _LARGEST_INLINE_CONSTANT = 256
-
-SYM_OPERATORS: dict[object, str] = {
-    **{getattr(operator, name): name for name in ("add", "sub", "mul", "floordiv", "mod", "neg")},
-    **{getattr(operator, name): name for name in ("pow", "truediv")},
-    **{getattr(operator, name): name for name in ("eq", "ne", "lt", "le", "gt", "ge")},
-    **{getattr(math, name): name for name in ("floor", "ceil", "trunc", "sqrt")},
-    **{getattr(torch, f"sym_{name}"): name for name in ("min", "max", "float", "not", "sqrt")},
-    operator.and_: "and",
-    operator.or_: "or",
-    torch.sym_int: "trunc",
-}
 
 
 @dataclass(frozen=True)
@@ -51,23 +39,26 @@ class Names:
 
 @dataclass
 class Step:
-    """A graph's text, and how its inputs and outputs relate to AOTAutograd's."""
+    """A graph, with those nested in it, and how its inputs and outputs relate to AOTAutograd's."""
 
     name: str
     stage: str
-    graphs: list[str] = field(default_factory=list)
+    graphs: list[GraphWriter] = field(default_factory=list)
     declarations: dict[str, str] = field(default_factory=dict)
     types: Types = field(default_factory=Types)
     sources: list[int] = field(default_factory=list)
     """For each input of forward, its position among the arguments and then the constants."""
     constants: list[torch.Tensor] = field(default_factory=list)
-    """Those too large to stand in the text."""
+    """Those too large to stand in the graph."""
     gradients: list[int] = field(default_factory=list)
     """For each `grad` line, the position of its target among the arguments."""
     origins: dict[object, Node] = field(default_factory=dict)
     """At the forward stage, the traced node behind each `id` tag."""
     has_guards: bool = False
     repeats_draws: bool = False
+
+    def source(self) -> Source:
+        return Source(self.graphs, self.declarations.values())
 
 
 def rule_tags(node: Node) -> dict[str, object]:
@@ -123,7 +114,7 @@ def translate(
     body.add_return(returned[:output_count])
 
     if backward is not None:
-        body.writer.add("backward:")
+        body.writer.add(Call("backward"))
         saved = {node.name: node for node in returned[output_count:]}
         for node in placeholders(backward):
             if node.name in saved:
@@ -136,9 +127,9 @@ def translate(
         for position, gradient in enumerate(outputs(backward)):
             if gradient is not None:
                 target = body.values[arguments[position]]
-                body.writer.add(f"grad {spell(target)} = {spell(body.values[gradient])}")
+                body.writer.add(Call("grad", [target, body.values[gradient]]))
                 step.gradients.append(position)
-    step.graphs.append(body.writer.text())
+    step.graphs.append(body.writer)
     return step
 
 
@@ -147,16 +138,16 @@ class _Body:
 
     def __init__(self, step: Step, name: str, names: Names, is_standard: Callable[[str], bool]):
         self._step, self._name, self._names, self._is_standard = step, name, names, is_standard
-        self.writer = GraphWriter(name, f"stage={step.stage}, strides=exact")
+        self.writer = GraphWriter(name, step.stage, exact_strides=True)
         self.values: dict[Node, Any] = {}
 
     def add_parameter(self, node: Node, name: str) -> None:
         type = self._step.types.of(node.meta["val"])
-        self.values[node] = add_parameter(self.writer, name, type, name not in self._names.frozen)
+        self.values[node] = self.writer.add_parameter(name, type, name not in self._names.frozen)
 
     def add_input(self, node: Node, stem: str) -> None:
         types = [self._step.types.of(_traced(node))]
-        self.values[node] = self.writer.add("input", stem, types, rule_tags(node))[0]
+        self.values[node] = self.writer.add(Call("input"), stem, types, rule_tags(node))[0]
 
     def add_constants(self, *graphs: GraphModule | None) -> None:
         """Large constants become inputs of forward, also those that only backward uses."""
@@ -167,7 +158,7 @@ class _Body:
                     self._step.sources.append(len(self._step.sources))
                     self._step.constants.append(held)
                     types = [self._step.types.of(held)]
-                    self.values[node] = self.writer.add("input", "constant", types)[0]
+                    self.values[node] = self.writer.add(Call("input"), "constant", types)[0]
 
     def add_calls(self, graph: GraphModule) -> None:
         nodes = [node for node in graph.graph.nodes if node.op in ("call_function", "get_attr")]
@@ -183,13 +174,13 @@ class _Body:
     def _guard(self, device: int | None) -> Iterator[None]:
         if device is not None:
             self._step.has_guards = True
-            before = self.writer.add(call("device.enter", [device]), "before", [Word("int")])
+            before = self.writer.add(Call("device.enter", [device]), "before", [Word("int")])
         yield
         if device is not None:
-            self.writer.add(call("device.restore", before))
+            self.writer.add(Call("device.restore", before))
 
     def add_return(self, returned: Sequence[object]) -> None:
-        self.writer.add(f"return {spell(self._term(returned))[1:-1]}")
+        self.writer.add_return(self._term(returned))
 
     def _attribute(self, held: object) -> Value | GraphName:
         if isinstance(held, GraphModule):
@@ -199,29 +190,27 @@ class _Body:
                 nested.add_input(node, "operand")
             nested.add_calls(held)
             nested.add_return(outputs(held))
-            self._step.graphs.append(nested.writer.text())
+            self._step.graphs.append(nested.writer)
             return GraphName(name)
         if not isinstance(held, torch.Tensor) or not _fits_inline(held):
             raise Unsupported(f"a graph file cannot hold this {type(held).__name__} as a constant")
         with private.real_tensors():
             elements = held.flatten().tolist()
         types = [self._step.types.of(held)]
-        return self.writer.add(f"constant {spell(elements)}", "constant", types)[0]
+        return self.writer.add(Call("constant", [elements]), "constant", types)[0]
 
     def _call(self, node: Node) -> Any:
-        arguments = self._term(node.args)
         if node.target is operator.getitem:
-            return arguments[0][arguments[1]]
+            results, index = self._term(node.args)
+            return results[index]
         if node.target is torch.sym_sum:
+            arguments = self._term(node.args)
             total, *rest = arguments[0] if isinstance(arguments[0], list) else arguments
             for term in rest:
                 types = [self._step.types.of(_traced(node) if term is rest[-1] else -1)]
-                (total,) = self.writer.add(call("sym.add", [total, term]), "add", types)
+                (total,) = self.writer.add(Call("sym.add", [total, term]), "add", types)
             return total
         op = self._operator(node.target)
-        named = {name: self._term(argument) for name, argument in node.kwargs.items()}
-        if isinstance(node.target, private.Operator):
-            arguments, named = with_lists(node.target, arguments, named)
         traced = _traced(node)
         several = isinstance(traced, list | tuple)
         nothing = node.target is resume or (
@@ -229,7 +218,7 @@ class _Body:
         )
         results = [] if nothing else list(traced) if several else [traced]
         values = self.writer.add(
-            call(op, arguments, named),
+            call_of(op, node, self.values.__getitem__),
             op.split(".")[1],
             [self._step.types.of(result) for result in results],
             self._origin(node),
@@ -252,11 +241,7 @@ class _Body:
         raise Unsupported(f"the runtime cannot run {getattr(target, '__name__', target)}")
 
     def _term(self, argument: object) -> Any:
-        if isinstance(argument, Node):
-            return self.values[argument]
-        if isinstance(argument, list | tuple):
-            return [self._term(item) for item in argument]
-        return to_literal(argument)
+        return to_term(argument, self.values.__getitem__)
 
     def _origin(self, node: Node) -> dict[str, object]:
         known = [
@@ -277,20 +262,6 @@ class _Body:
 
 def _traced(node: Node) -> Any:
     return node.meta.get("val")
-
-
-def with_lists(
-    op: private.Operator, arguments: list[Any], named: dict[str, Any]
-) -> tuple[list[Any], dict[str, Any]]:
-    """Spells out the lists that a schema such as `int[2] stride` lets one number stand for."""
-    lengths = {formal.name: private.fixed_length(formal) for formal in private.schema(op).arguments}
-
-    def full(name: str, given: Any) -> Any:
-        length = lengths.get(name)
-        return [given] * length if length and not isinstance(given, list | None) else given
-
-    positional = [full(name, given) for name, given in zip(lengths, arguments, strict=False)]
-    return positional, {name: full(name, given) for name, given in named.items()}
 
 
 def _fits_inline(tensor: torch.Tensor) -> bool:

@@ -1,17 +1,19 @@
-"""Builds the text of a graph file."""
+"""Collects the nodes of traced graphs, and hands them to the engine's builder."""
 
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import sympy
 import torch
 
 from regraft._compat import private
 from regraft._compat.literals import to_word
-from regraft._ir.terms import Size, TensorType, Value, Word, spell
-from regraft._support.errors import Unsupported
+from regraft._engine import Builder, Header, Module, Rules
+from regraft._ir.terms import Size, TensorType, Value, Word
+from regraft._support.errors import Error, Unsupported
 
 Type = Word | TensorType | None
 
@@ -95,18 +97,33 @@ def _contiguous(tensor: torch.Tensor) -> bool:
     return True
 
 
-class GraphWriter:
-    """The lines of one graph."""
+class Call(NamedTuple):
+    """`op` may also be that of a line such as `param` or `return`."""
 
-    def __init__(self, name: str, properties: str) -> None:
-        self._lines = [f"graph {name}({properties}) {{"]
-        self._early_lines = 1
+    op: str
+    arguments: Sequence[object] = ()
+    named: Mapping[str, object] = {}
+
+
+class Misfit(Error):
+    """The engine has refused the node with these tags."""
+
+    tags: Mapping[str, object]
+
+
+class GraphWriter:
+    """The nodes of one graph."""
+
+    def __init__(self, name: str, stage: str | None = None, exact_strides: bool = False) -> None:
+        self.header = Header(name, stage, exact_strides)
+        self._nodes: list[tuple[Call, list[Value], dict[str, object]]] = []
+        self._early_nodes = 0
         self._taken: set[str] = set()
         self._repeats: Counter[str] = Counter()
 
     def add(
         self,
-        operation: str,
+        call: Call,
         stem: str = "",
         types: Sequence[Type] = (),
         tags: Mapping[str, object] | None = None,
@@ -114,17 +131,26 @@ class GraphWriter:
     ) -> list[Value]:
         """Adds a node whose results are named after `stem`. Early nodes come before the others."""
         results = [Value(self._fresh(stem), type) for type in types]
-        line = operation
-        if results:
-            line = f"{spell(results)[1:-1]} = {operation} : {spell(list(types))[1:-1]}"
-        if given := [f"{name}={spell(value)}" for name, value in (tags or {}).items() if value]:
-            line += f" {{{', '.join(given)}}}"
-        self._lines.insert(self._early_lines if early else len(self._lines), line)
-        self._early_lines += early
+        given = {name: value for name, value in (tags or {}).items() if value}
+        self._nodes.insert(self._early_nodes if early else len(self._nodes), (call, results, given))
+        self._early_nodes += early
         return results
 
-    def text(self) -> str:
-        return "\n".join([*self._lines, "}\n"])
+    def add_parameter(self, name: str, type: Type, trainable: bool) -> Value:
+        return self.add(Call("param", [name]), name, [type], {"frozen": not trainable})[0]
+
+    def add_return(self, returned: Sequence[object] = ()) -> None:
+        self.add(Call("return", [returned]))
+
+    def write_to(self, builder: Builder) -> None:
+        for (op, arguments, named), results, tags in self._nodes:
+            types, names = [value.type for value in results], [value.name for value in results]
+            try:
+                builder.add(op, list(arguments), dict(named), types, names, tags)
+            except Error as error:
+                misfit = Misfit(f"a traced call of {op} does not fit its dialect: {error}")
+                misfit.tags = tags
+                raise misfit from None
 
     def _fresh(self, stem: str) -> str:
         name = stem = re.sub(r"\W+", "_", stem).strip("_") or "value"
@@ -135,15 +161,22 @@ class GraphWriter:
         return name
 
 
-def file_text(declarations: Sequence[str], graphs: Sequence[str]) -> str:
-    return "".join(["regraft 1\n", *(f"{line}\n" for line in declarations), *graphs])
+class Source:
+    """A module as it was traced. Each rule set has dialects of its own, and so builds its own."""
 
+    def __init__(self, graphs: Sequence[GraphWriter], declarations: Iterable[str] = ()) -> None:
+        self._graphs, self._declarations = graphs, list(declarations)
+        self._built: WeakKeyDictionary[Rules, Module] = WeakKeyDictionary()
 
-def call(op: str, arguments: Sequence[object], named: Mapping[str, object] | None = None) -> str:
-    spelled = [spell(argument) for argument in arguments]
-    spelled += [f"{name}={spell(argument)}" for name, argument in (named or {}).items()]
-    return f"{op}({', '.join(spelled)})"
-
-
-def add_parameter(writer: GraphWriter, name: str, type: Type, trainable: bool) -> Value:
-    return writer.add(f"param {spell(name)}", name, [type], {"frozen": not trainable})[0]
+    def module(self, rules: Rules) -> Module:
+        """A copy, which the caller may rewrite."""
+        if rules not in self._built:
+            builder = rules.builder(self._graphs[0].header)
+            for line in self._declarations:
+                builder.declare(line)
+            for graph in self._graphs:
+                if graph is not self._graphs[0]:
+                    builder.next_graph(graph.header)
+                graph.write_to(builder)
+            self._built[rules] = builder.finish()
+        return self._built[rules].copy()

@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,21 +22,31 @@ from regraft._compat.functions import (
     written,
 )
 from regraft._distributed.placement import label, local_part, own_part, place, stamp
-from regraft._distributed.unshard import reshard, unsharded
+from regraft._distributed.unshard import Gather, gathered, reshard, unsharded
 from regraft._distributed.writes import agreed
 from regraft._support.errors import Error
+
+Ways = Callable[[str, torch.Tensor], Gather | None]
+"""Gives how the rules gather a parameter."""
 
 
 class Copy:
     """A plain, whole copy of a stored tensor, in `dtype` if there is one."""
 
-    def __init__(self, stored: torch.Tensor, name: str, dtype: torch.dtype | None = None) -> None:
-        self.stored, self._name, self._dtype = stored, name, dtype
+    def __init__(
+        self,
+        stored: torch.Tensor,
+        name: str,
+        dtype: torch.dtype | None = None,
+        ways: Ways | None = None,
+    ) -> None:
+        self.stored, self._name, self._dtype, self._ways = stored, name, dtype, ways
         self._gather()
 
     def _gather(self) -> None:
         with private.as_plain_tensors():
-            self.unsharded: torch.Tensor = unsharded(self.stored, self._name, self._dtype)
+            way = self._ways and self._ways(self._name, self.stored)
+            self.unsharded = gathered(self.stored, self._name, way).to(dtype=self._dtype)
             self._state = stamp(self.stored), self.stored.requires_grad
 
     def current(self) -> torch.Tensor:

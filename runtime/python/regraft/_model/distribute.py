@@ -65,7 +65,8 @@ def distribute_model(model: nn.Module, mesh: DeviceMesh, layout: Layout, again: 
         parameter = private.own_parameters(model.get_submodule(path))[key]
         holders, parameter = owners[id(parameter)], successor(parameter)
         split = Shard(layout.splits[name]) if name in layout.splits else Replicate()
-        placements = (*[split] * (mesh.ndim - 1), Shard(0) if placement == "shard" else Replicate())
+        first = [split, *[Replicate()] * mesh.ndim][: mesh.ndim - 1]
+        placements = (*first, Shard(0) if placement == "shard" else Replicate())
         if isinstance(parameter, ShardedTensor):
             parameter.regraft_name = name
             if (parameter.device_mesh, parameter.placements) != (mesh, placements):

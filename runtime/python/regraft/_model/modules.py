@@ -43,19 +43,23 @@ class _Running(threading.local):
         self.depth = 0
         self.copies: dict[int, Copy] = {}
         """Of the modules that are being called, by the id of the parameter."""
+        self.root: Callable[[], nn.Module | None] = lambda: None
+        """The model of the innermost call."""
 
 
 _running = _Running()
 
 
 @contextlib.contextmanager
-def running() -> Iterator[None]:
+def running(model: nn.Module) -> Iterator[None]:
     """While this lasts, parameters are handed out whole on this thread."""
     _running.depth += 1
+    outer, _running.root = _running.root, weakref.ref(model)
     try:
         yield
     finally:
         _running.depth -= 1
+        _running.root = outer
 
 
 def original_class(module: nn.Module) -> type[nn.Module]:
@@ -185,7 +189,12 @@ def _named_parameters(module: Any, *args: Any, **kwargs: Any) -> Iterator[tuple[
         if compiling or _running.depth > 0:
             prefix = args[0] if args else kwargs.get("prefix", "")
             dtype = module._regraft_dtypes.get(name[len(prefix) + bool(prefix) :])
-            yield name, (unsharded if compiling else hand_out)(parameter, name, dtype)
+            yield (
+                name,
+                unsharded(parameter, name, dtype)
+                if compiling
+                else hand_out(parameter, name, dtype, module),
+            )
         else:
             yield name, parameter
 
@@ -206,7 +215,7 @@ def _parameter_property(key: str) -> property:
                 return unsharded(module._regraft_copies[key].unsharded, name, None)
             return unsharded(parameter, name, dtype)
         if _running.depth > 0 or private.in_backward():
-            return hand_out(parameter, name, dtype)
+            return hand_out(parameter, name, dtype, module)
         return parameter
 
     def put(module: nn.Module, value: object) -> None:
@@ -217,19 +226,25 @@ def _parameter_property(key: str) -> property:
 
 
 @torch.compiler.disable
-def hand_out(parameter: torch.Tensor, name: str, dtype: torch.dtype | None) -> Any:
+def hand_out(
+    parameter: torch.Tensor, name: str, dtype: torch.dtype | None, owner: nn.Module | None = None
+) -> Any:
     """What uncompiled code gets for a parameter, or for the copy of one that a graph was given."""
     held = _running.copies.get(id(parameter))
     held = held or next((c for c in _running.copies.values() if c.unsharded is parameter), None)
-    held = held or _copy(parameter, name, dtype)
+    held = held or _copy(parameter, name, dtype, owner)
     return parameter if held is None else held.hand_out()
 
 
-def _copy(parameter: torch.Tensor, name: str, dtype: torch.dtype | None) -> Copy | None:
+def _copy(
+    parameter: torch.Tensor, name: str, dtype: torch.dtype | None, owner: nn.Module | None
+) -> Copy | None:
     if not isinstance(parameter, ShardedTensor) and dtype in (None, parameter.dtype):
         return None
+    root = (_running.root if owner is None else vars(owner).get(_ROOT, _running.root))()
+    ways = getattr(None if root is None else entry_of(root), "ways_to_gather", None)
     with torch.enable_grad():  # which forward may turn on
-        return Copy(parameter, getattr(parameter, "regraft_name", None) or name, dtype)
+        return Copy(parameter, getattr(parameter, "regraft_name", None) or name, dtype, ways)
 
 
 @private.never_a_frame
@@ -247,7 +262,7 @@ def _enter(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             "you load its state_dict"
         )
     entry = entry_of(model).for_call(model)
-    with running():
+    with running(model):
         return entry(model, *args, **kwargs)
 
 
@@ -276,7 +291,7 @@ def _gather_own(module: nn.Module) -> dict[int, Copy]:
     table, copies = private.own_parameters(module), dict[str, Copy]()
     for key, name in own[_NAMES].items():
         if (parameter := table.get(key)) is not None:
-            made = held.get(id(parameter)) or _copy(parameter, name, own[_DTYPES].get(key))
+            made = held.get(id(parameter)) or _copy(parameter, name, own[_DTYPES].get(key), module)
             copies |= {key: made} if made else {}
     own[_COPIES].update(copies)
     _running.copies = held | {id(made.stored): made for made in copies.values()}

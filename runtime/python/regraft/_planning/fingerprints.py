@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from regraft._distributed.axes import Groups
 from regraft._distributed.collective_checker import CollectiveFingerprint
 from regraft._ir.terms import Node, TensorType, Value, spell, values_in
 
@@ -14,7 +15,7 @@ def fingerprints(
     phrases: tuple[list[str], list[str]] = [], []
     shared: tuple[list[str], list[str]] = [], []
     for node in (nodes[position] for position in collectives):
-        if node.arguments[-1] == "model":
+        if _is_on_activations(node):
             shared[node.in_backward].append(f"{node.op} of an activation{model}")
             continue
         operands = list(values_in(node.arguments))
@@ -30,7 +31,9 @@ def fingerprints(
         ]
         subject = ", ".join(names) or "an activation"
         phrases[node.in_backward].append(f"{node.op} of {subject}{model} ({', '.join(details)})")
-    splits = [f"the work on a shared batch{model}"] * any("mesh" in node.tags for node in nodes)
+    splits = [f"the work on a shared batch{model}"] * any(
+        Groups.of(node.tags).batch for node in nodes if node.op == "param"
+    )
     return [
         CollectiveFingerprint(*splits, *everyone, own=CollectiveFingerprint(*own))
         for everyone, own in zip(phrases, shared, strict=True)
@@ -39,12 +42,16 @@ def fingerprints(
 
 def has_fixed_sizes(collective: Node) -> bool:
     """Whether its phrase tells all that it sends, so that a rank with another batch can join it."""
-    if collective.arguments[-1] == "model" or collective.op == "comm.all_gather_once":
+    if _is_on_activations(collective) or collective.op == "comm.all_gather_once":
         return False
     types = (value.type for value in values_in(collective.arguments))
     return all(
         isinstance(t, TensorType) and all(isinstance(s, int) for s in t.shape) for t in types
     )
+
+
+def _is_on_activations(collective: Node) -> bool:
+    return collective.arguments[-1] in ("model", "tp", "sp")
 
 
 def _weights(nodes: Sequence[Node]) -> dict[str, str]:

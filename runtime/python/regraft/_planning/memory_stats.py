@@ -2,14 +2,14 @@
 
 import operator
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 import torch
 
 from regraft._compat import private
 from regraft._distributed.collective_checker import Answer, CollectiveChecker, CollectiveFingerprint
-from regraft._engine import GlobalMemoryStats, size_text
+from regraft._engine import GlobalMemoryStats
 from regraft._support.errors import Error
 
 _AGREEMENT = CollectiveFingerprint(
@@ -28,8 +28,14 @@ class _Need(NamedTuple):
 class MemoryAgreement:
     """The most that any rank has needed so far. Only `propose` and `settle` communicate."""
 
-    def __init__(self, checker: CollectiveChecker, budget: int | str, effort: float) -> None:
-        self._checker, self._budget = checker, budget
+    def __init__(
+        self,
+        checker: CollectiveChecker,
+        objection: Callable[[float, int], str | None],
+        effort: float,
+    ) -> None:
+        """`objection` is what the rules have against an effort's peak."""
+        self._checker, self._objection = checker, objection
         self._own = self._agreed = _Need(effort=effort)
 
     def effort(self) -> float:
@@ -53,13 +59,11 @@ class MemoryAgreement:
         """Whether any rank has a doubt. Raises on all of them if one cannot keep the budget."""
         doubts, *figures = (proposal or self.propose()).maxima()
         need = _Need(*figures)
-        if isinstance(self._budget, int) and need.peak > self._budget:
+        if need != self._agreed and (objection := self._objection(need.effort, int(need.peak))):
             self._own = self._agreed  # smaller batches may go on
-            least = int(need.peak)
             raise Error(
-                f"the step does not fit a memory_budget of {size_text(self._budget)}: "
-                f"the least that it fits is {least} ({size_text(least)}), and a step with a larger "
-                "batch, or that finds earlier gradients, needs more"
+                f"{objection}, and a step with a larger batch, or that finds earlier gradients, "
+                "needs more"
             )
         self._own = self._agreed = need
         return doubts > 0

@@ -9,6 +9,7 @@ from regraft._config.rule_config import PlanKey
 from regraft._engine import Footprint, Module
 from regraft._fx.executors import ForeignProgram
 from regraft._fx.tangents import Tangents, values_to_clear
+from regraft._fx.writer import Source
 from regraft._ir.terms import Size, TensorType, Word
 from regraft._planning.fingerprints import fingerprints, has_fixed_sizes
 from regraft._runtime import CommContext, Program
@@ -85,9 +86,13 @@ class Plans:
     """Of one graph, numbered in the order in which they were made."""
 
     def __init__(
-        self, rewrite: Callable[[PlanKey, Mapping[str, int] | None], Plan], first: PlanKey
+        self,
+        source: Source,
+        oracle: Callable[..., Any],
+        rewrite: Callable[[PlanKey, Mapping[str, int] | None], Plan],
+        first: PlanKey,
     ) -> None:
-        self._rewrite = rewrite
+        self.source, self.oracle, self._rewrite = source, oracle, rewrite
         self.all, self._numbers = [rewrite(first, None)], {first: 0}
         self.parameters = {node.arguments[0] for node in self.all[0].inputs if node.op == "param"}
 

@@ -6,7 +6,6 @@ what it needed, and later steps save no more than they must, or spend the rest o
 
 import contextlib
 import dataclasses
-import math
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
@@ -21,14 +20,15 @@ from regraft._distributed import history
 from regraft._distributed.buffers import Buffers
 from regraft._distributed.collective_checker import Answer, CollectiveFingerprint
 from regraft._distributed.mesh_info import MeshInfo
-from regraft._distributed.placement import is_spread, padded_bytes, part_shape
+from regraft._distributed.placement import is_spread
 from regraft._distributed.shared_batch import SharedBatch
-from regraft._engine import GlobalMemoryStats, least_effort, step_memory
 from regraft._model.modules import stored_parameters
 from regraft._model.offload import OffloadManager
 from regraft._planning.accumulation import Accumulation
+from regraft._planning.gathers import Gathers
 from regraft._planning.memory_stats import Batches, MemoryAgreement, describe_batch
 from regraft._planning.plan import Plans, Sizes
+from regraft._planning.step_memory import StepMemory
 from regraft._planning.step_timer import StepTimer
 from regraft._runtime import CommContext
 
@@ -66,24 +66,30 @@ class Planner:
         self._calls: list[_Call] = []
         self._watching = self._unknown = self._unsure = False
         self._proposal: Answer | None = None
-        self._agreement = MemoryAgreement(mesh_info.checker, config.budget, 0.0)
+        self._agreement = MemoryAgreement(mesh_info.checker, _no_objection, 0.0)
         self.adopt(config)
-        self._shares_batch = bool(self.layout().tagged("mesh"))
-        self._shared_batch = SharedBatch(mesh_info)
 
     def adopt(self, config: RuleConfig) -> None:
         """Plans all graphs again, from their next call."""
-        self.config, self._limit = config, config.limit()
-        self._saves = config.given.asks_effort() and config.budget != "min"
-        self._optimizer_state = config.given.options()["optimizer_state"]
+        self.config = config
+        self._saves = config.given.heeds_effort() and config.budget != "min"
         self._accumulating: str | None = None
+        self._memories: dict[object, StepMemory] = {}
         self._least_effort = 0.0
+        objection = _no_objection if config.budget == "min" else self._memory().objection
         if self._saves:  # what the parameters take alone
-            self._least_effort = least_effort(
-                lambda effort: self._resident_bytes(self._lean(effort), set()) <= self._limit
-            )
+            self._least_effort = self._memory().least_effort(self._lean(0.0), [], self.parameters())
         effort = max(self._least_effort, self._agreement.effort())
-        self._agreement = MemoryAgreement(self.mesh_info.checker, config.budget, effort)
+        self._agreement = MemoryAgreement(self.mesh_info.checker, objection, effort)
+        baseline = self._lean(self._least_effort)
+        layout = self.layouts.of(baseline)
+        self.batch_ranks = self.mesh_info.members(layout.groups.batch)
+        """Those that share the work on this rank's batch."""
+        self._shares_batch = len(self.batch_ranks) > 1
+        self._shared_batch = SharedBatch(self.mesh_info, self.batch_ranks)
+        self.gathers = Gathers(
+            baseline, layout, self.mesh_info, self.comm, self.batch_ranks, self.label
+        )
         self._batches = Batches()
         self._plan_key = self._last = self._agreed()
         self._arrange()
@@ -229,33 +235,23 @@ class Planner:
         self.offload_manager.arrange(self.layout(), self.parameters)
 
     def _note_need(self) -> None:
-        effort = agreed = self._agreement.effort()
-        need = self._need(effort)
-        if self._saves and need[0] > self._limit:
-            effort = least_effort(lambda e: e > agreed and self._need(e)[0] <= self._limit)
-            need = self._need(effort)
-        self._agreement.note(*need, effort)
+        memory, parameters, effort = self._memory(), self.parameters(), self._agreement.effort()
+        calls = [(call.plans, call.sizes) for call in self._calls]
+        peak, stats = memory.measure(self._lean(effort), calls, parameters)
+        if self._saves and effort < 1 and memory.objection(effort, peak):
+            effort = memory.least_effort(self._lean(effort), calls, parameters)
+            peak, stats = memory.measure(self._lean(effort), calls, parameters)
+        self._agreement.note(peak, stats, effort)
 
-    def _need(self, effort: float) -> tuple[int, GlobalMemoryStats]:
-        plan_key = self._lean(effort)
-        plans = [(call.plans.of(plan_key, call.sizes), call.sizes) for call in self._calls]
-        deferring = set().union(*(plan.held | plan.finished for plan, _ in plans))
-        footprints = [plan.footprint(sizes) for plan, sizes in plans]
-        return step_memory(footprints, self._resident_bytes(plan_key, deferring))
-
-    def _resident_bytes(self, plan_key: PlanKey, deferring: set[str]) -> int:
-        """Parameters, optimizer state, and the gradients of earlier steps."""
+    def _memory(self) -> StepMemory:
+        parameters = self.parameters()
         with private.as_plain_tensors():
-            return self._count_resident_bytes(self.layouts.of(plan_key), deferring)
+            state = self._accumulating, *(p.requires_grad for p in parameters.values())
+        if state not in self._memories:
+            device = self.mesh_info.device if self.mesh_info.has_mesh else None
+            self._memories[state] = StepMemory(self._lean(0.0), parameters, device)
+        return self._memories[state]
 
-    def _count_resident_bytes(self, layout: Layout, deferring: set[str]) -> int:
-        total = 0.0
-        for name, parameter in self.parameters().items():
-            own = padded_bytes(parameter)
-            has_state = parameter.requires_grad and name not in layout.state_offloaded
-            total += own * ((name not in layout.offloaded) + self._optimizer_state * has_state)
-            if name in deferring:
-                total += math.prod(part_shape(parameter)) * parameter.itemsize
-            elif parameter.grad is not None:
-                total += own
-        return int(total)
+
+def _no_objection(effort: float, peak: int) -> str | None:
+    return None

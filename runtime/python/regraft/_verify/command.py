@@ -65,7 +65,9 @@ def _plans(sets: Sequence[str], graphs: Files, arguments: argparse.Namespace) ->
     subject = Subject(sets, dict(arguments.define), declare)
     modules = [subject.engine.read(*graph) for graph in graphs]
     nodes = [node for module in modules for name in module.graphs() for node in module.nodes(name)]
-    defined = subject.engine.options()["world"] if "world" in subject.given else None
+    defined = (
+        subject.engine.options()["world"] if subject.given.keys() & {"world", "mesh"} else None
+    )
     if defined and arguments.ranks not in (None, defined):
         raise Error(f"--ranks is {arguments.ranks}, but the option world is {defined}")
     defaults = _DEFAULT_RANKS if any(rule.collective for rule in subject.rules) else (1,)
@@ -107,7 +109,7 @@ def _examine(
 ) -> Iterator[Finding]:
     """Each rule's finding in turn, from the given graphs, built ones and the samples."""
     subject, setup = plans[0]
-    about_ranks = any(rule.collective for rule in subject.rules) or subject.engine.asks_effort()
+    about_ranks = any(rule.collective for rule in subject.rules) or subject.engine.heeds_effort()
 
     @functools.cache
     def samples() -> Findings:

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from regraft._ir.terms import spell
+from regraft._fx import writer
 from regraft._verify.contracts import required_shape
 from regraft._verify.dice import Dice
 from regraft._verify.operands import STYLE, Operands, Undrawable
@@ -188,7 +188,7 @@ class _Builder:
             return self._sketch.add_constant(drawn)
         name = getattr(self._shapes.get(self._find(slot)), "term", None)
         name = name or self._operands.item(slot, Parameter("name", "str"), 1)
-        return self._sketch.add_source(f"param {spell(name)}" if op == "param" else op, drawn)
+        return self._sketch.add_source(writer.Call(op, [name] if op == "param" else []), drawn)
 
 
 def _tensors(values: Iterable[object]) -> list[torch.Tensor]:

@@ -1,5 +1,6 @@
 """Cuts small graphs out of a large one."""
 
+import dataclasses
 import itertools
 import re
 from collections.abc import Iterator
@@ -7,7 +8,6 @@ from collections.abc import Iterator
 from regraft._compat.private import tree_leaves
 from regraft._engine import Module
 from regraft._ir.terms import GraphName, Node, TensorType, Value, spell
-from regraft._verify.sketch import consumer
 
 _DEPTHS = (0, 1, 2, 4, 8, 16)
 _MOST_USES = 8
@@ -63,8 +63,10 @@ def _body(
     results = [value for i in sorted(ends) if nodes[i].op != "param" for value in nodes[i].results]
     tensors = [value for value in results if isinstance(value.type, TensorType)]
     for value in tensors:
-        copy, type = consumer(value)
-        yield f"%{value.name}.copy = {copy} : {spell(type)}"
+        assert isinstance(value.type, TensorType)
+        dense = spell(dataclasses.replace(value.type, strides=None))
+        copy = f"aten.clone(%{value.name}, memory_format=contiguous_format)"
+        yield f"%{value.name}.copy = {copy} : {dense}"
     yield "return " + ", ".join(f"%{value.name}.copy" for value in tensors)
     if gradients := [lines[i] for i in sorted(kept) if nodes[i].op == "grad"]:
         yield from ["backward:", *gradients]

@@ -12,9 +12,10 @@ from regraft._cli.run_inputs import Inputs, Place, with_strides
 from regraft._compat import private
 from regraft._compat.literals import from_term, from_word
 from regraft._compat.signatures import call_operator, find_operator
+from regraft._distributed.axes import Axes
 from regraft._distributed.local_ranks import Results
+from regraft._fx.calls import target_of
 from regraft._fx.derivatives import lacks_derivative
-from regraft._fx.phase import SYM_FUNCTIONS
 from regraft._ir.terms import Node, TensorType, evaluate
 from regraft._support.errors import first_line
 from regraft._verify.compare import (
@@ -168,7 +169,9 @@ class _Forward:
 
     def _sources(self) -> dict[str, Any]:
         setup = self._setup
-        inputs = Inputs(self._nodes, setup.given, setup.sizes, setup.seed, Place(0, 1, 1, 1))
+        inputs = Inputs(
+            self._nodes, setup.given, setup.sizes, setup.seed, Place(0, Axes.unnamed(1), "")
+        )
         given = iter(inputs.of_phase(backward=False))
         sources = {
             node.results[0].name: _constant(node) if node.op == "constant" else next(given)
@@ -204,8 +207,8 @@ def _is_float(content: object) -> TypeGuard[torch.Tensor]:
 
 
 def _call(name: str, arguments: list[Any]) -> list[Any]:
-    if name in SYM_FUNCTIONS:
-        function: Any = SYM_FUNCTIONS[name]
+    if name.startswith("sym."):
+        function: Any = target_of(name)
         return [function(*arguments)]
     if op := find_operator(name):
         return call_operator(op, arguments)

@@ -124,8 +124,8 @@ def _try(
 ) -> Finding:
     try:
         build_example(sketch, rule, dice)
-        text = sketch.finish()
-        original = subject.engine.read(GRAPH, text)
+        original = sketch.finish()
+        text = original.text()
     except NoKernel:
         raise
     except (Undrawable, Error) as reason:

@@ -17,9 +17,9 @@ from regraft._cli.run_inputs import with_strides
 from regraft._compat.literals import from_word
 from regraft._compat.private import tree_leaves
 from regraft._compat.signatures import call_operator, find_operator
-from regraft._engine import Rules
-from regraft._fx.writer import GraphWriter, Types, call, file_text
-from regraft._ir.terms import TensorType, Value, Word, spell
+from regraft._engine import Module, Rules
+from regraft._fx.writer import Call, GraphWriter, Source, Types
+from regraft._ir.terms import TensorType, Value, Word
 from regraft._runtime import CommContext, Program
 from regraft._support.errors import NoKernel, Unsupported, first_line
 from regraft._verify.compare import REPLAYS, disturbed
@@ -43,12 +43,11 @@ class Held:
     siblings: list["Held"]
 
 
-def consumer(value: Value) -> tuple[str, TensorType]:
-    """A call that copies a tensor, and its type. A rule would be refused at an output itself, if
-    that came to share an input's storage."""
+def copy_of(writer: GraphWriter, value: Value, stem: str) -> Value:
+    """A rule would be refused at an output itself, if that came to share an input's storage."""
     assert isinstance(value.type, TensorType)
-    copy = call("aten.clone", [value], {"memory_format": Word("contiguous_format")})
-    return copy, dataclasses.replace(value.type, strides=None)
+    copy = Call("aten.clone", [value], {"memory_format": Word("contiguous_format")})
+    return writer.add(copy, stem, [dataclasses.replace(value.type, strides=None)])[0]
 
 
 def for_kernel(arguments: list[Any]) -> list[Any]:
@@ -61,7 +60,7 @@ class Sketch:
 
     def __init__(self, rules: Rules, leaves: Leaves) -> None:
         self._rules, self._kind_of_leaves = rules, leaves
-        self._writer, self._types = GraphWriter(GRAPH, ""), Types()
+        self._writer, self._types = GraphWriter(GRAPH), Types()
         self._leaves: dict[Drawn, Held] = {}
         self._returned: list[Value] = []
         self._outputs: list[Held] = []
@@ -77,11 +76,11 @@ class Sketch:
         types = self._types_of(results)
         arguments = self.held(arguments)
         terms = _each(arguments, lambda leaf: leaf.value if isinstance(leaf, Held) else leaf)
-        values = self._writer.add(_spell_call(op, terms), op.name.split(".")[1], types)
+        values = self._writer.add(_call(op, terms), op.name.split(".")[1], types)
         self.calls.append((op, arguments, _hold(values, results)))
         return self.calls[-1][2]
 
-    def add_source(self, operation: str, drawn: Drawn) -> Held:
+    def add_source(self, operation: Call, drawn: Drawn) -> Held:
         """A parameter or an input, whose elements are drawn anew when the graph runs."""
         values = self._writer.add(operation, "x", self._types_of([drawn.tensor]), early=True)
         self._leaves[drawn] = _hold(values, [drawn.tensor])[0]
@@ -97,17 +96,16 @@ class Sketch:
 
     def add_output(self, held: Held) -> None:
         if isinstance(held.value.type, TensorType):
-            copy, type = consumer(held.value)
-            self._returned += self._writer.add(copy, "result", [type])
+            self._returned.append(copy_of(self._writer, held.value, "result"))
         elif held.value.type is not None:
             self._returned.append(held.value)
         else:
             return
         self._outputs.append(held)
 
-    def finish(self) -> str:
-        self._writer.add(f"return {spell(self._returned)[1:-1]}")
-        return file_text([], [self._writer.text()])
+    def finish(self) -> Module:
+        self._writer.add_return(self._returned)
+        return Source([self._writer]).module(self._rules)
 
     def dtypes(self) -> set[torch.dtype]:
         values = [
@@ -158,7 +156,7 @@ class Sketch:
 
     def _leaf(self, drawn: Drawn) -> Held:
         if self._kind_of_leaves == "inputs" and drawn not in self._leaves:
-            return self.add_source("input", drawn)
+            return self.add_source(Call("input"), drawn)
         return self._constant(drawn, learned=self._kind_of_leaves == "learned constants")
 
     def _constant(self, drawn: Drawn, learned: bool) -> Held:
@@ -166,11 +164,11 @@ class Sketch:
         if drawn not in self._leaves:
             tensor = drawn.tensor
             real = torch.view_as_real(tensor) if tensor.is_complex() else tensor
-            line = f"constant {spell(drawn.elements)}"
+            line = Call("constant", [drawn.elements])
             tags = {LEARNED: learned and real.is_floating_point()}
             values = self._writer.add(line, "x", self._types_of([real]), tags, early=True)
             if tensor.is_complex():
-                line = call("aten.view_as_complex", values)
+                line = Call("aten.view_as_complex", values)
                 values = self._writer.add(line, "z", self._types_of([tensor]), early=True)
             self._leaves[drawn] = _hold(values, [tensor])[0]
         return self._leaves[drawn]
@@ -201,11 +199,11 @@ class Sketch:
 
     def _run_builtin(self, op: Signature, arguments: list[Any]) -> list[Any]:
         """One of the runtime's own operators on numbers, as a graph of one node."""
-        writer = GraphWriter("one", "")
+        writer = GraphWriter("one")
         types = [Word(kind if kind in ("float", "bool") else "int") for kind in op.results]
-        results = writer.add(_spell_call(op, arguments), "result", types)
-        writer.add(f"return {spell(results)[1:-1]}")
-        module = self._rules.read("one", file_text([], [writer.text()]))
+        results = writer.add(_call(op, arguments), "result", types)
+        writer.add_return(results)
+        module = Source([writer]).module(self._rules)
         return Program(module, "one", False).forward([], CommContext({}))
 
 
@@ -247,8 +245,8 @@ def _hold(values: Sequence[Value], contents: Sequence[Any]) -> list[Held]:
     return siblings
 
 
-def _spell_call(op: Signature, terms: Sequence[object]) -> str:
-    return call(op.name, [], {p.name: term for p, term in zip(op.parameters, terms, strict=True)})
+def _call(op: Signature, terms: Sequence[object]) -> Call:
+    return Call(op.name, [], {p.name: term for p, term in zip(op.parameters, terms, strict=True)})
 
 
 def _each(argument: Any, change: Callable[[Any], Any]) -> Any:

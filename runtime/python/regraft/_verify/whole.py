@@ -4,7 +4,7 @@ import bisect
 import dataclasses
 import functools
 
-from regraft._cli.run_graph import Setup, mesh_of, outer_graphs, run_graph
+from regraft._cli.run_graph import Setup, mesh_tags, outer_graphs, run_graph
 from regraft._config.rules import check_placements
 from regraft._distributed.local_ranks import Results
 from regraft._engine import Module
@@ -29,8 +29,8 @@ class Trial:
         self.original = subject.engine.read(name, text)
         self._rewritten = subject.rewrite(name, text)
         module = self._rewritten.module
-        mesh = mesh_of([node for graph in module.graphs() for node in module.nodes(graph)])
-        self._setup = dataclasses.replace(setup, comparable=True, sharing=(mesh or [1])[-1])
+        tags = mesh_tags([node for graph in module.graphs() for node in module.nodes(graph)])
+        self._setup = dataclasses.replace(setup, comparable=True, mesh_tags=tags)
         self.firings = self._rewritten.firings
         self._expected = self._run(self.original) if self.firings else {}
 

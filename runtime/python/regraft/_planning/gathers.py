@@ -1,0 +1,91 @@
+"""What the rules make of one parameter alone, which is how uncompiled code gets it."""
+
+import functools
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from regraft._compat import private
+from regraft._config.layouts import Layout
+from regraft._config.rule_config import PlanKey
+from regraft._config.rules import check_placements, type_of
+from regraft._distributed.mesh_info import MeshInfo
+from regraft._distributed.placement import local_part, padded_shape
+from regraft._distributed.unshard import UNCOMPILED
+from regraft._fx.fake_types import infer_types
+from regraft._fx.writer import Call, GraphWriter, Source, Types
+from regraft._planning.plan import Plan
+from regraft._runtime import CommContext
+
+_GRAPH = "uncompiled"
+
+
+class Gathers:
+    def __init__(
+        self,
+        plan_key: PlanKey,
+        layout: Layout,
+        mesh_info: MeshInfo,
+        comm: CommContext,
+        batch_ranks: Sequence[int],
+        label: str,
+    ) -> None:
+        self._plan_key, self._layout, self._label = plan_key, layout, label + UNCOMPILED
+        self._device = mesh_info.device
+        self._running = functools.partial(mesh_info.checker.running, sharing=batch_ranks)
+        self._comm = comm
+        self._plans: dict[tuple[str, object], Plan | None] = {}
+
+    def of(self, name: str, parameter: torch.Tensor) -> "PlannedGather | None":
+        """Nothing for one that has changed since the rules placed it."""
+        if not isinstance(parameter, DTensor) or local_part(parameter).device.type != self._device:
+            return None
+        if (key := (name, private.placing_of(parameter))) not in self._plans:
+            with private.as_plain_tensors():
+                self._plans[key] = self._plan(name, parameter)
+        plan = self._plans[key]
+        return None if plan is None else PlannedGather(plan, self._comm, self._running)
+
+    def _plan(self, name: str, parameter: DTensor) -> Plan | None:
+        type = type_of(parameter, str(local_part(parameter).device))
+        if self._layout.shapes.get(name) != type.shape:
+            return None
+        writer = GraphWriter(_GRAPH, "step", exact_strides=True)
+        weight = writer.add_parameter(name, type, trainable=True)
+        writer.add_return([weight])
+        if parameter.is_floating_point() or parameter.is_complex():
+            writer.add(Call("backward"))
+            writer.add(Call("grad", [weight, *writer.add(Call("input"), "gradient", [type])]))
+        rules, oracle = self._plan_key.rules(), functools.partial(infer_types, Types())
+        module = Source([writer]).module(rules)
+        fired, _ = rules.rewrite(module, self._layout.module, oracle, self._plan_key.conditions())
+        check_placements(module.nodes(_GRAPH))
+        plan = Plan(self._plan_key, module, _GRAPH, self._label, fired, None)
+        taken: Any = plan.inputs[0].results[0].type
+        return plan if taken.shape == padded_shape(parameter) else None
+
+
+class PlannedGather:
+    """One run of a plan, forward and then backward."""
+
+    def __init__(self, plan: Plan, comm: CommContext, running: Any) -> None:
+        self._plan, self._comm, self._running = plan, comm, running
+        self._saved: list[Any] = []
+
+    def gather(self, part: torch.Tensor) -> torch.Tensor:
+        with self._announced(backward=False):
+            whole, *self._saved = self._plan.program.forward([part.contiguous()], self._comm, None)
+        return whole.detach()  # type: ignore[no-any-return]
+
+    def reduce(self, gradient: torch.Tensor) -> torch.Tensor:
+        given = [*self._saved, gradient]
+        with self._announced(backward=True):
+            (mean,) = self._plan.program.backward(given, self._comm, None, frozenset())
+        return mean.contiguous()  # type: ignore[no-any-return]
+
+    def _announced(self, backward: bool) -> AbstractContextManager[object]:
+        fingerprint = self._plan.fingerprints[backward]
+        return self._running(fingerprint) if fingerprint.phrases else nullcontext()

@@ -1,0 +1,5 @@
+"""The logger, which tells at the level INFO what is compiled and planned."""
+
+import logging
+
+log = logging.getLogger("regraft")
