@@ -76,8 +76,9 @@ TEST_CASE("the analysis that follows the edits equals one made afresh") {
   Firing firing(workspace, [](const Rule&, NodeId, std::string_view) {});
   std::size_t firings = 0;
   levels(workspace.usage);
+  const auto takes_all = [](double /*threshold*/) { return true; };
   for (const Pass& pass : rules->passes) {
-    pass.run(workspace.graph, firing, {}, [&](const Rule& rule, NodeId /*root*/) {
+    pass.run(workspace.graph, firing, {}, takes_all, [&](const Rule& rule, NodeId /*root*/) {
       Workspaces fresh(module, rules->formulas, no_oracle, conditions);
       CAPTURE(rule.name);
       REQUIRE(levels(workspace.usage) == levels(fresh.all[0].usage));

@@ -41,7 +41,7 @@ def test_schemas():
     assert not private.is_composite(aten.view.default)
     dtype = next(a for a in private.schema(aten.randperm.default).arguments if a.name == "dtype")
     assert private.enumerator(str(dtype.real_type), dtype.default_value) == torch.int64
-    assert private.is_custom_operator(torch.ops.regraft.gather)
+    assert private.is_custom_operator(torch.ops.regraft.wait.default)
     assert not private.is_custom_operator(aten.add.Tensor)
 
 
