@@ -96,8 +96,10 @@ void Editor::replace(ValueId old, ValueId replacement) {
   if (old == replacement) return;
   // A replacement may wrap the value that it replaces, so the uses in new nodes stay.
   uses_.clear();
-  std::ranges::copy_if(graph_.uses(old), std::back_inserter(uses_),
-                       [this](UseId use) { return !journal_.is_new(graph_.user(use)); });
+  std::ranges::copy_if(graph_.uses(old), std::back_inserter(uses_), [this](UseId use) {
+    workspace_.work_limit.spend(1);
+    return !journal_.is_new(graph_.user(use));
+  });
   substitute(old, uses_, replacement, true);
   const NodeId node = graph_.definition(old);
   inherit_tags(graph_.definition(replacement), node);

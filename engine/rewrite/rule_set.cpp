@@ -135,7 +135,7 @@ class Loader {
       if (names.emplace_back(concat("lib.", file.stem().string())) == target) return file;
     }
     fail({target, concat("there is no library '", target, "'"),
-          concat("the libraries are ", join(names), "; a path needs quotes")});
+          concat("the libraries are ", join(names), "; a path stands in double quotes")});
   }
 
   const Unit& load_file(const fs::path& path, Where from) {
