@@ -1,6 +1,7 @@
 #include "edit/safety.hpp"
 
 #include <algorithm>
+#include <boost/unordered/unordered_flat_set.hpp>
 #include <vector>
 
 #include "analysis/order.hpp"
@@ -93,11 +94,39 @@ void Safety::check_strides(ValueId old, std::span<const UseId> uses, ValueId rep
   if (std::ranges::find(journal_.copies, std::pair(old, replacement)) != journal_.copies.end())
     return;
   if (mirrors(graph_, replacement, old)) return;
+  if (recorded && !before.is<List>() && !rests_on_strides(uses)) return;
   if (recorded) {
     refuse("the strides of ", name(old), " would change from ", to_string(before), " to ",
            to_string(after), ", and the graph records strides");
   }
   refuse("the strides of ", name(old), " may change, and ", name(consumer), " depends on them");
+}
+
+/// Whether the unknown strides that these uses get can show: to an operator that depends on them,
+/// to the caller, or in recorded strides that do not follow without them.
+bool Safety::rests_on_strides(std::span<const UseId> uses) const {
+  const auto unknown = [](const Term& type) {
+    return type.is<TensorType>() && type.as<TensorType>().strides.is<Unknown>();
+  };
+  std::vector<UseId> pending(uses.begin(), uses.end());
+  boost::unordered_flat_set<NodeId> seen;
+  while (!pending.empty()) {
+    const NodeId user = graph_.user(pending.back());
+    pending.pop_back();
+    const Operator& op = graph_.op(user);
+    if (op.role == Role::grad || !seen.insert(user).second) continue;
+    if (op.role != Role::call || op.traits.strided) return true;
+    for (const ValueId result : graph_.results(user)) {
+      work_limit_.spend(1);
+      const Term& type = graph_.type(result);
+      if (unknown(type)) {
+        std::ranges::copy(graph_.uses(result), std::back_inserter(pending));
+      } else if (unknown(typing_.with_strides(op, graph_.arguments(user), List{type})[0])) {
+        return true;
+      }
+    }
+  }
+  return false;
 }
 
 void Safety::check_sharing(ValueId old, ValueId replacement, bool whole) const {

@@ -37,6 +37,7 @@ class Safety {
  private:
   void check_types(ValueId old, std::span<const UseId> uses, ValueId replacement) const;
   void check_strides(ValueId old, std::span<const UseId> uses, ValueId replacement) const;
+  bool rests_on_strides(std::span<const UseId> uses) const;
   void check_sharing(ValueId old, ValueId replacement, bool whole) const;
   void check_inputs_unchanged(NodeId reader, NodeId site) const;
   void check_unwritten(ValueId value, NodeId from, NodeId to) const;

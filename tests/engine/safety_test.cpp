@@ -121,6 +121,20 @@ TEST_CASE("strides count where a later view depends on them") {
           "may not work on the strides");
 }
 
+TEST_CASE("unknown strides may change where nothing rests on them") {
+  const auto fired = [](std::string_view rest) {
+    const std::string text = concat(
+        "regraft 1\ngraph g(strides=exact) {\n%x = input : f32[2, 2]\n",
+        "%u = aten.neg(%x) : f32[2, 2] strides?\n%s = aten.sin(%u) : f32[2, 2] ", rest, "\n}\n");
+    return rewritten("rule r: aten.neg(x) => aten.abs(x)", text).report.fired.contains("r");
+  };
+  const std::string product = "\n%y = aten.mm(%s, %x) : f32[2, 2]\nreturn %y";
+  CHECK(fired("strides?" + product));
+  CHECK_FALSE(fired("strides[1, 2]" + product));
+  CHECK_FALSE(fired("strides?\nreturn %s"));
+  CHECK_FALSE(fired("strides?\n%v = aten.view(%s, [4]) : f32[4]\nreturn %v"));
+}
+
 TEST_CASE("effects keep their number and order unless the rule says otherwise") {
   const std::string draws =
       "%a = aten.rand_like(%x) : T\n%b = aten.rand_like(%w) : T\n%y = aten.neg(%a) : T\nreturn %y, "
