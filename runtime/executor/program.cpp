@@ -6,7 +6,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "executor/routine.hpp"
+#include "executor/regions.hpp"
 #include "ir/text.hpp"
 #include "kernels/operators.hpp"
 #include "ops/literals.hpp"
@@ -39,6 +39,7 @@ class Assembler {
     if (const auto hazard = find_hazard(graph_, lowered))
       throw Error({.message = "the graph is not safe on streams: " + *hazard});
     if (options_.tamper) options_.tamper(lowered);
+    const std::vector<Region> regions = find_regions(graph_, lowered, options_.compilable);
     Routine routine{.registers = graph_.value_capacity(), .steps = std::move(lowered.steps)};
     routine.instructions.resize(graph_.node_capacity());
     for (const ValueId value : lowered.inputs) {
@@ -51,6 +52,7 @@ class Assembler {
       if (graph_.in_backward(node) == backward) add(routine, node, position);
       ++position;
     }
+    for (const Region& region : regions) add(routine, region);
     for (const ValueId value : saved_values(graph_)) {
       if (!backward) routine.outputs.push_back(operand(value));
     }
@@ -84,6 +86,24 @@ class Assembler {
       if (made.device && std::ranges::count(routine.devices, *made.device) == 0)
         routine.devices.push_back(*made.device);
     }
+  }
+
+  void add(Routine& routine, const Region& region) const {
+    const Instruction& first = routine.instructions[region.nodes.front().index];
+    Instruction call{
+        .kernel = {}, .position = first.position, .text = "the region from " + first.text};
+    for (const ValueId value : region.inputs) call.operands.push_back(operand(value));
+    for (const ValueId value : region.outputs)
+      call.results.push_back(destination(value, options_.check_results));
+    RegionOutline outline;
+    for (const NodeId node : region.nodes) {
+      routine.instructions[node.index].region = routine.regions.size();
+      outline.places.push_back(routine.instructions[node.index].position);
+    }
+    for (const ValueId value : region.inputs) outline.inputs.emplace_back(graph_.name(value));
+    for (const ValueId value : region.outputs) outline.outputs.emplace_back(graph_.name(value));
+    routine.regions.push_back(std::move(call));
+    routine.outlines.push_back(std::move(outline));
   }
 
   Instruction instruction(NodeId node, std::size_t position) const {
@@ -162,9 +182,10 @@ class Assembler {
   }
 
   Kernel conditional(NodeId node) const {
+    const ProgramOptions own{options_.check_results, options_.device, options_.tamper};
     const auto branch = [&](std::size_t argument) {
       const Graph& body = *module_.find_graph(graph_.argument(node, argument).as<GraphName>().name);
-      return Assembler(module_, body, options_).assemble(false);
+      return Assembler(module_, body, own).assemble(false);
     };
     return [when_true = branch(1), when_false = branch(2)](Context& context, Stack& stack) {
       const bool chosen =
@@ -205,15 +226,15 @@ std::unique_ptr<Streams> streams_for(const Routine& routine, const CommContext& 
   return inline_streams();
 }
 
-Stack run(const Routine& routine, std::optional<Stack> inputs, CommContext& comm, NodeTimer* timer,
-          const std::set<std::string>& cleared = {}) {
+Stack run(const Routine& routine, std::optional<Stack> inputs, CommContext& comm,
+          const RunOptions& options) {
   // The graph already holds its backward and its casts, and some gradients are written in Python.
   const c10::AutoGradMode no_gradients(false);
   const at::AutoDispatchBelowAutograd no_autograd;
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
   Context context{comm};
   try {
-    return routine.run(context, *streams_for(routine, comm), std::move(inputs), timer, cleared);
+    return routine.run(context, *streams_for(routine, comm), std::move(inputs), options);
   } catch (...) {
     if (context.resume_draws) context.resume_draws();
     comm.gathered.clear();
@@ -231,17 +252,18 @@ Program::Program(const Module& module, const Graph& graph, const ProgramOptions&
   for (const ValueId value : saved_values(graph)) saved_.emplace_back(graph.name(value));
 }
 
-Program::Values Program::forward(Values inputs, CommContext& comm, NodeTimer* timer) const {
-  return run(*forward_, std::move(inputs), comm, timer);
+Program::Values Program::forward(Values inputs, CommContext& comm,
+                                 const RunOptions& options) const {
+  return run(*forward_, std::move(inputs), comm, options);
 }
 
-Program::Values Program::backward(Values inputs, CommContext& comm, NodeTimer* timer,
-                                  const std::set<std::string>& cleared) const {
-  return run(*backward_, std::move(inputs), comm, timer, cleared);
+Program::Values Program::backward(Values inputs, CommContext& comm,
+                                  const RunOptions& options) const {
+  return run(*backward_, std::move(inputs), comm, options);
 }
 
 void Program::stand_in(bool backward, CommContext& comm) const {
-  run(backward ? *backward_ : *forward_, std::nullopt, comm, nullptr);
+  run(backward ? *backward_ : *forward_, std::nullopt, comm, {});
   comm.gathered.clear();
 }
 

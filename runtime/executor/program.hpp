@@ -6,18 +6,15 @@
 #include <functional>
 #include <memory>
 #include <optional>
-#include <set>
 #include <string>
 #include <vector>
 
 #include "comm/comm_context.hpp"
-#include "executor/node_timer.hpp"
+#include "executor/routine.hpp"
 #include "ir/module.hpp"
 #include "streams/stream_program.hpp"
 
 namespace regraft::impl::runtime {
-
-struct Routine;
 
 struct ProgramOptions {
   /// Checks every result against its declared type, not only the inputs.
@@ -26,6 +23,8 @@ struct ProgramOptions {
   std::optional<c10::Device> device = {};
   /// For tests: changes each stream program after it has been checked.
   std::function<void(StreamProgram&)> tamper = {};
+  /// By place in the graph's order, the nodes that may lie in regions. If empty, there are none.
+  std::vector<bool> compilable = {};
 };
 
 /// Immutable, so several threads and several steps in flight can share one.
@@ -38,13 +37,11 @@ class Program {
 
   /// Takes the parameters and the inputs of forward in the graph's order. Gives the outputs, and
   /// then the values that backward needs.
-  Values forward(Values inputs, CommContext& comm, NodeTimer* timer = nullptr) const;
+  Values forward(Values inputs, CommContext& comm, const RunOptions& options = {}) const;
 
   /// Takes those saved values and then the inputs of backward. Gives the gradients in the order of
-  /// the `grad` lines. Pass the only reference to a value, and it is freed at its last use. The
-  /// values that `cleared` names are set to zero as soon as they are computed.
-  Values backward(Values inputs, CommContext& comm, NodeTimer* timer = nullptr,
-                  const std::set<std::string>& cleared = {}) const;
+  /// the `grad` lines. Pass the only reference to a value, and it is freed at its last use.
+  Values backward(Values inputs, CommContext& comm, const RunOptions& options = {}) const;
 
   /// Runs only the collectives of forward or of backward, on zeros, for ranks that wait in them.
   /// Their operands must have fixed sizes.
@@ -52,6 +49,10 @@ class Program {
 
   /// The names of the saved values.
   const std::vector<std::string>& saved() const { return saved_; }
+
+  const std::vector<RegionOutline>& regions(bool backward) const {
+    return (backward ? backward_ : forward_)->outlines;
+  }
 
  private:
   std::shared_ptr<const Routine> forward_, backward_;

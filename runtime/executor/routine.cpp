@@ -53,10 +53,11 @@ void store(Stack& values, const std::vector<Destination>& destinations, Stack& r
   values.clear();
 }
 
-void execute(const Instruction& instruction, Context& context, Stack& stack) try {
+void execute(const Instruction& instruction, const Kernel& kernel, Context& context,
+             Stack& stack) try {
   RECORD_USER_SCOPE(instruction.text.c_str());
   const c10::OptionalDeviceGuard current(context.guards > 0 ? std::nullopt : instruction.device);
-  instruction.kernel(context, stack);
+  kernel(context, stack);
 } catch (c10::Error& error) {
   error.add_context("while running " + instruction.text);
   throw;
@@ -98,9 +99,9 @@ void poison(const at::Tensor& tensor) {
 class Run {
  public:
   Run(const Routine& routine, Context& context, Streams& streams, std::optional<Stack> arguments,
-      const std::set<std::string>& cleared)
+      const RunOptions& options)
       : routine_(routine),
-        cleared_(cleared),
+        options_(options),
         context_(context),
         streams_(streams),
         registers_(routine.registers),
@@ -121,7 +122,7 @@ class Run {
     switch (step.kind) {
       case StreamStep::Kind::run:
         return streams_.launch(step.role, instruction(step).text.c_str(),
-                               [this, &step] { run(instruction(step)); });
+                               [this, &step] { reach(instruction(step)); });
       case StreamStep::Kind::send: return send(step.role, instruction(step));
       case StreamStep::Kind::record: return streams_.record(step.role);
       case StreamStep::Kind::wait: return streams_.wait(step.role, step.event);
@@ -147,8 +148,17 @@ class Run {
     return routine_.instructions[step.node.index];
   }
 
+  void reach(const Instruction& instruction) {
+    const std::size_t region = instruction.region.value_or(options_.regions.size());
+    if (region >= options_.regions.size() || !options_.regions[region]) {
+      run(instruction, instruction.kernel);
+    } else if (routine_.regions[region].position == instruction.position) {
+      run(routine_.regions[region], options_.regions[region]);
+    }
+  }
+
   /// After a failure, zeros stand in for what was not computed. The ranks are told afterwards.
-  void run(const Instruction& instruction) {
+  void run(const Instruction& instruction, const Kernel& kernel) {
     if (cut_off_ || (failed_ && !instruction.collective)) return;
     attempt(instruction.collective, [&] {
       if (!instruction.keeps_spares) context_.collectives.spares().drop();
@@ -158,11 +168,12 @@ class Run {
         if (failed_) fill_with_zeros(operand, registers_, sizes_);
         stack_.push_back(load(operand, registers_));
       }
-      execute(instruction, context_, stack_);
+      execute(instruction, kernel, context_, stack_);
       if (instruction.variadic) flatten(stack_);
       store(stack_, instruction.results, registers_, instruction.text);
       for (const Destination& result : instruction.results)
-        if (cleared_.contains(result.name) && registers_[result.target].toTensor().defined())
+        if (instruction.kernel && options_.cleared.contains(result.name) &&
+            registers_[result.target].toTensor().defined())
           registers_[result.target].toTensor().zero_();
       if (!instruction.transfer) return;
       const std::scoped_lock alone(mutex_);
@@ -216,7 +227,7 @@ class Run {
   }
 
   const Routine& routine_;
-  const std::set<std::string>& cleared_;
+  const RunOptions& options_;
   Context& context_;
   Streams& streams_;
   Stack registers_, stack_;
@@ -230,8 +241,9 @@ class Run {
 }  // namespace
 
 Stack Routine::run(Context& context, Streams& streams, std::optional<Stack> arguments,
-                   NodeTimer* timer, const std::set<std::string>& cleared) const {
-  Run run(*this, context, streams, std::move(arguments), cleared);
+                   const RunOptions& options) const {
+  Run run(*this, context, streams, std::move(arguments), options);
+  NodeTimer* const timer = options.timer;
   for (const StreamStep& step : steps) {
     const bool timed = timer != nullptr && step.node;
     if (timed)

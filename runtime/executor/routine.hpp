@@ -51,6 +51,27 @@ struct Instruction {
   std::size_t position = 0;
   /// The node's line, for errors and for profilers.
   std::string text = {};
+  /// The number of the region that it lies in.
+  std::optional<std::size_t> region = {};
+};
+
+/// A run of compute between collectives and copies, for which a run can be given a kernel.
+struct RegionOutline {
+  /// Of its nodes, in the graph's order.
+  std::vector<std::size_t> places;
+  /// The names of the values that the kernel takes and gives.
+  std::vector<std::string> inputs, outputs;
+};
+
+/// What one run may differ in.
+struct RunOptions {
+  /// Measures each instruction.
+  NodeTimer* timer = nullptr;
+  /// The values that are set to zero as soon as they are computed. A region's kernel clears its
+  /// own.
+  std::set<std::string> cleared = {};
+  /// By region, what runs in the place of its instructions, if anything.
+  std::vector<Kernel> regions = {};
 };
 
 struct Routine {
@@ -61,15 +82,17 @@ struct Routine {
   std::vector<StreamStep> steps;
   /// By node.
   std::vector<Instruction> instructions;
+  /// By region, the call of its kernel, at the position of its first node.
+  std::vector<Instruction> regions;
+  std::vector<RegionOutline> outlines;
   std::vector<Operand> outputs;
   /// The GPUs that its instructions use.
   std::vector<c10::Device> devices;
 
-  /// With a timer, it measures each instruction. After an exception it still runs the remaining
-  /// collectives, so that no other rank waits for this one for ever. Without arguments it runs
-  /// nothing but the collectives. It sets the results that `cleared` names to zero.
+  /// After an exception it still runs the remaining collectives, so that no other rank waits for
+  /// this one for ever. Without arguments it runs nothing but the collectives.
   Stack run(Context& context, Streams& streams, std::optional<Stack> arguments,
-            NodeTimer* timer = nullptr, const std::set<std::string>& cleared = {}) const;
+            const RunOptions& options = {}) const;
 };
 
 }  // namespace regraft::impl::runtime

@@ -2,7 +2,6 @@
 #include <c10/core/GradMode.h>
 #include <pybind11/functional.h>
 #include <pybind11/stl.h>
-#include <torch/csrc/Dtype.h>
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/utils/pybind.h>
 
@@ -25,6 +24,7 @@ using runtime::Collectives;
 using runtime::CommContext;
 using runtime::NodeTimer;
 using runtime::Program;
+using runtime::RegionOutline;
 using runtime::Relocation;
 
 c10::IValue from_python(const py::handle& value) {
@@ -32,12 +32,7 @@ c10::IValue from_python(const py::handle& value) {
   if (py::isinstance<py::bool_>(value)) return value.cast<bool>();
   if (py::isinstance<py::int_>(value)) return value.cast<std::int64_t>();
   if (py::isinstance<py::float_>(value)) return value.cast<double>();
-  if (py::isinstance<py::str>(value)) return value.cast<std::string>();
-  if (THPDtype_Check(value.ptr())) return value.cast<at::ScalarType>();
-  if (!py::isinstance<py::list>(value)) return value.cast<at::Tensor>();
-  c10::impl::GenericList items(c10::AnyType::get());
-  for (const py::handle item : value) items.push_back(from_python(item));
-  return items;
+  return value.cast<at::Tensor>();
 }
 
 py::object to_python(const c10::IValue& value) {
@@ -62,15 +57,32 @@ auto released(const auto& body) {
   }
 }
 
+/// The function takes a list of the region's inputs, and must outlive the kernel.
+runtime::Kernel region_kernel(py::handle function) {
+  if (function.is_none()) return {};
+  return [function](runtime::Context& /*context*/, runtime::Stack& stack) {
+    const auto keys = c10::impl::tls_local_dispatch_key_set();
+    const c10::impl::ForceDispatchKeyGuard as_in_python(
+        keys.included_, keys.excluded_ - c10::autograd_dispatch_keyset);
+    const py::gil_scoped_acquire locked;
+    py::list inputs;
+    for (const c10::IValue& input : std::exchange(stack, {})) inputs.append(to_python(input));
+    const py::object results = function(inputs);
+    for (const py::handle result : results) stack.push_back(from_python(result));
+  };
+}
+
 /// Empties `arguments`, so that a value that only it held is freed at its last use.
-template <auto Phase, typename... Others>
+template <auto Phase>
 py::list run_phase(const Program& program, const py::list& arguments, CommContext& comm,
-                   NodeTimer* timer, const Others&... others) {
+                   NodeTimer* timer, std::set<std::string> cleared, const py::tuple& regions) {
   Program::Values inputs;
   for (const py::handle argument : arguments) inputs.push_back(from_python(argument));
   arguments.attr("clear")();
+  runtime::RunOptions options{timer, std::move(cleared)};
+  for (const py::handle function : regions) options.regions.push_back(region_kernel(function));
   const Program::Values outputs =
-      released([&] { return (program.*Phase)(std::move(inputs), comm, timer, others...); });
+      released([&] { return (program.*Phase)(std::move(inputs), comm, options); });
   py::list results;
   for (const c10::IValue& output : outputs) results.append(to_python(output));
   return results;
@@ -103,47 +115,6 @@ at::Tensor all_reduce(CommContext& self, const at::Tensor& x, bool mean, const s
   return run_collective([&](Collectives& c) { return c.all_reduce(self.group(group), x, mean); });
 }
 
-/// Runs the comm dialect's operators one at a time, for a graph that another compiler executes.
-class Session {
- public:
-  explicit Session(CommContext& comm) : context_{comm} {}
-
-  py::list call(const std::string& op, const py::list& arguments) {
-    const runtime::Kernel kernel = runtime::comm_kernel(op);
-    if (!kernel) throw Error({.message = "the runtime has no kernel for " + op});
-    runtime::Stack stack;
-    for (const py::handle argument : arguments) stack.push_back(from_python(argument));
-    released([&] {
-      kernel(context_, stack);
-      const runtime::Transfer transfer = std::exchange(context_.prepared, {});
-      if (transfer.send) under_way_.emplace_back(transfer.start(), transfer);
-    });
-    py::list results;
-    for (const c10::IValue& result : stack) results.append(to_python(result));
-    return results;
-  }
-
-  /// Ends the transfer that gives this tensor.
-  void wait(const at::Tensor& result) {
-    const auto gives_it = [&result](const auto& entry) {
-      return std::ranges::any_of(entry.second.results, [&](auto& r) { return r.is_same(result); });
-    };
-    const auto found = std::ranges::find_if(under_way_, gives_it);
-    if (found == under_way_.end()) return;
-    const auto entry = std::move(*found);
-    under_way_.erase(found);
-    released(entry.first);
-  }
-
-  void finish() {
-    for (const auto& entry : std::exchange(under_way_, {})) released(entry.first);
-  }
-
- private:
-  runtime::Context context_;
-  std::vector<std::pair<runtime::Completion, runtime::Transfer>> under_way_;
-};
-
 /// From the names of process groups. An empty name, or no group at all, is this process alone.
 CommContext make_comm(std::map<std::string, std::string> names,
                       std::optional<std::uint64_t> thread_seed) {
@@ -167,9 +138,10 @@ const Graph& graph_of(const Module& module, const std::string& name) {
 }
 
 Program make_program(const Module& module, const std::string& name, bool check_results,
-                     const std::optional<std::string>& device) {
+                     const std::optional<std::string>& device,
+                     const std::vector<bool>& compilable) {
   return released([&] {
-    runtime::ProgramOptions options{check_results};
+    runtime::ProgramOptions options{.check_results = check_results, .compilable = compilable};
     if (device) options.device.emplace(*device);
     return Program(module, graph_of(module, name), options);
   });
@@ -229,11 +201,6 @@ PYBIND11_MODULE(_runtime, module) {
       .def("exchange_deferred", [](CommContext& self, std::map<std::string, at::Tensor> given) {
         return std::exchange(self.deferred, std::move(given));
       });
-  py::class_<Session>(module, "Session")
-      .def(py::init<CommContext&>(), py::keep_alive<1, 2>())
-      .def("call", &Session::call)
-      .def("wait", &Session::wait)
-      .def("finish", &Session::finish);
   module.def("is_offloaded", regraft::impl::runtime::is_offloaded);
   py::class_<Relocation>(module, "Relocation")
       .def(py::init(
@@ -244,13 +211,21 @@ PYBIND11_MODULE(_runtime, module) {
   py::class_<NodeTimer>(module, "NodeTimer")
       .def(py::init([](const std::string& device) { return NodeTimer(c10::Device(device)); }))
       .def("seconds", &NodeTimer::seconds);
+  py::class_<RegionOutline>(module, "RegionOutline")
+      .def_readonly("places", &RegionOutline::places)
+      .def_readonly("inputs", &RegionOutline::inputs)
+      .def_readonly("outputs", &RegionOutline::outputs);
   const auto timer = py::arg("timer") = nullptr;
+  const auto cleared = py::arg("cleared") = std::set<std::string>();
+  const auto regions = py::arg("regions") = py::tuple();
   py::class_<Program>(module, "Program")
       .def(py::init(&make_program), py::arg("module"), py::arg("graph"), py::arg("check_results"),
-           py::arg("device") = py::none())
-      .def("forward", run_phase<&Program::forward>, py::arg("inputs"), py::arg("comm"), timer)
-      .def("backward", run_phase<&Program::backward, std::set<std::string>>, py::arg("inputs"),
-           py::arg("comm"), timer, py::arg("cleared") = std::set<std::string>())
+           py::arg("device") = py::none(), py::arg("compilable") = std::vector<bool>())
+      .def("forward", run_phase<&Program::forward>, py::arg("inputs"), py::arg("comm"), timer,
+           cleared, regions)
+      .def("backward", run_phase<&Program::backward>, py::arg("inputs"), py::arg("comm"), timer,
+           cleared, regions)
+      .def("regions", &Program::regions)
       .def("stand_in", [](const Program& self, bool backward,
                           CommContext& comm) { released([&] { self.stand_in(backward, comm); }); })
       .def("saved", &Program::saved);

@@ -196,7 +196,7 @@ def add_tokens_and_adapters():
     like_one_process(lambda: llama(layers=1), loop, ["ddp"])
     like_one_process(lambda: llama(layers=1), add_tokens)
     late = peft.get_peft_model(compiled(llama()), peft.LoraConfig(target_modules=["q_proj"]))
-    with pytest.raises(regraft.Error, match="get_peft_model before"):
+    with pytest.raises(regraft.Error, match=r"call get_peft_model, .* before"):
         next_token(late, None)
 
 

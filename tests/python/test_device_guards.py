@@ -1,6 +1,7 @@
 """Device guards end to end, on a double for eight GPUs that only knows which one is current."""
 
 import ctypes
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -112,16 +113,17 @@ def run_guarded():
             assert regraft.report(model).uncompiled == []
             assert "device.enter" in regraft.report(model).graphs[0]
 
-    # Another compiler cannot keep a guard, and a backend cannot tell Dynamo not to hoist a restore.
+    # A backend cannot tell Dynamo not to hoist a restore. Another compiler gets no guarded call.
     expected = devices_of(Pair(nested))
     for reordered, compiler in ((True, None), (False, lambda graph, _: graph)):
         backend = regraft.backend([], fw_compiler=compiler)
         torch.compiler.reset()
         with (
             torch._dynamo.config.patch(canonicalize_output_graph_node_order=reordered),
-            pytest.warns(UserWarning, match="device guard"),
+            pytest.warns(UserWarning, match="device guard") if reordered else nullcontext(),
         ):
             assert devices_of(torch.compile(Pair(nested), backend=backend)) == expected
+        assert bool(regraft.report(backend).graphs) != reordered
 
 
 def test_each_kernel_runs_on_its_device_and_the_caller_stays_on_its_own():

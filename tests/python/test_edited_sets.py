@@ -61,7 +61,7 @@ class Blocks(nn.Module):
 def planned_alike(path, executor):
     x, graphs = torch.ones(256, 32), []
     captured = regraft.capture(Blocks(), x)
-    options = {"min_shard_bytes": 0, "memory_budget": 600_000}
+    options = {"min_shard_bytes": 0, "memory_budget": 500_000}
     for rules in (["zero3", "recompute"], ["zero3", "recompute", str(path)]):
         model = regraft.compile(Blocks(), rules, options=options, executor=executor)
         for _ in range(2):

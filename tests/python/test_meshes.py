@@ -86,7 +86,7 @@ def tokens_and_weights(axes, rules):
     for graph in regraft.report(model).graphs:
         lines = [line for line in graph.splitlines() if "comm.all_gather(" in line]
         assert sum('group="tp"' in line for line in lines) == 0
-        assert sum('group="sp"' in line for line in lines) == 1  # the logits
+        assert sum('group="sp"' in line for line in lines) == 1, lines  # the logits
         assert graph.count("comm.all_to_all(") == 8
 
 

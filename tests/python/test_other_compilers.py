@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import os
 
 import pytest
 import torch
@@ -11,10 +12,12 @@ from torch.utils.checkpoint import checkpoint
 
 import regraft
 from conftest import slow
-from models import Pair, llama, next_token, squared
+from models import Pair, squared
 from ranks import SHARD_ALL, on_ranks, train_like_one_process, whole
 from regraft import _api
 from test_faults import Lookup
+from test_meshes import SPLIT_PAIR, even_pair
+from test_saving import LEAST
 from test_single_process import FEATURES, varying_batch
 
 
@@ -105,14 +108,15 @@ def test_fx_graphs_hold(feature):
 
 def train_on_inductor(budget):
     options = {"min_shard_bytes": 32, "memory_budget": budget}
+    build = functools.partial(Pair, lambda m, x: m.b(m.a(x).tanh().exp()))
     model = train_like_one_process(
-        Pair, squared, ["zero3", "schedule"], options, executor="inductor"
+        build, squared, ["zero3", "schedule"], options, executor="inductor"
     )
     with torch.profiler.profile() as profile:
         squared(model, None).backward()
     names = [event.name for event in profile.events()]
-    assert names.count("regraft::start") >= 3
-    assert sum("Call CompiledFxGraph" in name for name in names) == 2
+    assert any("= comm.all_gather" in name for name in names)
+    assert sum("Call CompiledFxGraph" in name for name in names) >= 2
     assert "aten::tanh" not in names
 
 
@@ -159,34 +163,34 @@ def test_inductor_repeats_the_mask_of_a_checkpoint():
         return checkpoint(lambda x: torch.dropout(x, 0.5, True).sin(), x, use_reentrant=False)
 
     model = regraft.compile(Pair(forward), executor="inductor")
-    with pytest.warns(UserWarning, match="checkpoint with a random draw"):
-        y = model(x := torch.ones(64, requires_grad=True))
-    y.sum().backward()
+    (y := model(x := torch.ones(64, requires_grad=True))).sum().backward()
+    assert regraft.report(model).uncompiled == []
     assert 0 < (y == 0).sum() < 64
     assert torch.equal(y == 0, x.grad == 0)
 
 
-def overwrite_operands():
-    """It does what Inductor does to a buffer that it has no more use for."""
+def train_on_regions(folder):
+    """Collectives, copies and waits lie between the regions, on streams that run out of step."""
+    seen = []
 
-    def careless(phase, kind, types):
-        for node in phase.graph.graph.find_nodes(
-            op="call_function", target=torch.ops.regraft.start.default
-        ):
-            with node.graph.inserting_before(node):
-                copies = [node.graph.call_function(torch.clone, (x,)) for x in node.args[2]]
-            node.update_arg(2, copies)
-            with node.graph.inserting_after(node):
-                node.graph.call_function(torch._foreach_zero_, (copies,))
-        phase.graph.recompile()
-        return lambda inputs: phase.graph(*inputs)
+    def interpreter(region):
+        seen.extend(node.op for node in region.calls)
+        return lambda inputs: region.graph(*inputs)
 
-    _api._EXECUTORS["careless"] = careless
-    for rules in (["zero3", "prefetch"], ["zero3", "schedule"]):
-        train_like_one_process(
-            lambda: llama(layers=1), next_token, rules, steps=2, executor="careless"
+    _api._EXECUTORS["interpreter"] = lambda: interpreter
+    os.environ["REGRAFT_STREAM_THREADS"] = "1"
+    offloading = ["zero3", "schedule", "offload_activations"]
+    for rules, options, sharing, mark in [
+        (offloading, SHARD_ALL | LEAST | {"offload_dir": folder}, 1, "comm.offload"),
+        (["tensor_parallel"], SPLIT_PAIR, 2, "comm.all_reduce"),
+    ]:
+        model = train_like_one_process(
+            even_pair, squared, rules, options, sharing=sharing, executor="interpreter"
         )
+        assert mark in regraft.report(model).graphs[0]
+    assert "aten.tanh" in seen
+    assert not any(op.startswith("comm.") for op in seen)
 
 
-def test_a_compiler_may_reuse_an_operand_while_its_collective_is_under_way():
-    on_ranks(2, overwrite_operands)
+def test_the_native_executor_communicates_between_another_compilers_regions(tmp_path):
+    on_ranks(2, train_on_regions, tmp_path)

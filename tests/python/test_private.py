@@ -41,7 +41,7 @@ def test_schemas():
     assert not private.is_composite(aten.view.default)
     dtype = next(a for a in private.schema(aten.randperm.default).arguments if a.name == "dtype")
     assert private.enumerator(str(dtype.real_type), dtype.default_value) == torch.int64
-    assert private.is_custom_operator(torch.ops.regraft.wait.default)
+    assert private.is_custom_operator(torch.ops.regraft.rms_norm.default)
     assert not private.is_custom_operator(aten.add.Tensor)
 
 
@@ -270,8 +270,6 @@ def test_autocast_is_marked_in_a_graph_and_can_be_suspended():
     enter, product, leave = (n.target for n in list(traced(function, x)[0].graph.nodes)[1:-1])
     assert (enter, leave) == (private.ENTER_AUTOCAST, private.EXIT_AUTOCAST)
     assert (private.is_operator(product), private.is_operator(enter)) == (True, False)
-    with torch.autocast("cpu"), private.without_autocast():
-        assert (x @ x).dtype == torch.float32
 
 
 def test_generated_functions_name_their_modules():

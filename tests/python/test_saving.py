@@ -233,8 +233,6 @@ def test_attaching_is_checked():
             regraft.attach(model, optimizer(model.parameters()))
     with pytest.warns(UserWarning, match="until you call regraft.attach"):
         squared(model, torch.Generator())
-    with pytest.raises(regraft.Error, match="only the native executor"):
-        regraft.compile(Pair(), ["offload_parameters"], options=LEAST, executor="inductor")
 
 
 def test_recomputation_leaves_running_statistics_alone():

@@ -172,7 +172,7 @@ def test_any_registered_operator_can_stand_in_a_replacement(tmp_path):
     [
         ({"rules": ["zeor3"]}, "did you mean 'zero3'"),
         ({"options": {"min_shard": 0}}, "no given rule set has an option 'min_shard'"),
-        ({"options": {"world": 2}}, "the mesh's size, 1"),
+        ({"options": {"world": 2}}, "the mesh's, 1"),
         ({"executor": "other"}, "there is no executor 'other'"),
     ],
 )

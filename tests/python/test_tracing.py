@@ -40,7 +40,7 @@ OWN = random.Random(0)
 DRAWS = {
     "sample": lambda x: x[:, random.sample(range(WIDTH), WIDTH)],
     "shuffle": lambda x: x[:, shuffled()],
-    "numbers": lambda x: x.checker(random.randint(1, 4), 1) * random.random() + random.gauss(0, 1),
+    "numbers": lambda x: x.roll(random.randint(1, 4), 1) * random.random() + random.gauss(0, 1),
     "own generator": lambda x: x * OWN.uniform(0, 1),
     "numpy": lambda x: x[:, np.random.permutation(WIDTH)] * np.random.beta(1, 1),
     "numpy's uniform": lambda x: x * torch.as_tensor(np.random.rand(WIDTH)).float(),

@@ -38,6 +38,33 @@ TEST_CASE("forward hands backward what it needs") {
         std::vector<float>{1, 7, 13});
 }
 
+TEST_CASE("a region's kernel stands for the compute between two collectives") {
+  Run run(R"(
+    %x = input : f32[2]
+    %a = aten.neg(%x) : f32[2]
+    %b = aten.mul.Tensor(%a, %x) : f32[2]
+    %sent = comm.all_reduce(%b) : f32[2]
+    %c = aten.neg(%a) : f32[2]
+    %sum = comm.wait(%sent) : f32[2]
+    %y = aten.add.Tensor(%sum, %c) : f32[2]
+    return %y)");
+  const Program program(run.module, run.module.graphs.back(),
+                        {.compilable = {false, true, true, false, true, false, true, false}});
+  using Names = std::vector<std::string>;
+  const auto& regions = program.regions(false);
+  REQUIRE(regions.size() == 3);
+  CHECK(regions[0].places == std::vector<std::size_t>{1, 2});
+  CHECK(regions[0].inputs == Names{"x"});
+  CHECK(regions[0].outputs == Names{"a", "b"});
+  CHECK(regions[2].inputs == Names{"c", "sum"});
+
+  const runtime::Kernel first = [](runtime::Context& /*context*/, runtime::Stack& stack) {
+    stack = {stack[0].toTensor().add(5), stack[0].toTensor().mul(0)};
+  };
+  const auto outputs = program.forward({counting(2)}, run.comm, {.regions = {first}});
+  CHECK(elements(outputs[0]) == std::vector<float>{-5, -6});
+}
+
 TEST_CASE("numbers, lists and constants take the forms that boxed calls need") {
   const auto outputs = Run(R"(
     %x = input : f32[4]

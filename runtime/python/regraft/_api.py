@@ -26,7 +26,7 @@ from regraft._config.rule_set import RuleSets, set_names
 from regraft._config.rules import ALWAYS_APPLIED, load_rules, parameters_graph
 from regraft._distributed.devices import default_device_type, take_own_gpu
 from regraft._distributed.mesh_info import MeshInfo, mesh_info_of
-from regraft._fx.executors import GraphCompiler, UsersCompilers, inductor
+from regraft._fx.executors import GraphCompiler, Inductor, RegionCompiler, UsersCompilers
 from regraft._model import modules
 from regraft._model.offload import step_in_chunks
 from regraft._model.sharded import ShardedTensor
@@ -37,7 +37,10 @@ from regraft._support.errors import Error
 M = TypeVar("M", bound=nn.Module)
 Opt = TypeVar("Opt", bound=Optimizer)
 
-_EXECUTORS = {"native": None, "inductor": inductor}
+_EXECUTORS: dict[str, Callable[[], RegionCompiler | None]] = {
+    "native": lambda: None,
+    "inductor": Inductor,
+}
 
 
 class Loop(Protocol):
@@ -79,7 +82,7 @@ def compile(
         loop.check_for_own_loop(mesh_info.count)
     measured = read_profile(mesh_info, profile)
     with mesh_info.checker.telling_of_failure():
-        setup = Setup(mesh_info, mesh, Dumps(dump), _EXECUTORS[executor])
+        setup = Setup(mesh_info, mesh, Dumps(dump), _EXECUTORS[executor]())
         sets, completed = [*ALWAYS_APPLIED, *set_names(rules)], _completed(options or {}, mesh_info)
     setup.start(model, sets, completed, measured, transport)
     if loop is not None:
@@ -113,7 +116,7 @@ def backend(
     own = None if all(given is None for given in compilers) else UsersCompilers(*compilers)
     layouts = Layouts(parameters_graph([], None))
     planner = Planner(config, layouts, MeshInfo(None), None)
-    return Compiler(planner, Dumps(dump), compile_phase=own, partition=partition_fn)
+    return Compiler(planner, Dumps(dump), region_compiler=own, partition=partition_fn)
 
 
 def named_backend(
@@ -162,7 +165,7 @@ def profile(model: nn.Module, save: File | None = None) -> AbstractContextManage
     """Measures the training steps inside it. At its end the ranks agree on one profile, by which
     later steps are planned. The first rank writes it to `save`."""
     planner = _planner_of(model, "profile")
-    if modules.entry_of(model).backend.compile_phase is not None:
+    if modules.entry_of(model).backend.region_compiler is not None:
         raise Error("regraft.profile times each node, which only the native executor can")
     return profiling(planner, save)
 

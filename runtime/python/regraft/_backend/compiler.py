@@ -27,7 +27,7 @@ from regraft._config.dumps import Dumps
 from regraft._config.rule_config import PlanKey
 from regraft._config.rules import check_placements
 from regraft._engine import Module, Rules
-from regraft._fx.executors import CompilePhase, ForeignProgram, check_foreign
+from regraft._fx.executors import RegionCompiler, RegionKernels
 from regraft._fx.fake_types import infer_types
 from regraft._fx.guards import noting_devices
 from regraft._fx.regions import regions
@@ -170,12 +170,12 @@ class Compiler(Tracer):
         planner: Planner,
         dumps: Dumps,
         model: nn.Module | None = None,
-        compile_phase: CompilePhase | None = None,
+        region_compiler: RegionCompiler | None = None,
         partition: Callable[..., Any] | None = None,
     ) -> None:
-        """Without `compile_phase`, the native executor runs the graphs."""
+        """Without `region_compiler`, the native executor runs all nodes itself."""
         super().__init__(planner.config.given, dumps, model)
-        self.compile_phase = compile_phase
+        self.region_compiler = region_compiler
         if partition is not None:
             self._partition = partition
         self.__name__ = "regraft"
@@ -223,12 +223,9 @@ class Compiler(Tracer):
         source, name, types, traced_in = step.source(), step.name, step.types, private.fake_mode()
         dumps, layouts, label = self._dumps, self.planner.layouts, self.planner.label
 
-        foreign = None
-        if self.compile_phase is not None:
-            check_foreign(step, self.compile_phase)
-            foreign = functools.partial(
-                ForeignProgram, types=types, compile_phase=self.compile_phase, traced_in=traced_in
-            )
+        kernels = (
+            RegionKernels(other, types, traced_in) if (other := self.region_compiler) else None
+        )
 
         def oracle(op: str, arguments: list[Any]) -> Sequence[object] | str | None:
             with traced_in:  # a later plan is made when tracing is long over
@@ -243,7 +240,7 @@ class Compiler(Tracer):
                 )
             check_placements(module.nodes(name))
             log.info("planned %s%s %s: %s", name, label, plan_key, outcome[0])
-            return Plan(plan_key, module, name, label, _warn_of_refusals(*outcome), foreign)
+            return Plan(plan_key, module, name, label, _warn_of_refusals(*outcome), kernels)
 
         self._executables.append(
             Executable(

@@ -74,7 +74,7 @@ class Executable:
         )
         plan = self.plan = self._plans.all[number]
         with self._running(plan, sizes, backward=False) as (timer, _):
-            results = plan.program.forward(inputs, self._planner.comm, timer)
+            results = plan.forward(inputs, self._planner.comm, timer)
         count = len(results) - plan.saved_count
         saved = results[count:]
         for index in plan.saved_numbers:  # autograd saves only tensors
@@ -127,8 +127,7 @@ class Executable:
         """Also gives those of the `idle` inputs that no other rank has a gradient for."""
         digest = zlib.crc32("\n".join(sorted(idle)).encode())
         with self._running(plan, sizes, backward=True, remark=digest) as (timer, remarks):
-            comm = self._planner.comm
-            results = plan.program.backward(inputs, comm, timer, plan.cleared(absent))
+            results = plan.backward(inputs, self._planner.comm, timer, absent)
         if len(set(remarks())) > 1:
             idle = set.intersection(
                 *self._planner.mesh_info.checker.collect("the unused weights", idle)

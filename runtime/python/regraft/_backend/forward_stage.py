@@ -17,7 +17,7 @@ from regraft._compat import private
 from regraft._config.rules import load_rules
 from regraft._engine import Module, Rules
 from regraft._fx.derivatives import Derivatives
-from regraft._fx.phase import TAGS, Phase
+from regraft._fx.emitter import TAGS, emit
 from regraft._fx.regions import Region, example
 from regraft._fx.translate import Names, Step, placeholders, set_rule_tags, translate
 from regraft._support.errors import Unsupported
@@ -94,7 +94,10 @@ class TracedRegion:
 
     def replace_with(self, module: Module) -> None:
         body, first = self._region.body, self._region.nodes[0]
-        rewritten = Phase(module, self.step.name, False).graph
+        *nodes, returned = module.nodes(self.step.name)
+        inputs = [node.results[0] for node in nodes if node.op in ("param", "input")]
+        calls = [node for node in nodes if node.op not in ("param", "input")]
+        rewritten = emit(calls, inputs, returned.arguments[0])
         given = (self._inputs[source] for source in self.step.sources)
         copies = dict(zip(rewritten.graph.find_nodes(op="placeholder"), given, strict=True))
         with body.graph.inserting_before(first):

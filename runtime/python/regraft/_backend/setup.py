@@ -19,7 +19,7 @@ from regraft._distributed.collective_checker import CollectiveFingerprint
 from regraft._distributed.hardware import device_memory
 from regraft._distributed.mesh_info import MeshInfo
 from regraft._engine import Profile
-from regraft._fx.executors import CompilePhase
+from regraft._fx.executors import RegionCompiler
 from regraft._model import modules
 from regraft._model.distribute import check_aliases, describe_model, distribute_model
 from regraft._model.generation import generating_together
@@ -35,7 +35,7 @@ class Setup:
     mesh_info: MeshInfo
     mesh: DeviceMesh | None
     dumps: Dumps
-    compile_phase: CompilePhase | None
+    region_compiler: RegionCompiler | None
     _parameters_mesh: DeviceMesh | None = None
 
     def start(
@@ -78,7 +78,7 @@ class Setup:
             list(layout.placements.values()).count("shard"),
             len(layout.splits),
         )
-        self._adopt(model, Compiler(planner, self.dumps, model, self.compile_phase))
+        self._adopt(model, Compiler(planner, self.dumps, model, self.region_compiler))
 
     def renew(self, model: nn.Module, compiler: Compiler) -> None:
         """After parameters were added, removed or replaced, or got another shape or dtype."""
@@ -106,7 +106,7 @@ class Setup:
         layouts, _ = self._lay_out(model, planner.config)
         label = f" in a copy of the model{planner.label.removeprefix(' in model')}"
         own = Planner(planner.config, layouts, self.mesh_info, model, planner.comm.sibling(), label)
-        self._adopt(model, Compiler(own, Dumps(None), model, self.compile_phase))
+        self._adopt(model, Compiler(own, Dumps(None), model, self.region_compiler))
 
     def _lay_out(self, model: nn.Module, config: RuleConfig) -> tuple[Layouts, Layout]:
         layouts = Layouts(parameters_graph(model.named_parameters(), self._device()))
@@ -124,8 +124,6 @@ class Setup:
                 config.given.rewrite(unplaced, None, None)
         if self.mesh is not None:
             check_aliases(model, self.mesh, layout)
-        if self.compile_phase is not None and (layout.groups.batch or layout.offloaded):
-            raise Error("only the native executor can offload, or split the work on a batch")
         if layout.tagged("group") and not layout.splits:
             warnings.warn(
                 "tensor_parallel splits no weight, so each rank does all the work: see that "

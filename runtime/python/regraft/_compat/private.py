@@ -639,10 +639,6 @@ def propagate_fakes(graph: GraphModule, inputs: Sequence[object]) -> None:
         FakeTensorProp(graph, mode).propagate_dont_convert_inputs(*inputs)
 
 
-def without_autocast() -> contextlib.AbstractContextManager[object]:
-    return torch._C._DisableAutocast()
-
-
 GOES_ON_METHOD = "_has_unfinished_sequences"
 """What transformers' `generate` asks before each token."""
 

@@ -32,7 +32,7 @@ class MeshInfo:
         self.device = device if mesh is None else mesh.device_type
         self.axes = Axes.unnamed(1) if mesh is None else axes_of(mesh)
         self.count = self.axes.size()
-        self._ranks = torch.zeros(1, dtype=torch.int) if mesh is None else mesh.mesh
+        self._ranks = torch.tensor([0], device="cpu") if mesh is None else mesh.mesh
         self._groups = WeakValueDictionary[tuple[str, ...], dist.ProcessGroup]()
         """By the axes that they span."""
         self._direct: CommContext | None = None

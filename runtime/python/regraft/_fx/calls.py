@@ -52,7 +52,7 @@ def call_of(op: str, node: Node, value_of: Callable[[Node], Any]) -> Call:
 
 def target_of(op: str) -> Any:
     """What an FX node calls for it, or None if PyTorch has no such operator."""
-    return _SYM_FUNCTIONS.get(op) or find_operator(op)
+    return _SYM_FUNCTIONS.get(op) or (find_operator(op) if "." in op else None)
 
 
 def fx_arguments(target: object, given: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:

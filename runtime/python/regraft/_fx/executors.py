@@ -1,7 +1,7 @@
-"""Runs rewritten graphs on other compilers, behind the native program's interface."""
+"""Other compilers, for the regions of compute that the native executor leaves to them."""
 
 import functools
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,41 +9,53 @@ import torch
 from torch.fx import GraphModule
 
 from regraft._compat import private
-from regraft._engine import Module
-from regraft._fx.collectives import communicating
+from regraft._fx.calls import target_of
+from regraft._fx.emitter import can_emit, emit
 from regraft._fx.fake_types import fake_value
-from regraft._fx.phase import Phase
-from regraft._fx.translate import Step
 from regraft._fx.writer import Types
-from regraft._ir.terms import Node
-from regraft._runtime import CommContext, NodeTimer
-from regraft._support.errors import Error, Unsupported
+from regraft._ir.terms import Node, Value, spell
+from regraft._runtime import Program
+from regraft._support.errors import Error
 
 GraphCompiler = Callable[[GraphModule, list[Any]], Callable[..., Any]]
-Run = Callable[[list[Any]], Any]
-CompilePhase = Callable[[Phase, str, Types], Run]
-"""Takes also the phase's kind: "forward", "backward" or "inference"."""
+Kernel = Callable[[list[Any]], Any]
 
 
-def inductor(phase: Phase, kind: str, types: Types) -> Run:
-    """It compiles at the first call, as a plan may be made when tracing is long over. It draws
-    PyTorch's own random numbers."""
-    if phase.repeats_draws:
-        raise Error("only the native executor can recompute a random draw")
-
-    @functools.cache
-    def compiled() -> Callable[..., Any]:
-        phase.graph.recompile()  # Dynamo passes over code that FX wrote while it was tracing
-        return torch.compile(phase.graph, backend="inductor", options={"fallback_random": True})
-
-    return lambda inputs: compiled()(*inputs)
+@dataclass(frozen=True)
+class ComputeRegion:
+    graph: GraphModule
+    calls: Sequence[Node]
+    inputs: Sequence[Value]
+    kind: str
+    """Which graph it is a part of: "forward", "backward" or "inference"."""
+    types: Types
 
 
-def check_foreign(step: Step, compile_phase: CompilePhase) -> None:
-    if step.has_guards:
-        raise Unsupported("only the native executor can keep a kernel's device guard")
-    if step.repeats_draws and compile_phase is inductor:
-        raise Unsupported("Inductor cannot be given a checkpoint with a random draw in it")
+RegionCompiler = Callable[[ComputeRegion], Kernel | None]
+"""With no kernel, the native executor runs the region's nodes."""
+
+
+class Inductor:
+    """It compiles at a region's first run, as a plan may be made when tracing is long over, and
+    once for all the layers and plans that repeat the region. It draws PyTorch's own numbers."""
+
+    def __init__(self) -> None:
+        self._kernels: dict[tuple[str, ...], Kernel] = {}
+
+    def __call__(self, region: ComputeRegion) -> Kernel | None:
+        targets = (target_of(node.op) for node in region.calls)
+        if sum(isinstance(op, private.Operator) and not op.is_view for op in targets) < 2:
+            return None  # there is nothing to fuse
+
+        @functools.cache
+        def compiled() -> Callable[..., Any]:
+            graph.recompile()  # Dynamo passes over code that FX wrote while it was tracing
+            return torch.compile(graph, backend="inductor", options={"fallback_random": True})
+
+        graph = region.graph
+        constants = [[n.arguments, n.results[0].type] for n in region.calls if n.op == "constant"]
+        key = graph.code, spell(constants), spell([value.type for value in region.inputs])
+        return self._kernels.setdefault(key, lambda inputs: compiled()(*inputs))
 
 
 @dataclass(frozen=True)
@@ -54,58 +66,46 @@ class UsersCompilers:
     backward: GraphCompiler | None
     inference: GraphCompiler | None
 
-    def __call__(self, phase: Phase, kind: str, types: Types) -> Run:
-        own: GraphCompiler | None = getattr(self, kind)
-        compiler = self.forward if own is None else own
-        compiled: Callable[..., Any] = phase.graph
-        if compiler is not None:
-            with private.fake_mode():
-                examples = [fake_value(value, types) for value in phase.inputs]
-            private.propagate_fakes(phase.graph, examples)
-            if not callable(compiled := compiler(phase.graph, examples)):
-                raise Error(f"the {kind} graph's compiler gave {compiled!r}, not a function")
+    def __call__(self, region: ComputeRegion) -> Kernel | None:
+        own: GraphCompiler | None = getattr(self, region.kind)
+        if (compiler := self.forward if own is None else own) is None:
+            return None
+        with private.fake_mode():
+            examples = [fake_value(value, region.types) for value in region.inputs]
+        private.propagate_fakes(region.graph, examples)
+        if not callable(compiled := compiler(region.graph, examples)):
+            raise Error(f"the {region.kind} graph's compiler gave {compiled!r}, not a function")
         return compiled if private.is_boxed(compiled) else lambda inputs: compiled(*inputs)
 
 
-class ForeignProgram:
-    def __init__(
-        self,
-        module: Module,
-        name: str,
-        saved: list[str],
-        types: Types,
-        compile_phase: CompilePhase,
-        traced_in: private.FakeTensorMode,
-    ) -> None:
-        self._module, self._name, self._saved = module, name, saved
-        self._types, self._compile_phase, self._traced_in = types, compile_phase, traced_in
-        trains = any(node.in_backward for node in module.nodes(name))
-        self._forward = self._compile("forward" if trains else "inference")
-        self._backwards = {frozenset[str](): self._compile("backward")} if trains else {}
-
-    def forward(self, inputs: list[Any], comm: CommContext, timer: NodeTimer | None) -> list[Any]:
-        return _run(*self._forward, inputs, comm)
-
-    def backward(
-        self,
-        inputs: list[Any],
-        comm: CommContext,
-        timer: NodeTimer | None,
-        cleared: frozenset[str],
-    ) -> list[Any]:
-        if cleared not in self._backwards:
-            self._backwards[cleared] = self._compile("backward", cleared)
-        return _run(*self._backwards[cleared], inputs, comm)
-
-    def _compile(self, kind: str, cleared: Collection[str] = ()) -> tuple[list[Node], Run]:
-        phase = Phase(self._module, self._name, kind == "backward", self._saved, cleared)
-        with self._traced_in:
-            return phase.calls, self._compile_phase(phase, kind, self._types)
+def compilable(nodes: Sequence[Node]) -> Iterator[bool]:
+    """Other compilers know no hidden state, so they get no call under a device guard, and no draw
+    of a graph that saves and restores the generator."""
+    guards, replays = 0, any(node.op.startswith("random.") for node in nodes)
+    for node in nodes:
+        guards += (node.op == "device.enter") - (node.op == "device.restore")
+        draws = torch.Tag.nondeterministic_seeded in getattr(target_of(node.op), "tags", ())
+        yield can_emit(node) and not guards and not (replays and draws)
 
 
-def _run(calls: list[Node], run: Run, inputs: list[Any], comm: CommContext) -> list[Any]:
-    given = inputs.copy()
-    inputs.clear()
-    # The graph already holds its backward and its casts.
-    with communicating(calls, comm), torch.no_grad(), private.without_autocast():
-        return list(run(given))
+@dataclass(frozen=True)
+class RegionKernels:
+    """Makes them for the plans of one traced graph."""
+
+    compiler: RegionCompiler
+    types: Types
+    traced_in: private.FakeTensorMode
+
+    def __call__(
+        self, nodes: Sequence[Node], program: Program, backward: bool, cleared: frozenset[str]
+    ) -> tuple[Kernel | None, ...]:
+        values = {value.name: value for node in nodes for value in node.results}
+        kind = "backward" if backward else "forward" if nodes[-1].in_backward else "inference"
+        kernels = []
+        for outline in program.regions(backward):
+            calls = [nodes[place] for place in outline.places]
+            inputs = [values[name] for name in outline.inputs]
+            graph = emit(calls, inputs, [values[name] for name in outline.outputs], cleared)
+            with self.traced_in:
+                kernels.append(self.compiler(ComputeRegion(graph, calls, inputs, kind, self.types)))
+        return tuple(kernels)

@@ -54,8 +54,6 @@ class Step:
     """For each `grad` line, the position of its target among the arguments."""
     origins: dict[object, Node] = field(default_factory=dict)
     """At the forward stage, the traced node behind each `id` tag."""
-    has_guards: bool = False
-    repeats_draws: bool = False
 
     def source(self) -> Source:
         return Source(self.graphs, self.declarations.values())
@@ -173,7 +171,6 @@ class _Body:
     @contextlib.contextmanager
     def _guard(self, device: int | None) -> Iterator[None]:
         if device is not None:
-            self._step.has_guards = True
             before = self.writer.add(Call("device.enter", [device]), "before", [Word("int")])
         yield
         if device is not None:
@@ -234,7 +231,6 @@ class _Body:
         if target is torch.ops.higher_order.cond:
             return "control.cond"
         if target in RANDOM_OPERATORS:
-            self._step.repeats_draws = True
             return RANDOM_OPERATORS[target]
         if target in SYM_OPERATORS:
             return f"sym.{SYM_OPERATORS[target]}"

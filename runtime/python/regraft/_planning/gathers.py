@@ -77,13 +77,13 @@ class PlannedGather:
 
     def gather(self, part: torch.Tensor) -> torch.Tensor:
         with self._announced(backward=False):
-            whole, *self._saved = self._plan.program.forward([part.contiguous()], self._comm, None)
+            whole, *self._saved = self._plan.forward([part.contiguous()], self._comm, None)
         return whole.detach()  # type: ignore[no-any-return]
 
     def reduce(self, gradient: torch.Tensor) -> torch.Tensor:
         given = [*self._saved, gradient]
         with self._announced(backward=True):
-            (mean,) = self._plan.program.backward(given, self._comm, None, frozenset())
+            (mean,) = self._plan.backward(given, self._comm, None, frozenset())
         return mean.contiguous()  # type: ignore[no-any-return]
 
     def _announced(self, backward: bool) -> AbstractContextManager[object]:

@@ -7,12 +7,12 @@ from typing import Any
 from regraft._compat import private
 from regraft._config.rule_config import PlanKey
 from regraft._engine import Footprint, Module
-from regraft._fx.executors import ForeignProgram
+from regraft._fx.executors import Kernel, RegionKernels, compilable
 from regraft._fx.tangents import Tangents, values_to_clear
 from regraft._fx.writer import Source
 from regraft._ir.terms import Size, TensorType, Word
 from regraft._planning.fingerprints import fingerprints, has_fixed_sizes
-from regraft._runtime import CommContext, Program
+from regraft._runtime import CommContext, NodeTimer, Program
 
 Sizes = tuple[int, ...]
 """The numbers that a graph's symbols stand for in one call."""
@@ -28,21 +28,23 @@ class Plan:
         name: str,
         label: str,
         fired: Mapping[str, int],
-        foreign: Callable[[Module, str, list[str]], ForeignProgram] | None,
+        region_kernels: RegionKernels | None,
     ) -> None:
         self.module, self.fired = module, fired
+        nodes, collectives = module.nodes(name), module.collectives(name)
+        marks = list(compilable(nodes)) if region_kernels else []
         with private.real_tensors():
-            native = Program(module, name, False)
-        saved_names = native.saved()
-        self.program = native if foreign is None else foreign(module, name, saved_names)
-        nodes = module.nodes(name)
-        collectives = module.collectives(name)
+            self._program = Program(module, name, False, compilable=marks)
+        self._kernels: Callable[[bool, frozenset[str]], tuple[Kernel | None, ...]] = lambda *_: ()
+        if region_kernels:
+            self._kernels = functools.cache(functools.partial(region_kernels, nodes, self._program))
+        for backward in (False, True):  # a compiler's error belongs to compiling
+            self._kernels(backward, frozenset())
         self.fingerprints = fingerprints(nodes, collectives, label)
-        fixed = foreign is None and all(has_fixed_sizes(nodes[place]) for place in collectives)
-        self._fixed = native if fixed else None
+        self._is_fixed = all(has_fixed_sizes(nodes[place]) for place in collectives)
         self.inputs = [n for n in nodes if n.op in ("param", "input") and not n.in_backward]
         types = {value.name: value.type for node in nodes for value in node.results}
-        saved = [types[name] for name in saved_names]
+        saved = [types[name] for name in self._program.saved()]
         self.saved_count = len(saved)
         self.saved_numbers = [i for i, type in enumerate(saved) if not isinstance(type, TensorType)]
         held = {
@@ -53,19 +55,26 @@ class Plan:
         self.finished = {node.arguments[1] for node in nodes if node.op == "comm.add_deferred"}
         self.gives = [node.arguments[1].name not in held for node in nodes if node.op == "grad"]
         """For each `grad` line, whether it has a gradient for autograd."""
-        self.cleared = functools.cache(functools.partial(_values_to_clear, module, name))
-        """What backward must set to zero when these tangents are absent."""
+        self._cleared = functools.cache(functools.partial(_values_to_clear, module, name))
         self._symbols = _places_of_symbols([node.results[0].type for node in self.inputs])
         self._plan_key = plan_key
         self.footprint = functools.lru_cache(_REMEMBERED_SIZES)(
             functools.partial(_footprint, plan_key, module, list(self._symbols))
         )
 
+    def forward(self, inputs: list[Any], comm: CommContext, timer: NodeTimer | None) -> list[Any]:
+        return self._program.forward(inputs, comm, timer, regions=self._kernels(False, frozenset()))
+
+    def backward(
+        self, inputs: list[Any], comm: CommContext, timer: NodeTimer | None, absent: Tangents
+    ) -> list[Any]:
+        """What comes from the `absent` tangents alone is set to zero."""
+        cleared = self._cleared(absent)
+        return self._program.backward(inputs, comm, timer, cleared, self._kernels(True, cleared))
+
     def stand_in(self, backward: bool, comm: CommContext) -> Callable[[], None] | None:
         """What runs only its collectives, if they are the same for every batch."""
-        if self._fixed is None:
-            return None
-        return functools.partial(self._fixed.stand_in, backward, comm)
+        return functools.partial(self._program.stand_in, backward, comm) if self._is_fixed else None
 
     def sizes(self, inputs: Sequence[Any]) -> Sizes:
         return tuple(

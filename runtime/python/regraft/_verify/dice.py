@@ -26,17 +26,17 @@ class Dice:
         }
         self.recipe: Recipe = {}
 
-    def checker(self, slot: int, purpose: Hashable) -> float:
+    def roll(self, slot: int, purpose: Hashable) -> float:
         key = (slot, purpose)
         if key not in self.recipe:
             self.recipe[key] = self._inherited.pop(key, self.source.random())
         return self.recipe[key]
 
     def chance(self, slot: int, purpose: Hashable, probability: float) -> bool:
-        return self.checker(slot, purpose) < probability
+        return self.roll(slot, purpose) < probability
 
     def pick(self, slot: int, purpose: Hashable, options: Sequence[T]) -> T:
-        return options[int(self.checker(slot, purpose) * len(options))]
+        return options[int(self.roll(slot, purpose) * len(options))]
 
     def weighted(self, slot: int, purpose: Hashable, weights: Mapping[T, int]) -> T:
         return self.pick(slot, purpose, [o for o, weight in weights.items() for _ in range(weight)])

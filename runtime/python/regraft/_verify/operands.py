@@ -185,7 +185,7 @@ class Operands:
 
     def _dimensions(self, slot: int) -> list[int]:
         rank = len(self._shape)
-        order = sorted(range(rank), key=lambda d: self._dice.checker(slot, ("order", d)))
+        order = sorted(range(rank), key=lambda d: self._dice.roll(slot, ("order", d)))
         some = order[: self._dice.pick(slot, "count", [rank, rank, 1, 2])]
         return [d - rank if self._dice.chance(slot, ("negative", d), 0.2) else d for d in some]
 
@@ -266,7 +266,7 @@ class Operands:
         )
         order = list(reversed(range(len(shape))))
         if layout != "dense":
-            order.sort(key=lambda d: dice.checker(slot, ("order", index, d)))
+            order.sort(key=lambda d: dice.roll(slot, ("order", index, d)))
         strides, step = [0] * len(shape), 2 if layout == "stepped" else 1
         for d in order[layout == "repeated" :]:
             strides[d], step = step, step * max(shape[d], 1)
