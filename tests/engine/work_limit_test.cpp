@@ -73,7 +73,8 @@ TEST_CASE("the work of all matches counts together") {
 TEST_CASE("the checks of one large firing count as work") {
   const std::string loop = "rule busy once: aten.exp(x) => for _ in range(90000) ";
   CHECK(error(loop + "{ let _z = aten.neg(x) }").empty());
-  CHECK_CONTAINS(error(loop + "{ replace x with aten.neg(x) }"), "too much work: rule 'busy'");
+  CHECK_CONTAINS(error(loop + "{ let z = aten.neg(x) replace x with z }"),
+                 "too much work: rule 'busy'");
 }
 
 TEST_CASE("a term that shares its parts counts in full") {
