@@ -5,6 +5,7 @@
 
 #include "api/access.hpp"
 #include "executor/program.hpp"
+#include "executor/step.hpp"
 
 #ifdef REGRAFT_NCCL
 #include "nccl/transport.hpp"
@@ -72,5 +73,14 @@ Program::Values Program::backward(Values saved, Values inputs, const Ranks& rank
   std::ranges::move(inputs, std::back_inserter(saved));
   return program_->backward(std::move(saved), *ranks.comm_);
 }
+
+Step::Step(Program program, Ranks ranks)
+    : program_(std::move(program)),
+      ranks_(std::move(ranks)),
+      step_(std::make_shared<runtime::Step>(*program_.program_, *ranks_.comm_)) {}
+
+std::optional<std::string> Step::next() const { return step_->next(); }
+
+Program::Values Step::run(Program::Values inputs) { return step_->run(std::move(inputs)); }
 
 }  // namespace regraft

@@ -1,11 +1,9 @@
-#include "executor/routine.hpp"
+#include "executor/execution.hpp"
 
 #include <ATen/core/jit_type.h>
 #include <ATen/record_function.h>
 
-#include <atomic>
 #include <cstring>
-#include <mutex>
 #include <utility>
 
 #include "ir/size.hpp"
@@ -53,8 +51,8 @@ void store(Stack& values, const std::vector<Destination>& destinations, Stack& r
   values.clear();
 }
 
-void execute(const Instruction& instruction, const Kernel& kernel, Context& context,
-             Stack& stack) try {
+void call(const Instruction& instruction, const Kernel& kernel, Context& context,
+          Stack& stack) try {
   RECORD_USER_SCOPE(instruction.text.c_str());
   const c10::OptionalDeviceGuard current(context.guards > 0 ? std::nullopt : instruction.device);
   kernel(context, stack);
@@ -94,164 +92,162 @@ void poison(const at::Tensor& tensor) {
     std::memset(tensor.storage().mutable_data(), 0xff, tensor.storage().nbytes());
 }
 
-/// One run. The host hands out tasks, which may run later and on other threads. Only those of the
-/// compute stream touch the registers and the context.
-class Run {
- public:
-  Run(const Routine& routine, Context& context, Streams& streams, std::optional<Stack> arguments,
-      const RunOptions& options)
-      : routine_(routine),
-        options_(options),
-        context_(context),
-        streams_(streams),
-        registers_(routine.registers),
-        transfers_(routine.transfers),
-        failed_(!arguments) {
-    if (failed_) return;
-    store(*arguments, routine.inputs, registers_, "the call");
-    for (const auto& [text, place] : routine.sizes) {
-      const c10::IValue& input = registers_[place.first];
-      if (place.second && input.isTensor() && *place.second < input.toTensor().dim())
-        sizes_[text] = input.toTensor().size(*place.second);
-      if (input.isInt()) sizes_[text] = input.toInt();
-    }
-  }
-  ~Run() { streams_.finish(); }
-
-  void hand_out(const StreamStep& step) {
-    switch (step.kind) {
-      case StreamStep::Kind::run:
-        return streams_.launch(step.role, instruction(step).text.c_str(),
-                               [this, &step] { reach(instruction(step)); });
-      case StreamStep::Kind::send: return send(step.role, instruction(step));
-      case StreamStep::Kind::record: return streams_.record(step.role);
-      case StreamStep::Kind::wait: return streams_.wait(step.role, step.event);
-      case StreamStep::Kind::block: return streams_.block(step.event);
-      case StreamStep::Kind::retire:
-        return streams_.launch(step.role, nullptr, [this, &step] { retire(instruction(step)); });
-      case StreamStep::Kind::drop:
-      case StreamStep::Kind::free:
-        return streams_.launch(step.role, nullptr, [this, &step] { let_go(step); });
-    }
-  }
-
-  Stack outputs() {
-    streams_.finish();
-    if (failure_) std::rethrow_exception(failure_);
-    Stack all;
-    for (const Operand& output : routine_.outputs) all.push_back(load(output, registers_));
-    return all;
-  }
-
- private:
-  const Instruction& instruction(const StreamStep& step) const {
-    return routine_.instructions[step.node.index];
-  }
-
-  void reach(const Instruction& instruction) {
-    const std::size_t region = instruction.region.value_or(options_.regions.size());
-    if (region >= options_.regions.size() || !options_.regions[region]) {
-      run(instruction, instruction.kernel);
-    } else if (routine_.regions[region].position == instruction.position) {
-      run(routine_.regions[region], options_.regions[region]);
-    }
-  }
-
-  /// After a failure, zeros stand in for what was not computed. The ranks are told afterwards.
-  void run(const Instruction& instruction, const Kernel& kernel) {
-    if (cut_off_ || (failed_ && !instruction.collective)) return;
-    attempt(instruction.collective, [&] {
-      if (!instruction.keeps_spares) context_.collectives.spares().drop();
-      context_.on_gpu_streams = streams_.on_gpu();
-      stack_.clear();
-      for (const Operand& operand : instruction.operands) {
-        if (failed_) fill_with_zeros(operand, registers_, sizes_);
-        stack_.push_back(load(operand, registers_));
-      }
-      execute(instruction, kernel, context_, stack_);
-      if (instruction.variadic) flatten(stack_);
-      store(stack_, instruction.results, registers_, instruction.text);
-      for (const Destination& result : instruction.results)
-        if (instruction.kernel && options_.cleared.contains(result.name) &&
-            registers_[result.target].toTensor().defined())
-          registers_[result.target].toTensor().zero_();
-      if (!instruction.transfer) return;
-      const std::scoped_lock alone(mutex_);
-      transfers_[*instruction.transfer] = std::exchange(context_.prepared, {});
-    });
-  }
-
-  /// One that has started must end whatever fails, or it would be taken for one of the next step.
-  void send(StreamRole role, const Instruction& instruction) {
-    const auto end = std::make_shared<Completion>();
-    streams_.launch(role, instruction.text.c_str(), [this, &instruction, end] {
-      attempt(instruction.collective, [&] {
-        std::unique_lock alone(mutex_);
-        const std::optional<Transfer> transfer = transfers_[*instruction.transfer];
-        alone.unlock();
-        if (cut_off_ || (failed_ && !transfer)) return;
-        TORCH_CHECK(transfer, "a stream came too early to ", instruction.text);
-        *end = transfer->start();
-      });
-    });
-    streams_.complete(role, instruction.text.c_str(), [this, &instruction, end] {
-      if (*end) attempt(instruction.collective, std::exchange(*end, nullptr));
-    });
-  }
-
-  void retire(const Instruction& instruction) {
-    std::unique_lock alone(mutex_);
-    const auto transfer = std::exchange(transfers_[*instruction.transfer], std::nullopt);
-    alone.unlock();
-    if (!transfer) return;
-    for (const at::Tensor& buffer : transfer->staging) {
-      if (streams_.poisons()) poison(buffer);
-      context_.collectives.spares().offer(buffer);
-    }
-  }
-
-  void let_go(const StreamStep& step) {
-    const c10::IValue value = std::exchange(registers_[step.value.index], {});
-    if (step.kind != StreamStep::Kind::free || !value.isTensor()) return;
-    if (streams_.poisons()) poison(value.toTensor());
-    if (step.node && instruction(step).keeps_spares && value.toTensor().defined())
-      context_.collectives.spares().offer(value.toTensor());
-  }
-
-  /// The first error is the cause. Once the transport has failed, another message would only wait.
-  void attempt(bool communicates, const auto& work) try { work(); } catch (...) {
-    const std::scoped_lock alone(mutex_);
-    if (!failure_) failure_ = std::current_exception();
-    failed_ = true;
-    if (communicates) cut_off_ = true;
-  }
-
-  const Routine& routine_;
-  const RunOptions& options_;
-  Context& context_;
-  Streams& streams_;
-  Stack registers_, stack_;
-  Sizes sizes_;
-  std::mutex mutex_;
-  std::vector<std::optional<Transfer>> transfers_;
-  std::exception_ptr failure_;
-  std::atomic<bool> failed_, cut_off_ = false;
-};
-
 }  // namespace
 
-Stack Routine::run(Context& context, Streams& streams, std::optional<Stack> arguments,
-                   const RunOptions& options) const {
-  Run run(*this, context, streams, std::move(arguments), options);
-  NodeTimer* const timer = options.timer;
-  for (const StreamStep& step : steps) {
+Execution::Execution(const Routine& routine, Context& context, Streams& streams,
+                     std::optional<Stack> arguments, const RunOptions& options)
+    : routine_(routine),
+      options_(options),
+      context_(context),
+      streams_(streams),
+      registers_(routine.registers),
+      transfers_(routine.transfers),
+      failed_(!arguments) {
+  if (!arguments) return;
+  store(*arguments, routine.inputs, registers_, "the call");
+  for (const auto& [text, place] : routine.sizes) {
+    const c10::IValue& input = registers_[place.first];
+    if (place.second && input.isTensor() && *place.second < input.toTensor().dim())
+      sizes_[text] = input.toTensor().size(*place.second);
+    if (input.isInt()) sizes_[text] = input.toInt();
+  }
+}
+
+/// One that is given up in a pause may have transfers in flight, which use its buffers.
+Execution::~Execution() {
+  for (const StreamRole role : kRoles) {
+    if (ended() || role == StreamRole::compute) continue;
+    streams_.record(role);
+    streams_.block(events_++);
+  }
+  streams_.finish();
+}
+
+Stack Execution::run(std::size_t sections) {
+  const std::size_t first = std::exchange(section_, section_ + sections);
+  hand_out_until(routine_.sections.at(section_ - 1).end);
+  if (failure_) {
+    section_ = routine_.sections.size();
+    hand_out_until(routine_.steps.size());
+    std::rethrow_exception(failure_);
+  }
+  Stack outputs;
+  for (const auto& [operand, section] : routine_.outputs)
+    outputs.push_back(first <= section && section < section_ ? load(operand, registers_)
+                                                             : c10::IValue());
+  return outputs;
+}
+
+void Execution::hand_out_until(std::size_t end) {
+  NodeTimer* const timer = options_.timer;
+  while (step_ < end) {
+    const StreamStep& step = routine_.steps[step_++];
     const bool timed = timer != nullptr && step.node;
     if (timed)
       timer->start(step.kind == StreamStep::Kind::wait || step.kind == StreamStep::Kind::block);
-    run.hand_out(step);
-    if (timed) timer->stop(instructions[step.node.index].position);
+    hand_out(step);
+    if (timed) timer->stop(instruction(step).position);
   }
-  return run.outputs();
+  streams_.finish();
+}
+
+/// The first error is the cause. Once the transport has failed, another message would only wait.
+void Execution::attempt(bool communicates, const auto& work) try { work(); } catch (...) {
+  const std::scoped_lock alone(mutex_);
+  if (!failure_) failure_ = std::current_exception();
+  failed_ = true;
+  if (communicates) cut_off_ = true;
+}
+
+void Execution::hand_out(const StreamStep& step) {
+  switch (step.kind) {
+    case StreamStep::Kind::run:
+      return streams_.launch(step.role, instruction(step).text.c_str(),
+                             [this, &step] { reach(instruction(step)); });
+    case StreamStep::Kind::send: return send(step.role, instruction(step));
+    case StreamStep::Kind::record: ++events_; return streams_.record(step.role);
+    case StreamStep::Kind::wait: return streams_.wait(step.role, step.event);
+    case StreamStep::Kind::block: return streams_.block(step.event);
+    case StreamStep::Kind::retire:
+      return streams_.launch(step.role, nullptr, [this, &step] { retire(instruction(step)); });
+    case StreamStep::Kind::drop:
+    case StreamStep::Kind::free:
+      return streams_.launch(step.role, nullptr, [this, &step] { let_go(step); });
+  }
+}
+
+const Instruction& Execution::instruction(const StreamStep& step) const {
+  return routine_.instructions[step.node.index];
+}
+
+void Execution::reach(const Instruction& instruction) {
+  const std::size_t region = instruction.region.value_or(options_.regions.size());
+  if (region >= options_.regions.size() || !options_.regions[region]) {
+    execute(instruction, instruction.kernel);
+  } else if (routine_.regions[region].position == instruction.position) {
+    execute(routine_.regions[region], options_.regions[region]);
+  }
+}
+
+/// After a failure, zeros stand in for what was not computed. The ranks are told afterwards.
+void Execution::execute(const Instruction& instruction, const Kernel& kernel) {
+  if (cut_off_ || (failed_ && !instruction.collective)) return;
+  attempt(instruction.collective, [&] {
+    if (!instruction.keeps_spares) context_.collectives.spares().drop();
+    context_.on_gpu_streams = streams_.on_gpu();
+    stack_.clear();
+    for (const Operand& operand : instruction.operands) {
+      if (failed_) fill_with_zeros(operand, registers_, sizes_);
+      stack_.push_back(load(operand, registers_));
+    }
+    call(instruction, kernel, context_, stack_);
+    if (instruction.variadic) flatten(stack_);
+    store(stack_, instruction.results, registers_, instruction.text);
+    for (const Destination& result : instruction.results)
+      if (instruction.kernel && options_.cleared.contains(result.name) &&
+          registers_[result.target].toTensor().defined())
+        registers_[result.target].toTensor().zero_();
+    if (!instruction.transfer) return;
+    const std::scoped_lock alone(mutex_);
+    transfers_[*instruction.transfer] = std::exchange(context_.prepared, {});
+  });
+}
+
+/// One that has started must end whatever fails, or it would be taken for one of the next step.
+void Execution::send(StreamRole role, const Instruction& instruction) {
+  const auto end = std::make_shared<Completion>();
+  streams_.launch(role, instruction.text.c_str(), [this, &instruction, end] {
+    attempt(instruction.collective, [&] {
+      std::unique_lock alone(mutex_);
+      const std::optional<Transfer> transfer = transfers_[*instruction.transfer];
+      alone.unlock();
+      if (cut_off_ || (failed_ && !transfer)) return;
+      TORCH_CHECK(transfer, "a stream came too early to ", instruction.text);
+      *end = transfer->start();
+    });
+  });
+  streams_.complete(role, instruction.text.c_str(), [this, &instruction, end] {
+    if (*end) attempt(instruction.collective, std::exchange(*end, nullptr));
+  });
+}
+
+void Execution::retire(const Instruction& instruction) {
+  std::unique_lock alone(mutex_);
+  const auto transfer = std::exchange(transfers_[*instruction.transfer], std::nullopt);
+  alone.unlock();
+  if (!transfer) return;
+  for (const at::Tensor& buffer : transfer->staging) {
+    if (streams_.poisons()) poison(buffer);
+    context_.collectives.spares().offer(buffer);
+  }
+}
+
+void Execution::let_go(const StreamStep& step) {
+  const c10::IValue value = std::exchange(registers_[step.value.index], {});
+  if (step.kind != StreamStep::Kind::free || !value.isTensor()) return;
+  if (streams_.poisons()) poison(value.toTensor());
+  if (step.node && instruction(step).keeps_spares && value.toTensor().defined())
+    context_.collectives.spares().offer(value.toTensor());
 }
 
 }  // namespace regraft::impl::runtime

@@ -1,11 +1,9 @@
 #include "executor/program.hpp"
 
-#include <ATen/core/LegacyTypeDispatch.h>
-#include <c10/core/GradMode.h>
-
 #include <algorithm>
 #include <utility>
 
+#include "executor/pass.hpp"
 #include "executor/regions.hpp"
 #include "ir/text.hpp"
 #include "kernels/operators.hpp"
@@ -42,6 +40,7 @@ class Assembler {
     const std::vector<Region> regions = find_regions(graph_, lowered, options_.compilable);
     Routine routine{.registers = graph_.value_capacity(), .steps = std::move(lowered.steps)};
     routine.instructions.resize(graph_.node_capacity());
+    routine.sections = {{backward ? "backward" : "forward"}};
     for (const ValueId value : lowered.inputs) {
       const bool given = graph_.in_backward(graph_.definition(value)) == backward;
       routine.inputs.push_back(destination(value, given));
@@ -54,12 +53,23 @@ class Assembler {
     }
     for (const Region& region : regions) add(routine, region);
     for (const ValueId value : saved_values(graph_)) {
-      if (!backward) routine.outputs.push_back(operand(value));
+      if (!backward) add_output(routine, value);
     }
+    find_ends_of_sections(routine);
     return std::make_shared<const Routine>(std::move(routine));
   }
 
  private:
+  bool starts_section(NodeId node) const { return graph_.op(node).name == "control.section"; }
+
+  void find_ends_of_sections(Routine& routine) const {
+    auto section = routine.sections.begin();
+    for (std::size_t done = 0; const StreamStep& step : routine.steps) {
+      if (step.kind == StreamStep::Kind::run && starts_section(step.node)) ++section;
+      section->end = ++done;
+    }
+  }
+
   void note_sizes(Routine& routine, ValueId input) const {
     const auto note = [&](const Term& size, std::optional<std::int64_t> dimension) {
       if (size.is<Size>()) routine.sizes.try_emplace(to_string(size), input.index, dimension);
@@ -75,17 +85,28 @@ class Assembler {
 
   void add(Routine& routine, NodeId node, std::size_t position) const {
     const Role role = graph_.op(node).role;
+    if (starts_section(node))
+      routine.sections.push_back({graph_.argument(node, 0).as<std::string>()});
     if (role == Role::output) {
       const Term values = graph_.argument(node, 0);
-      for (const Term& value : values.as<List>()) routine.outputs.push_back(operand(value));
+      for (const Term& value : values.as<List>()) add_output(routine, value);
     } else if (role == Role::grad) {
-      routine.outputs.push_back(operand(graph_.argument(node, 1)));
+      add_output(routine, graph_.argument(node, 1));
     } else if (role == Role::call || role == Role::constant) {
       Instruction& made = routine.instructions[node.index] = instruction(node, position);
+      made.section = routine.sections.size() - 1;
       if (transfer_role(graph_.op(node))) made.transfer = routine.transfers++;
       if (made.device && std::ranges::count(routine.devices, *made.device) == 0)
         routine.devices.push_back(*made.device);
     }
+  }
+
+  void add_output(Routine& routine, const Term& output) const {
+    const auto* value = output.get<ValueId>();
+    routine.outputs.push_back(
+        {operand(output), value != nullptr
+                              ? routine.instructions[graph_.definition(*value).index].section
+                              : routine.sections.size() - 1});
   }
 
   void add(Routine& routine, const Region& region) const {
@@ -158,6 +179,7 @@ class Assembler {
     const Operator& op = graph_.op(node);
     if (op.role == Role::constant) return constant(node);
     if (op.name == "control.cond") return conditional(node);
+    if (starts_section(node)) return [](Context& /*context*/, Stack& stack) { stack.clear(); };
     if (graph_.result_count(node) == 1) {
       if (Kernel found = parts_kernel(op.name, graph_.type(graph_.result(node)))) return found;
     }
@@ -191,7 +213,7 @@ class Assembler {
       const bool chosen =
           stack[0].isTensor() ? stack[0].toTensor().is_nonzero() : stack[0].toScalar().toBool();
       const Routine& body = chosen ? *when_true : *when_false;
-      stack = body.run(context, *inline_streams(), stack[1].toListRef().vec());
+      stack = Execution(body, context, *inline_streams(), stack[1].toListRef().vec(), {}).run();
     };
   }
 
@@ -219,29 +241,6 @@ class Assembler {
   std::string_view replaced_;
 };
 
-/// Our streams are those of one GPU. A graph that uses several stays on the current stream of each.
-std::unique_ptr<Streams> streams_for(const Routine& routine, const CommContext& comm) {
-  if (routine.devices.size() == 1) return cuda_streams(routine.devices[0]);
-  if (routine.devices.empty() && comm.thread_seed) return thread_streams(*comm.thread_seed);
-  return inline_streams();
-}
-
-Stack run(const Routine& routine, std::optional<Stack> inputs, CommContext& comm,
-          const RunOptions& options) {
-  // The graph already holds its backward and its casts, and some gradients are written in Python.
-  const c10::AutoGradMode no_gradients(false);
-  const at::AutoDispatchBelowAutograd no_autograd;
-  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
-  Context context{comm};
-  try {
-    return routine.run(context, *streams_for(routine, comm), std::move(inputs), options);
-  } catch (...) {
-    if (context.resume_draws) context.resume_draws();
-    comm.gathered.clear();
-    throw;
-  }
-}
-
 }  // namespace
 
 Program::Program(const Module& module, const Graph& graph, const ProgramOptions& options) {
@@ -250,20 +249,23 @@ Program::Program(const Module& module, const Graph& graph, const ProgramOptions&
   forward_ = assembler.assemble(false);
   backward_ = assembler.assemble(true);
   for (const ValueId value : saved_values(graph)) saved_.emplace_back(graph.name(value));
+  for (const Section& section : forward_->sections) sections_.push_back(section.name);
+  if (!graph.boundary()) return;
+  for (const Section& section : backward_->sections) sections_.push_back(section.name);
 }
 
 Program::Values Program::forward(Values inputs, CommContext& comm,
                                  const RunOptions& options) const {
-  return run(*forward_, std::move(inputs), comm, options);
+  return Pass(*forward_, std::move(inputs), comm, options).run();
 }
 
 Program::Values Program::backward(Values inputs, CommContext& comm,
                                   const RunOptions& options) const {
-  return run(*backward_, std::move(inputs), comm, options);
+  return Pass(*backward_, std::move(inputs), comm, options).run();
 }
 
 void Program::stand_in(bool backward, CommContext& comm) const {
-  run(backward ? *backward_ : *forward_, std::nullopt, comm, {});
+  Pass(routine(backward), std::nullopt, comm).run();
   comm.gathered.clear();
 }
 

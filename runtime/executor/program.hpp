@@ -50,13 +50,17 @@ class Program {
   /// The names of the saved values.
   const std::vector<std::string>& saved() const { return saved_; }
 
+  /// Their names, in order: "forward", "backward" if there is one, and those that the graph starts.
+  const std::vector<std::string>& sections() const { return sections_; }
+
+  const Routine& routine(bool backward) const { return backward ? *backward_ : *forward_; }
   const std::vector<RegionOutline>& regions(bool backward) const {
-    return (backward ? backward_ : forward_)->outlines;
+    return routine(backward).outlines;
   }
 
  private:
   std::shared_ptr<const Routine> forward_, backward_;
-  std::vector<std::string> saved_;
+  std::vector<std::string> saved_, sections_;
 };
 
 }  // namespace regraft::impl::runtime

@@ -12,7 +12,6 @@
 #include "ir/term.hpp"
 #include "ops/kernel.hpp"
 #include "streams/stream_program.hpp"
-#include "streams/streams.hpp"
 
 namespace regraft::impl::runtime {
 
@@ -51,6 +50,8 @@ struct Instruction {
   std::size_t position = 0;
   /// The node's line, for errors and for profilers.
   std::string text = {};
+  /// The number of the section that it lies in.
+  std::size_t section = 0;
   /// The number of the region that it lies in.
   std::optional<std::size_t> region = {};
 };
@@ -74,6 +75,18 @@ struct RunOptions {
   std::vector<Kernel> regions = {};
 };
 
+/// It has the steps from the end of the section before.
+struct Section {
+  std::string name;
+  std::size_t end = 0;
+};
+
+struct Output {
+  Operand operand;
+  /// The number of the section that computes it.
+  std::size_t section = 0;
+};
+
 struct Routine {
   std::size_t registers = 0, transfers = 0;
   std::vector<Destination> inputs;
@@ -85,14 +98,11 @@ struct Routine {
   /// By region, the call of its kernel, at the position of its first node.
   std::vector<Instruction> regions;
   std::vector<RegionOutline> outlines;
-  std::vector<Operand> outputs;
+  std::vector<Output> outputs;
   /// The GPUs that its instructions use.
   std::vector<c10::Device> devices;
-
-  /// After an exception it still runs the remaining collectives, so that no other rank waits for
-  /// this one for ever. Without arguments it runs nothing but the collectives.
-  Stack run(Context& context, Streams& streams, std::optional<Stack> arguments,
-            const RunOptions& options = {}) const;
+  /// The first has the name of the direction.
+  std::vector<Section> sections;
 };
 
 }  // namespace regraft::impl::runtime

@@ -9,6 +9,7 @@
 #include "comm/collectives.hpp"
 #include "comm/offload.hpp"
 #include "executor/program.hpp"
+#include "executor/step_node.hpp"
 #include "gradient_watch.hpp"
 #include "kernels/operators.hpp"
 #include "ops/kernel.hpp"
@@ -44,6 +45,19 @@ py::object to_python(const c10::IValue& value) {
   throw Error({.message = "a graph can return only tensors, numbers and none"});
 }
 
+runtime::Stack take_values(const py::list& values) {
+  runtime::Stack taken;
+  for (const py::handle value : values) taken.push_back(from_python(value));
+  values.attr("clear")();
+  return taken;
+}
+
+py::list to_list(const runtime::Stack& values) {
+  py::list list;
+  for (const c10::IValue& value : values) list.append(to_python(value));
+  return list;
+}
+
 /// Runs `body` without the interpreter lock, and gives PyTorch's errors their usual Python types.
 auto released(const auto& body) {
   try {
@@ -65,8 +79,7 @@ runtime::Kernel region_kernel(py::handle function) {
     const c10::impl::ForceDispatchKeyGuard as_in_python(
         keys.included_, keys.excluded_ - c10::autograd_dispatch_keyset);
     const py::gil_scoped_acquire locked;
-    py::list inputs;
-    for (const c10::IValue& input : std::exchange(stack, {})) inputs.append(to_python(input));
+    const py::list inputs = to_list(std::exchange(stack, {}));
     const py::object results = function(inputs);
     for (const py::handle result : results) stack.push_back(from_python(result));
   };
@@ -76,16 +89,31 @@ runtime::Kernel region_kernel(py::handle function) {
 template <auto Phase>
 py::list run_phase(const Program& program, const py::list& arguments, CommContext& comm,
                    NodeTimer* timer, std::set<std::string> cleared, const py::tuple& regions) {
-  Program::Values inputs;
-  for (const py::handle argument : arguments) inputs.push_back(from_python(argument));
-  arguments.attr("clear")();
+  Program::Values inputs = take_values(arguments);
   runtime::RunOptions options{timer, std::move(cleared)};
   for (const py::handle function : regions) options.regions.push_back(region_kernel(function));
-  const Program::Values outputs =
-      released([&] { return (program.*Phase)(std::move(inputs), comm, options); });
-  py::list results;
-  for (const c10::IValue& output : outputs) results.append(to_python(output));
-  return results;
+  return to_list(released([&] { return (program.*Phase)(std::move(inputs), comm, options); }));
+}
+
+using Gradients = std::vector<std::optional<at::Tensor>>;
+
+void record_step(const std::vector<at::Tensor>& inputs,
+                 const std::vector<std::pair<at::Tensor, std::vector<std::int64_t>>>& outputs,
+                 const py::list& saved,
+                 std::function<Gradients(py::list, std::set<std::size_t>)> function) {
+  std::vector<runtime::Differentiable> differentiable;
+  for (const auto& [output, order] : outputs) differentiable.push_back({output, order});
+  const auto backward = [function = std::move(function)](runtime::Stack values,
+                                                         const std::set<std::size_t>& absent) {
+    const py::gil_scoped_acquire locked;
+    const py::list arguments = to_list(std::exchange(values, {}));
+    std::vector<at::Tensor> gradients;
+    for (const auto& gradient : function(arguments, absent))
+      gradients.push_back(gradient.value_or(at::Tensor()));
+    return gradients;
+  };
+  const runtime::Stack values = take_values(saved);
+  released([&] { runtime::record_step(inputs, differentiable, values, backward); });
 }
 
 /// One collective from start to finish, for code that is not compiled.
@@ -178,6 +206,7 @@ PYBIND11_MODULE(_runtime, module) {
   translate_errors();
   regraft::impl::kernels::register_operators();
   module.def("spanned_axes", regraft::impl::runtime::spanned_axes);
+  module.def("record_step", record_step);
   module.def("share_version", share_version);
   module.def("watch_gradient", watch_gradient);
   module.def("stream_text", stream_text);

@@ -16,7 +16,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import regraft
 import regraft._distributed.unshard  # registers an operator
 from ranks import on_ranks
-from regraft._compat import private
+from regraft._compat import aot, private
 from regraft._model import tracing
 
 
@@ -30,7 +30,7 @@ def traced(function, *inputs, **options):
 def test_no_other_module_reaches_into_pytorch():
     reaching = re.compile(r"torch[\w.]*\._(?!_)|\b(?!self|regraft)\w+\._(?!_|regraft)\w")
     for file in Path(regraft.__file__).resolve().parent.rglob("*.py"):
-        is_allowed = file.name in ("private.py", "tracing.py", "rule_set.py")
+        is_allowed = file.name in ("aot.py", "private.py", "tracing.py", "rule_set.py")
         assert is_allowed or not reaching.search(file.read_text()), file.name
 
 
@@ -127,7 +127,7 @@ def test_dynamo_settings_last_for_one_call():
         torch.compile(lambda x: x + 1, backend=failing)(torch.ones(2))
 
 
-def test_aot_autograd_takes_our_partitioner_and_runs_on_other_shapes():
+def test_aot_autograd_takes_our_partitioner_and_traces_symbolic_sizes():
     seen = {}
 
     def partition(joint, inputs, **options):
@@ -138,25 +138,16 @@ def test_aot_autograd_takes_our_partitioner_and_runs_on_other_shapes():
             assert not private.is_fake(torch.ones(1))
         expression, nonnegative = private.symbolic_form(example.shape[0])
         seen["signs"] = nonnegative(expression), nonnegative(expression - 100)
-        return private.default_partition(joint, inputs, **options)
-
-    def compile_part(graph, _):
-        return private.boxed(lambda arguments: graph(*arguments))
+        return aot.default_partition(joint, inputs, **options)
 
     def backend(graph, inputs):
-        seen["compiled"] = private.differentiate(
-            graph, inputs, partition, compile_part, compile_part
-        )
-        return seen["compiled"]
+        aot.differentiate(graph, inputs, partition)
+        return graph.forward
 
     x = torch.ones(3, 4, requires_grad=True)
     private.mark_dynamic(x, 0)
     torch.compile(lambda x: x.sin(), backend=backend)(x)
     assert seen["signs"] == (True, False)
-
-    shard = torch.zeros(3, 2, requires_grad=True)
-    seen["compiled"](3, shard)[0].sum().backward()
-    assert shard.grad.tolist() == [[1, 1]] * 3
 
 
 def test_the_end_of_backward_and_hooks_on_saved_tensors():
@@ -249,16 +240,16 @@ def test_forgotten_compilations_leave_no_guards_behind():
     assert guards() == before
 
 
-def test_a_joint_graph_tells_which_inputs_are_written():
-    def partition(joint, inputs, **options):
-        written.append(private.written_inputs(joint))
-        return private.default_partition(joint, inputs, **options)
+def test_aot_autograd_tells_which_inputs_are_written_and_which_outputs_have_tangents():
+    def backend(graph, inputs):
+        found.append(aot.differentiate(graph, inputs, aot.default_partition))
+        return graph.forward
 
-    written = []
-    backend = regraft.backend(partition_fn=partition)
-    function = torch.compile(lambda x, count: x.sin() + count.add_(1), backend=backend)
+    found = []
+    function = torch.compile(lambda x, count: (x > 0, x.sin() + count.add_(1)), backend=backend)
     function(torch.ones(1, requires_grad=True), torch.ones(1))
-    assert written == [{"primals_2"}]
+    (halves,) = found
+    assert (halves.epilogue.written, halves.output_count, halves.differentiable) == ([1], 3, [2])
 
 
 def test_autocast_is_marked_in_a_graph_and_can_be_suspended():

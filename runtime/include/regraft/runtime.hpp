@@ -3,6 +3,7 @@
 
 #include <chrono>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -17,12 +18,13 @@ struct IValue;
 namespace regraft::impl::runtime {
 struct CommContext;
 class Program;
+class Step;
 }  // namespace regraft::impl::runtime
 
 #pragma GCC visibility push(default)
 namespace regraft {
 
-/// This process's place among those that run a graph's collectives. One step uses it at a time.
+/// This process's place among those that run a graph's collectives. One thread uses it at a time.
 class Ranks {
  public:
   /// This process alone.
@@ -37,6 +39,7 @@ class Ranks {
 
  private:
   friend class Program;
+  friend class Step;
   std::shared_ptr<impl::runtime::CommContext> comm_;
 };
 
@@ -57,7 +60,26 @@ class Program {
   Values backward(Values saved, Values inputs, const Ranks& ranks = {}) const;
 
  private:
+  friend class Step;
   std::shared_ptr<const impl::runtime::Program> program_;
+};
+
+/// One step, run a section at a time: "forward", "backward", and those that `control.section`
+/// starts in them. Several can take turns, as micro-batches do, in the same order on all ranks.
+class Step {
+ public:
+  explicit Step(Program program, Ranks ranks = {});
+
+  /// The name of the section that runs next. There is none after the last, or after an exception.
+  std::optional<std::string> next() const;
+  /// "forward" and "backward" take their inputs. A section gives the outputs or the gradients as
+  /// `Program` does, with none for those that another section computes.
+  Program::Values run(Program::Values inputs);
+
+ private:
+  Program program_;
+  Ranks ranks_;
+  std::shared_ptr<impl::runtime::Step> step_;
 };
 
 }  // namespace regraft

@@ -17,12 +17,12 @@ from torch.fx import GraphModule
 from regraft._backend.boundary import Boundary
 from regraft._backend.capture_stage import apply_capture_rules, bodies
 from regraft._backend.compiled_graph import CompiledGraph
-from regraft._backend.executable import Executable, runner
+from regraft._backend.executable import Executable
 from regraft._backend.forward_stage import TracedRegion, may_match
 from regraft._backend.logical import check_inputs, make_logical
 from regraft._backend.rerun import PlainGraph
 from regraft._backend.uncompiled import at_compiled_code
-from regraft._compat import private
+from regraft._compat import aot, private
 from regraft._config.dumps import Dumps
 from regraft._config.rule_config import PlanKey
 from regraft._config.rules import check_placements
@@ -62,10 +62,13 @@ class Tracer:
         self._model = weakref.ref(model) if model is not None else lambda: None
         self._fired: Counter[str] = Counter()
         self._steps = self._region_count = 0
-        self._partition: Callable[..., Any] = private.default_partition
+        self._partition: aot.Partition = aot.default_partition
 
     def trace(
-        self, graph: GraphModule, inputs: Sequence[object], finish: Callable[[Step], Executable]
+        self,
+        graph: GraphModule,
+        inputs: Sequence[object],
+        finish: Callable[[Step, aot.Halves], Executable],
     ) -> Callable[..., Any]:
         """Edits `graph`. Raises `Unsupported` for one that regraft cannot express."""
         names, boundary = self._bound(graph, inputs)
@@ -73,32 +76,17 @@ class Tracer:
         logical = self._prepare(graph, inputs, names)
         for region in self._regions(graph, names) if may_match(self._rules, graph) else ():
             self._rewrite_forward(region)
-        built: list[Executable] = []
-
-        def build(*halves: Any) -> Executable:
-            name = f"step{self._steps or ''}"
-            built.append(finish(translate(name, names, self._rules.is_standard, *halves)))
-            self._steps += 1
-            return built[-1]
-
-        def partition(
-            joint: GraphModule, joint_inputs: Any, *, num_fwd_outputs: int, **options: Any
-        ) -> Any:
-            written = private.written_inputs(joint)
-            plain.written = [i for i, n in enumerate(placeholders(joint)) if n.name in written]
-            forward, backward = partition_with_draws(
-                self._partition, joint, joint_inputs, num_fwd_outputs, **options
-            )
-            halves = forward, backward, num_fwd_outputs
-            save_copies(written, *halves)
-            return build(*halves).stand_ins(*halves)
-
-        def compile_inference(forward: GraphModule, example_inputs: object) -> Any:
-            return private.boxed(build(forward).infer)
-
         with noting_devices(list(bodies(graph))):
-            compiled = private.differentiate(graph, logical, partition, runner, compile_inference)
-        return CompiledGraph(compiled, built[0], plain, boundary, list(names.parameters))
+            partition = functools.partial(partition_with_draws, self._partition)
+            halves = aot.differentiate(graph, logical, partition)
+        if halves.backward is not None:
+            save_copies(halves, halves.backward)
+        name, both = f"step{self._steps or ''}", (halves.forward, halves.backward)
+        step = translate(name, names, self._rules.is_standard, *both, halves.output_count)
+        executable = finish(step, halves)
+        self._steps += 1
+        plain.written = halves.epilogue.written
+        return CompiledGraph(executable, halves.epilogue, plain, boundary, list(names.parameters))
 
     def _noting_reruns(self) -> Callable[[str], None]:
         return lambda cause: None
@@ -219,7 +207,7 @@ class Compiler(Tracer):
         fired += Counter(self.planner.layout().fired)
         return Report([plan.module.text() for plan in plans], dict(fired), list(self._uncompiled))
 
-    def _finish(self, step: Step) -> Executable:
+    def _finish(self, step: Step, halves: aot.Halves) -> Executable:
         source, name, types, traced_in = step.source(), step.name, step.types, private.fake_mode()
         dumps, layouts, label = self._dumps, self.planner.layouts, self.planner.label
 
@@ -242,11 +230,8 @@ class Compiler(Tracer):
             log.info("planned %s%s %s: %s", name, label, plan_key, outcome[0])
             return Plan(plan_key, module, name, label, _warn_of_refusals(*outcome), kernels)
 
-        self._executables.append(
-            Executable(
-                step, self.planner, Plans(source, oracle, rewrite, self.planner.baseline_plan_key())
-            )
-        )
+        plans = Plans(source, oracle, rewrite, self.planner.baseline_plan_key())
+        self._executables.append(Executable(step, halves, self.planner, plans))
         return self._executables[-1]
 
 

@@ -29,6 +29,9 @@ def check_inputs(
     for position, value in enumerate(inputs):
         if position not in parameters and private.is_traceable_wrapper_subclass(value):
             raise Unsupported(f"an input is a {type(value).__name__}")
+    for result in map(example, outputs(graph)):
+        if private.is_traceable_wrapper_subclass(result) and not isinstance(result, DTensor):
+            raise Unsupported(f"a result is a {type(result).__name__}")
     stored = {node for i, node in enumerate(placeholders(graph)) if i in parameters}
     for body in bodies(graph):
         markers: dict[int | None, Node] = {}

@@ -19,7 +19,7 @@ from regraft._support.errors import Error, Unsupported
 
 
 class _Recorded(Exception):
-    """Ends AOTAutograd's work once the graph is known."""
+    """Ends the work once the graph is known."""
 
 
 class Recorder(Tracer):
@@ -57,7 +57,7 @@ class Recorder(Tracer):
         self._graphs += step.graphs
         self._declarations |= step.declarations
 
-    def _record(self, step: Step) -> NoReturn:
+    def _record(self, step: Step, halves: object) -> NoReturn:
         self._note(step)
         self._steps += 1
         raise _Recorded

@@ -3,7 +3,7 @@
 That is a backward of a backward, and the whole gradient of an output that other outputs are
 computed from, as a hook, `retain_grad` or `torch.autograd.grad` may ask for. In autograd's graph,
 
-    inputs -> AOTAutograd's node -> _Outputs -> _Output of h -> _Inflow to h -> _Output of y
+    inputs -> the step's node -> _Outputs -> _Output of h -> _Inflow to h -> _Output of y
 
 and `_Outputs` also has an edge to each input. Usually the three only pass on what they are given.
 """
@@ -21,19 +21,10 @@ from regraft._backend.boundary import example, storage
 from regraft._backend.capture_stage import bodies
 from regraft._compat import private
 from regraft._distributed.placement import label, stamp
-from regraft._fx.tangents import Tangents
 from regraft._fx.translate import outputs, placeholders
 from regraft._model.sharded import ShardedTensor
 from regraft._runtime import watch_gradient
 from regraft._support.errors import Error
-
-
-@dataclasses.dataclass
-class Arrival:
-    """What the compiled backward is told."""
-
-    absent: Tangents = frozenset()
-    superseded: bool = False
 
 
 class PlainGraph:
@@ -103,23 +94,27 @@ def _is_tracked(node: object) -> bool:
 
 
 class Call:
-    """One call of a graph. `inputs` are as they were before it, and `weights` are positions."""
+    """One call of a graph, made just before it. `weights` are positions."""
 
     def __init__(self, graph: PlainGraph, inputs: Sequence[Any], weights: Sequence[int]) -> None:
-        self._graph, self._random_states = graph, graph.random_states()
-        self._inputs = list(inputs)
-        self._stamps = {position: stamp(inputs[position]) for position in weights}
-        self.arrival = Arrival()
+        self._graph, self._superseded = graph, False
+        if graph.upstream:
+            self._random_states = graph.random_states()
+            self._inputs = [x.clone() if i in graph.written else x for i, x in enumerate(inputs)]
+            self._stamps = {position: stamp(inputs[position]) for position in weights}
         self._pass: _Pass | None = None
 
-    def track(self, results: Sequence[Any], begin: Callable[[Arrival], None]) -> Sequence[Any]:
-        """Gives the results that the caller gets. `begin` comes before the compiled backward."""
+    def is_superseded(self) -> bool:
+        """Whether this backward pass has its gradients, so that the compiled one must not run."""
+        return self._superseded
+
+    def track(self, results: Sequence[Any]) -> Sequence[Any]:
+        """Gives the results that the caller gets."""
         tensors = [(i, r) for i, r in enumerate(results) if isinstance(r, torch.Tensor)]
         self._positions = [position for position, result in tensors if result.grad_fn is not None]
-        if not self._positions:
+        if not (self._positions and self._graph.upstream):
             return results
-        arrival, visible = self.arrival, list(results)
-        results[self._positions[0]].grad_fn.register_prehook(lambda _: begin(arrival))
+        visible = list(results)
         given = [(i, x) for i, x in enumerate(self._inputs) if isinstance(x, torch.Tensor)]
         with private.as_plain_tensors(), torch.enable_grad():
             self._tracked = [position for position, tensor in given if tensor.requires_grad]
@@ -169,8 +164,7 @@ class Call:
         now, self._pass = self.current_pass(), None
         if torch.is_grad_enabled():
             now.cause = "backward is differentiated"
-        self.arrival.absent = frozenset(i for i, t in enumerate(tangents) if t is None)
-        self.arrival.superseded = now.cause is not None
+        self._superseded = now.cause is not None
         if now.cause is None:
             return [*tangents, *[None] * len(self._tracked)]
         self._rerun(now, context)

@@ -1,4 +1,4 @@
-"""Every use of PyTorch's private interfaces, except the changes to Dynamo in _model/tracing.py.
+"""PyTorch's private interfaces, except AOTAutograd's in aot.py and Dynamo's in _model/tracing.py.
 
 tests/python/test_private.py checks each one.
 """
@@ -18,18 +18,10 @@ from unittest import mock
 
 import torch
 import torch._dynamo
-import torch._functorch.config
-import torch._inductor.config
 import torch.distributed as dist
 from torch import nn
-from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.eval_frame import skip_code
-from torch._dynamo.exc import (
-    SkipFrame,
-    exceptions_allowed_to_be_fallback,
-)
-from torch._functorch._aot_autograd.descriptors import DummyAOTOutput
-from torch._functorch.partitioners import default_partition
+from torch._dynamo.exc import SkipFrame
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch._guards import detect_fake_mode
 from torch._inductor.custom_graph_pass import CustomGraphPass
@@ -50,15 +42,12 @@ from torch.optim.optimizer import _foreach_supported_types as optimizer_types
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from torch.utils._pytree import tree_leaves, tree_map
 
-from regraft._support.errors import Unsupported
-
 F = TypeVar("F", bound=Callable[..., Any])
 
 __all__ = [
     "CustomGraphPass",
     "FakeTensorMode",
     "SkipFrame",
-    "default_partition",
     "is_traceable_wrapper_subclass",
     "statically_known_true",
     "tree_leaves",
@@ -384,6 +373,7 @@ def gloo_twin(group: dist.ProcessGroup, device: str) -> dist.ProcessGroup | None
 
 ENTER_AUTOCAST = torch.amp.autocast_mode._enter_autocast
 EXIT_AUTOCAST = torch.amp.autocast_mode._exit_autocast
+without_autocast = torch._C._DisableAutocast
 GUARDS: dict[object, object] = {
     torch.cuda._exchange_device: torch.cuda._maybe_exchange_device,
     torch._C._accelerator_exchangeDevice: torch._C._accelerator_maybeExchangeDevice,
@@ -495,7 +485,7 @@ def in_custom_function() -> bool:
     return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
-# Fake tensors and AOTAutograd.
+# Fake tensors and tracing.
 
 
 def is_fake(tensor: torch.Tensor) -> bool:
@@ -546,55 +536,6 @@ def symbolic_form(number: torch.SymInt) -> tuple[Any, Callable[[Any], bool]]:
     return number.node.expr, lambda part: bool(environment.bound_sympy(part).lower >= 0)
 
 
-def differentiate(
-    graph: GraphModule,
-    inputs: Sequence[object],
-    partition: Callable[..., tuple[GraphModule, GraphModule]],
-    compile_part: Callable[..., Callable[[list[Any]], Any]],
-    compile_inference: Callable[..., Callable[[list[Any]], Any]],
-) -> Callable[..., Any]:
-    """Runs AOTAutograd. Its cache knows nothing of rule files, we reuse no saved buffer, and a
-    graph's inputs cannot be generators. Backward has forward's dtypes, not autocast's."""
-    off = ("enable_autograd_cache", "donated_buffer", "graphsafe_rng_functionalization")
-    settings = dict.fromkeys(off, False) | {"backward_pass_autocast": "off"}
-    # Unused draws must reach the partitioner, whose backward would keep a copy of them in turn.
-    inductor = torch._inductor.config
-    partition = inductor.patch(fallback_random=False)(partition)
-    with torch._functorch.config.patch(settings), inductor.patch(fallback_random=True):
-        compiler = aot_autograd(
-            fw_compiler=compile_part,
-            bw_compiler=compile_part,
-            inference_compiler=compile_inference,
-            partition_fn=partition,
-        )
-        try:
-            return compiler(graph, inputs)
-        except exceptions_allowed_to_be_fallback as error:
-            raise Unsupported(
-                f"AOTAutograd cannot trace it ({type(error).__name__}: {error})"
-            ) from error
-
-
-def with_first_outputs(joint: GraphModule, nodes: Sequence[Node]) -> None:
-    """Makes them outputs of forward, before the others."""
-    output = joint.graph.output_node()
-    output.args = ([*nodes, *tree_leaves(output.args, lambda x: x is None)],)
-    output.meta["desc"] = [*(DummyAOTOutput(i) for i in range(len(nodes))), *output.meta["desc"]]
-
-
-def is_of_forward(node: Node) -> bool:
-    return node.meta.get("partitioner_tag") == "is_forward"
-
-
-def written_inputs(joint: GraphModule) -> set[str]:
-    """The names of those that AOTAutograd overwrites after forward."""
-    written = [
-        getattr(out, "mutated_input", None) for out in joint.graph.output_node().meta["desc"]
-    ]
-    inputs = joint.graph.find_nodes(op="placeholder")
-    return {node.name for node in inputs if node.meta["desc"] in written}
-
-
 DRAW_AND_SAVE_STATE = torch._prims.rng_prims.run_and_save_rng_state
 DRAW_WITH_STATE = torch._prims.rng_prims.run_with_rng_state
 
@@ -616,16 +557,6 @@ def trace_before_autograd(graph: GraphModule, examples: Sequence[object]) -> Gra
             for e in examples
         ]
         return make_fx(Interpreter(graph).run, pre_dispatch=True)(*inputs)
-
-
-def boxed(function: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
-    """Tells AOTAutograd to pass one list of arguments, which the function may empty."""
-
-    def call(arguments: list[Any]) -> Any:
-        return function(arguments)
-
-    call._boxed_call = True  # type: ignore[attr-defined]
-    return call
 
 
 def is_boxed(function: object) -> bool:

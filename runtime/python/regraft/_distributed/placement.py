@@ -162,31 +162,3 @@ def padded_shape(parameter: torch.Tensor) -> list[int]:
 
 def padded_bytes(parameter: torch.Tensor) -> int:
     return math.prod(padded_shape(parameter)) * parameter.itemsize
-
-
-def local_parts(parameters: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
-    """Contiguous. Gradients flow back through them to the parameters."""
-    if not any(isinstance(parameter, DTensor) for parameter in parameters):
-        return [parameter.contiguous() for parameter in parameters]
-    return _LocalParts.apply(*parameters)  # type: ignore[no-any-return]
-
-
-class _LocalParts(torch.autograd.Function):
-    """One node for all of a graph's parameters, as a `to_local` for each takes 2% of a step."""
-
-    @staticmethod
-    def forward(context: Any, *parameters: DTensor) -> Any:
-        context.parameters = parameters
-        parts = [local_part(parameter).detach().contiguous() for parameter in parameters]
-        pairs = zip(parts, parameters, strict=True)
-        context.mark_non_differentiable(*(part for part, p in pairs if not p.requires_grad))
-        context.set_materialize_grads(False)
-        return tuple(parts)
-
-    @staticmethod
-    @private.never_compiled
-    def backward(context: Any, *gradients: torch.Tensor | None) -> Any:
-        return tuple(
-            None if gradient is None else private.placed_like(parameter, gradient.contiguous())
-            for parameter, gradient in zip(context.parameters, gradients, strict=True)
-        )

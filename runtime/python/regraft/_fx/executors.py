@@ -106,6 +106,6 @@ class RegionKernels:
             calls = [nodes[place] for place in outline.places]
             inputs = [values[name] for name in outline.inputs]
             graph = emit(calls, inputs, [values[name] for name in outline.outputs], cleared)
-            with self.traced_in:
+            with self.traced_in, private.without_autocast():
                 kernels.append(self.compiler(ComputeRegion(graph, calls, inputs, kind, self.types)))
         return tuple(kernels)

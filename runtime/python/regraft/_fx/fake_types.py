@@ -17,7 +17,7 @@ def infer_types(types: Types, name: str, arguments: list[Any]) -> list[Type] | s
     op = find_operator(name)
     if op is None or len(arguments) != len(private.schema(op).arguments):
         return None
-    with private.fake_mode():
+    with private.fake_mode(), private.without_autocast():
         try:
             given = [fake_value(argument, types) for argument in arguments]
         except (KeyError, ValueError):

@@ -1,13 +1,12 @@
 """Lets a checkpoint's backward repeat forward: from the same inputs, and with the same draws."""
 
 import operator
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
 
-from regraft._compat import private
+from regraft._compat import aot, private
 
 
 def state(device: torch.device) -> None: ...
@@ -19,15 +18,15 @@ RANDOM_OPERATORS: dict[object, str] = {f: f"random.{f.__name__}" for f in (state
 """These only stand as targets in FX graphs."""
 
 
-def save_copies(written: set[str], forward: GraphModule, backward: GraphModule, count: int) -> None:
-    """Of the inputs that are written, such as a batch norm's statistics. Forward gives `count`
-    outputs and then what it saves."""
+def save_copies(halves: aot.Halves, backward: GraphModule) -> None:
+    """Of the inputs that are written, such as a batch norm's statistics."""
+    forward, count = halves.forward, halves.output_count or 0
     inputs = forward.graph.find_nodes(op="placeholder")
     taken = {node.name: node for node in backward.graph.find_nodes(op="placeholder")}
     output = forward.graph.output_node()
-    returned = private.tree_leaves(output.args)
-    for given in inputs:
-        if given.name in written and given in returned[count:]:
+    returned = list(output.args[0])
+    for given in (inputs[position] for position in halves.epilogue.written):
+        if given in returned[count:]:
             with forward.graph.inserting_after(inputs[-1]):
                 copy = forward.graph.call_function(torch.ops.aten.clone.default, (given,))
             copy.meta["val"] = given.meta["val"].clone()
@@ -37,21 +36,20 @@ def save_copies(written: set[str], forward: GraphModule, backward: GraphModule, 
 
 
 def partition_with_draws(
-    partition: Callable[..., Any], joint: GraphModule, inputs: Any, count: int, **options: Any
-) -> Any:
+    partition: aot.Partition, joint: GraphModule, inputs: Any, num_fwd_outputs: int, **options: Any
+) -> tuple[GraphModule, GraphModule]:
     """A draw that nothing uses stays in forward, as it advances the generator."""
     used, seeded = _used(joint), torch.Tag.nondeterministic_seeded
-    dead = (node for node in joint.graph.nodes if node not in used and private.is_of_forward(node))
+    dead = (node for node in joint.graph.nodes if node not in used and aot.is_of_forward(node))
     unused = [node for node in dead if seeded in getattr(node.target, "tags", ())]
-    if not unused:
-        return partition(joint, inputs, num_fwd_outputs=count, **options)
     for index, draw in enumerate(unused):
         if isinstance(results := draw.meta["val"], list | tuple):
             with joint.graph.inserting_after(draw):
                 unused[index] = joint.graph.call_function(operator.getitem, (draw, 0))
             unused[index].meta = draw.meta | {"val": results[0]}
-    private.with_first_outputs(joint, unused)
-    forward, backward = partition(joint, inputs, num_fwd_outputs=count + len(unused), **options)
+    aot.with_first_outputs(joint, unused)
+    count = num_fwd_outputs + len(unused)
+    forward, backward = partition(joint, inputs, num_fwd_outputs=count, **options)
     output = forward.graph.output_node()
     output.args = (tuple(output.args[0][len(unused) :]),)
     return forward, backward

@@ -53,7 +53,7 @@ class Types:
         if tensor.layout != torch.strided or tensor.is_nested:
             raise Unsupported("a graph file cannot hold a sparse or nested tensor")
         shape = [self._size(size) for size in tensor.shape]
-        strides = None if _contiguous(tensor) else [self._size(step) for step in tensor.stride()]
+        strides = None if is_contiguous(tensor) else [self._size(step) for step in tensor.stride()]
         return TensorType(to_word(tensor.dtype).name, shape, to_word(tensor.device).name, strides)
 
     def _size(self, size: int | torch.SymInt) -> int | Size:
@@ -87,8 +87,8 @@ class Types:
         return self._names.setdefault(expression, f"s{len(self._names)}")
 
 
-def _contiguous(tensor: torch.Tensor) -> bool:
-    """Unlike `is_contiguous`, this adds no guard on symbolic sizes."""
+def is_contiguous(tensor: torch.Tensor) -> bool:
+    """Unlike the tensor's own method, this adds no guard on symbolic sizes."""
     known, expected = private.statically_known_true, 1
     for size, stride in zip(reversed(tensor.shape), reversed(tensor.stride()), strict=True):
         if not known(size == 1) and not known(stride == expected):

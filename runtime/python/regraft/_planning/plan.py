@@ -43,10 +43,7 @@ class Plan:
         self.fingerprints = fingerprints(nodes, collectives, label)
         self._is_fixed = all(has_fixed_sizes(nodes[place]) for place in collectives)
         self.inputs = [n for n in nodes if n.op in ("param", "input") and not n.in_backward]
-        types = {value.name: value.type for node in nodes for value in node.results}
-        saved = [types[name] for name in self._program.saved()]
-        self.saved_count = len(saved)
-        self.saved_numbers = [i for i, type in enumerate(saved) if not isinstance(type, TensorType)]
+        self.saved_count = len(self._program.saved())
         held = {
             node.results[0].name: node.arguments[1] for node in nodes if node.op == "comm.defer"
         }
@@ -92,7 +89,7 @@ class Plan:
 
 
 class Plans:
-    """Of one graph, numbered in the order in which they were made."""
+    """Of one graph."""
 
     def __init__(
         self,
@@ -102,21 +99,17 @@ class Plans:
         first: PlanKey,
     ) -> None:
         self.source, self.oracle, self._rewrite = source, oracle, rewrite
-        self.all, self._numbers = [rewrite(first, None)], {first: 0}
-        self.parameters = {node.arguments[0] for node in self.all[0].inputs if node.op == "param"}
-
-    def number(self, plan_key: PlanKey, sizes: Sizes) -> int:
-        """One plan serves all sizes. Only sets that save memory are told those of its first call,
-        by which they rank what they can drop."""
-        if plan_key not in self._numbers:
-            self.all.append(
-                self._rewrite(plan_key, self.all[0].named(sizes) if plan_key.effort else None)
-            )
-            self._numbers[plan_key] = len(self.all) - 1
-        return self._numbers[plan_key]
+        self.first = rewrite(first, None)
+        self._made = {first: self.first}
+        self.parameters = {node.arguments[0] for node in self.first.inputs if node.op == "param"}
 
     def of(self, plan_key: PlanKey, sizes: Sizes) -> Plan:
-        return self.all[self.number(plan_key, sizes)]
+        """One plan serves all sizes. Only sets that save memory are told those of its first call,
+        by which they rank what they can drop."""
+        if plan_key not in self._made:
+            named = self.first.named(sizes) if plan_key.effort else None
+            self._made[plan_key] = self._rewrite(plan_key, named)
+        return self._made[plan_key]
 
 
 def _values_to_clear(module: Module, name: str, absent: Tangents) -> frozenset[str]:

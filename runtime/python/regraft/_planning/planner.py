@@ -36,8 +36,8 @@ from regraft._runtime import CommContext
 class _Call(NamedTuple):
     plans: Plans
     sizes: Sizes
-    token: weakref.ref[torch.Tensor]
-    """Lives as long as what the call saved for backward."""
+    backward: Callable[[], object]
+    """Gives None unless what the call saved is still held."""
 
 
 class Planner:
@@ -111,14 +111,17 @@ class Planner:
         backward."""
         return self._lean(self._least_effort)
 
-    def begin_call(self, plans: Plans, sizes: Sizes, token: torch.Tensor) -> PlanKey:
+    def begin_call(self, plans: Plans, sizes: Sizes, backward: object) -> PlanKey:
         """A checkpoint runs a graph twice, and both runs must save the same values."""
         self._choose_plan_key()
         self.accumulation.notice_writes()
+        hooked = private.hooks_saved_tensors()
         if self._watching:
-            self._calls.append(_Call(plans, sizes, weakref.ref(token)))
+            self._calls.append(
+                _Call(plans, sizes, (lambda: None) if hooked else weakref.ref(backward))
+            )
         unsure, self._unsure = self._unsure, False
-        if private.hooks_saved_tensors():
+        if hooked:
             return self.baseline_plan_key()
         # A graph with all the weights is most likely the whole step, whose needs are then known.
         if unsure and all(
@@ -182,7 +185,7 @@ class Planner:
             self._follow(PlanKey(self.config, self._accumulating))
             yield
             return
-        self._calls = [call for call in self._calls if call.token() is not None]
+        self._calls = [call for call in self._calls if call.backward() is not None]
         parameters = self.parameters()
         form, sizes = describe_batch(arguments)
         held = sum(parameter.grad is not None for parameter in parameters.values())

@@ -40,7 +40,7 @@ class StepMemory:
             (
                 plans.source.module(self._rules),
                 plans.oracle,
-                plan_key.conditions(plans.all[0].named(sizes)),
+                plan_key.conditions(plans.first.named(sizes)),
             )
             for plans, sizes in calls
         ]

@@ -1,0 +1,108 @@
+"""AOTAutograd as a tracer: it gives forward and backward, and none of it runs in a step."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import torch
+import torch._functorch.config
+import torch._inductor.config
+from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.exc import exceptions_allowed_to_be_fallback
+from torch._functorch._aot_autograd.descriptors import DummyAOTOutput, TangentAOTInput
+from torch._functorch._aot_autograd.runtime_wrappers import make_output_handler
+from torch._functorch.partitioners import default_partition
+from torch.fx import GraphModule, Node
+
+from regraft._compat.private import tree_leaves
+from regraft._support.errors import Unsupported
+
+__all__ = ["default_partition"]
+
+Partition = Callable[..., tuple[GraphModule, GraphModule]]
+
+
+class Epilogue:
+    """Forward's outputs are the new values of the inputs that Dynamo's graph writes, then that
+    graph's results, and then the bases of those that are views."""
+
+    def __init__(self, metadata: Any) -> None:
+        self.written: list[int] = metadata.mutated_inp_runtime_indices
+        """The positions of those inputs."""
+        writes = [metadata.input_info[position] for position in self.written]
+        if any(w.mutates_metadata and not w.mutates_storage_metadata for w in writes):
+            raise Unsupported("it changes the shape or the strides of an input")
+        self._replaces = [write.mutates_storage_metadata for write in writes]
+        self._results = [make_output_handler(o, metadata, False) for o in metadata.output_info]
+        self._grad_mode = metadata.grad_enabled_mutation
+
+    def __call__(self, inputs: Any, outputs: list[Any]) -> list[Any]:
+        for position, replaces, new in zip(self.written, self._replaces, outputs, strict=False):
+            if replaces:
+                inputs[position].data = new
+            else:
+                inputs[position].detach().copy_(new.detach())
+        rest = outputs[len(self.written) :]
+        results = [make(inputs, rest, own) for make, own in zip(self._results, rest, strict=False)]
+        if self._grad_mode is not None:
+            torch.set_grad_enabled(self._grad_mode)
+        return results
+
+
+@dataclass
+class Halves:
+    """Forward gives `output_count` outputs and then what backward takes before its tangents."""
+
+    forward: GraphModule
+    epilogue: Epilogue
+    backward: GraphModule | None = None
+    output_count: int | None = None
+    differentiable: Sequence[int] = ()
+    """For each tangent, the position of its output."""
+
+
+class _Traced(Exception):
+    pass
+
+
+def differentiate(graph: GraphModule, inputs: Sequence[object], partition: Partition) -> Halves:
+    """AOTAutograd's cache knows nothing of rule files, we reuse no saved buffer, and a graph's
+    inputs cannot be generators. Backward has forward's dtypes, not autocast's."""
+    off = ("enable_autograd_cache", "donated_buffer", "graphsafe_rng_functionalization")
+    settings = dict.fromkeys(off, False) | {"backward_pass_autocast": "off"}
+    inductor, training = torch._inductor.config, list[Any]()
+
+    # Unused draws must reach the partitioner, whose backward would keep a copy of them in turn.
+    @inductor.patch(fallback_random=False)
+    def split(joint: GraphModule, given: Any, *, num_fwd_outputs: int, **options: Any) -> Any:
+        returned = joint.graph.output_node().meta["desc"]
+        taken = (node.meta["desc"] for node in joint.graph.find_nodes(op="placeholder"))
+        positions = [returned.index(t.output) for t in taken if isinstance(t, TangentAOTInput)]
+        forward, backward = partition(joint, given, num_fwd_outputs=num_fwd_outputs, **options)
+        training.extend((backward, num_fwd_outputs, positions))
+        return forward, backward
+
+    def stop(forward: GraphModule, examples: object) -> NoReturn:
+        raise _Traced(forward, Epilogue(torch._guards.TracingContext.get().fw_metadata))
+
+    with torch._functorch.config.patch(settings), inductor.patch(fallback_random=True):
+        try:
+            aot_autograd(fw_compiler=stop, partition_fn=split)(graph, inputs)
+        except _Traced as traced:
+            return Halves(*traced.args, *training)
+        except exceptions_allowed_to_be_fallback as error:
+            raise Unsupported(
+                f"AOTAutograd cannot trace it ({type(error).__name__}: {error})"
+            ) from error
+    raise Unsupported("AOTAutograd gave no graph")
+
+
+def with_first_outputs(joint: GraphModule, nodes: Sequence[Node]) -> None:
+    """Makes them outputs of forward, before the others."""
+    output = joint.graph.output_node()
+    output.args = ([*nodes, *tree_leaves(output.args, lambda x: x is None)],)
+    output.meta["desc"] = [*(DummyAOTOutput(i) for i in range(len(nodes))), *output.meta["desc"]]
+
+
+def is_of_forward(node: Node) -> bool:
+    return node.meta.get("partitioner_tag") == "is_forward"
