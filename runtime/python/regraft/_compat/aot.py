@@ -29,19 +29,14 @@ class Epilogue:
     def __init__(self, metadata: Any) -> None:
         self.written: list[int] = metadata.mutated_inp_runtime_indices
         """The positions of those inputs."""
-        writes = [metadata.input_info[position] for position in self.written]
-        if any(w.mutates_metadata and not w.mutates_storage_metadata for w in writes):
+        if any(metadata.input_info[position].mutates_metadata for position in self.written):
             raise Unsupported("it changes the shape or the strides of an input")
-        self._replaces = [write.mutates_storage_metadata for write in writes]
         self._results = [make_output_handler(o, metadata, False) for o in metadata.output_info]
         self._grad_mode = metadata.grad_enabled_mutation
 
     def __call__(self, inputs: Any, outputs: list[Any]) -> list[Any]:
-        for position, replaces, new in zip(self.written, self._replaces, outputs, strict=False):
-            if replaces:
-                inputs[position].data = new
-            else:
-                inputs[position].detach().copy_(new.detach())
+        for position, new in zip(self.written, outputs, strict=False):
+            inputs[position].detach().copy_(new.detach())
         rest = outputs[len(self.written) :]
         results = [make(inputs, rest, own) for make, own in zip(self._results, rest, strict=False)]
         if self._grad_mode is not None:
