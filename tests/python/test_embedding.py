@@ -84,6 +84,7 @@ def test_a_cpp_program_trains_without_python(prefix, tmp_path):
     printed = run(program, EXAMPLES / "linear.graph", env={})
     assert "gather" in printed
     assert re.findall(r"loss (\S+)", printed) == ["1", "0.25", "0.0625"]
+    assert printed.count("section backward gives the norm 45.25") == 2
     assert not re.search(r"lib(torch_)?python", run("ldd", program))
 
 

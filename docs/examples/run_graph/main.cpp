@@ -6,6 +6,7 @@
 #include <ATen/ops/ones.h>
 #include <ATen/ops/zeros.h>
 
+#include <array>
 #include <iostream>
 #include <regraft/regraft.hpp>
 #include <regraft/runtime.hpp>
@@ -24,6 +25,14 @@ int main(int count, char** words) try {
     const at::Tensor miss = program.forward({weight, x}, &saved)[0].toTensor().sub(target);
     weight.sub_(program.backward(std::move(saved), {miss}).back().toTensor(), 0.5);
     std::cout << "loss " << miss.square().mean().item<double>() << "\n";
+  }
+
+  // Two micro-batches take turns, a section at a time.
+  std::array batches{regraft::Step(program), regraft::Step(program)};
+  for (regraft::Step& batch : batches) batch.run({weight, x});
+  for (regraft::Step& batch : batches) {
+    std::cout << "section " << batch.next().value_or("") << " gives the norm ";
+    std::cout << batch.run({target}).back().toTensor().norm().item<double>() << "\n";
   }
   return 0;
 } catch (const std::exception& error) {
