@@ -62,7 +62,7 @@ std::optional<std::int64_t> Size::evaluate(const SymbolValues& values) const {
     const auto a = factor.arguments->front().evaluate(values);
     const auto b = factor.arguments->back().evaluate(values);
     if (!a || !b) return std::nullopt;
-    const auto result = call(factor.text.substr(0, factor.text.find('(')), Size(*a), Size(*b));
+    const auto result = call(factor.function(), Size(*a), Size(*b));
     return result ? result->constant() : std::nullopt;
   };
   std::int64_t sum = 0;

@@ -34,6 +34,24 @@ class Size {
 
   std::optional<std::int64_t> constant() const;
   std::optional<std::int64_t> evaluate(const SymbolValues& values) const;
+  /// Its value in any arithmetic: `number(integer)`, `symbol(name)` and `apply(function, a, b)`
+  /// give the parts, which are then added and multiplied.
+  template <class T>
+  T fold(const auto& number, const auto& symbol, const auto& apply) const {
+    T sum = number(0);
+    for (const auto& [product, coefficient] : coefficients_) {
+      T term = number(coefficient);
+      for (const Factor& factor : product) {
+        const auto part = [&](std::size_t i) {
+          return factor.arguments->at(i).template fold<T>(number, symbol, apply);
+        };
+        term = term * (factor.arguments ? apply(factor.function(), part(0), part(1))
+                                        : symbol(factor.text));
+      }
+      sum = sum + term;
+    }
+    return sum;
+  }
   bool provably_nonnegative() const;
   std::string text() const;
 
@@ -54,6 +72,7 @@ class Size {
     /// The two arguments of an opaque factor, whose text starts with its function.
     std::shared_ptr<const std::vector<Size>> arguments = {};
 
+    std::string function() const { return text.substr(0, text.find('(')); }
     auto operator<=>(const Factor& other) const { return text <=> other.text; }
     bool operator==(const Factor& other) const { return text == other.text; }
   };

@@ -106,7 +106,7 @@ Execution::Execution(const Routine& routine, Context& context, Streams& streams,
   if (!arguments) return;
   store(*arguments, routine.inputs, registers_, "the call");
   for (const auto& [text, place] : routine.sizes) {
-    const c10::IValue& input = registers_[place.first];
+    const c10::IValue& input = registers_[routine.inputs[place.first].target];
     if (place.second && input.isTensor() && *place.second < input.toTensor().dim())
       sizes_[text] = input.toTensor().size(*place.second);
     if (input.isInt()) sizes_[text] = input.toInt();

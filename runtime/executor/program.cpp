@@ -72,7 +72,8 @@ class Assembler {
 
   void note_sizes(Routine& routine, ValueId input) const {
     const auto note = [&](const Term& size, std::optional<std::int64_t> dimension) {
-      if (size.is<Size>()) routine.sizes.try_emplace(to_string(size), input.index, dimension);
+      if (size.is<Size>())
+        routine.sizes.try_emplace(to_string(size), routine.inputs.size() - 1, dimension);
     };
     const Term& own = graph_.type(input);
     if (const auto* tensor = own.get<TensorType>()) {

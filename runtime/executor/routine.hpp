@@ -90,8 +90,8 @@ struct Output {
 struct Routine {
   std::size_t registers = 0, transfers = 0;
   std::vector<Destination> inputs;
-  /// By its text, the input that tells a symbolic size, and the dimension if that is a tensor.
-  std::map<std::string, std::pair<Register, std::optional<std::int64_t>>> sizes;
+  /// By its text, the position of an input that tells a symbolic size, and a tensor's dimension.
+  std::map<std::string, std::pair<std::size_t, std::optional<std::int64_t>>> sizes;
   std::vector<StreamStep> steps;
   /// By node.
   std::vector<Instruction> instructions;

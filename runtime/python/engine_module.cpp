@@ -222,17 +222,6 @@ class Rules {
   std::shared_ptr<const RuleSet> set_;
 };
 
-/// Their positions among the graph's nodes.
-std::vector<std::size_t> collectives_of(const Module& module, const std::string& name) {
-  const Graph& graph = graph_named(module, name);
-  std::vector<std::size_t> positions;
-  for (std::size_t position = 0; const NodeId node : graph.nodes()) {
-    if (graph.op(node).traits.collective) positions.push_back(position);
-    ++position;
-  }
-  return positions;
-}
-
 std::vector<std::string> graph_names(const Module& module) {
   std::vector<std::string> names;
   names.reserve(module.graphs.size());
@@ -254,6 +243,7 @@ PYBIND11_MODULE(_engine, module) {
     return find_declaration(sources, sources.add(std::move(name), std::move(bytes)), op);
   });
 
+  bind_terms(module);
   bind_building(module);
   bind_planning(module);
   py::class_<Module>(module, "Module")
@@ -261,7 +251,6 @@ PYBIND11_MODULE(_engine, module) {
       .def("copy", &Module::copy)
       .def("graphs", graph_names)
       .def("nodes", nodes_of)
-      .def("collectives", collectives_of)
       .def("lines", lines_of);
 
   py::class_<Rules>(module, "Rules")

@@ -8,6 +8,8 @@
 #include "binding.hpp"
 #include "comm/collectives.hpp"
 #include "comm/offload.hpp"
+#include "executor/absent_tangents.hpp"
+#include "executor/fingerprint.hpp"
 #include "executor/program.hpp"
 #include "executor/step_node.hpp"
 #include "gradient_watch.hpp"
@@ -23,6 +25,7 @@ namespace {
 
 using runtime::Collectives;
 using runtime::CommContext;
+using runtime::Fingerprint;
 using runtime::NodeTimer;
 using runtime::Program;
 using runtime::RegionOutline;
@@ -175,6 +178,16 @@ Program make_program(const Module& module, const std::string& name, bool check_r
   });
 }
 
+Fingerprint make_fingerprint(const Module& module, const std::string& name, bool backward,
+                             const std::string& label) {
+  return runtime::fingerprint(graph_of(module, name), backward, label);
+}
+
+py::frozenset values_to_clear(const Module& module, const std::string& name,
+                              const std::set<std::size_t>& absent) {
+  return py::cast(runtime::values_to_clear(graph_of(module, name), absent));
+}
+
 std::string stream_text(const Module& module, const std::string& name) {
   const Graph& graph = graph_of(module, name);
   const auto text = [&](bool backward) {
@@ -210,6 +223,12 @@ PYBIND11_MODULE(_runtime, module) {
   module.def("share_version", share_version);
   module.def("watch_gradient", watch_gradient);
   module.def("stream_text", stream_text);
+  module.def("values_to_clear", values_to_clear);
+  py::class_<Fingerprint>(module, "Fingerprint")
+      .def(py::init(&make_fingerprint))
+      .def_readonly("phrases", &Fingerprint::phrases)
+      .def_readonly("on_activations", &Fingerprint::on_activations)
+      .def_readonly("has_fixed_sizes", &Fingerprint::has_fixed_sizes);
 #ifdef REGRAFT_NCCL
   module.def("nccl_unique_id", [] { return py::bytes(regraft::impl::runtime::nccl_unique_id()); });
   module.def("nccl_comm", nccl_comm);
@@ -255,6 +274,7 @@ PYBIND11_MODULE(_runtime, module) {
       .def("backward", run_phase<&Program::backward>, py::arg("inputs"), py::arg("comm"), timer,
            cleared, regions)
       .def("regions", &Program::regions)
+      .def("sizes", [](const Program& self) { return self.routine(false).sizes; })
       .def("stand_in", [](const Program& self, bool backward,
                           CommContext& comm) { released([&] { self.stand_in(backward, comm); }); })
       .def("saved", &Program::saved);

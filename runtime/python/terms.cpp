@@ -52,7 +52,8 @@ Term size_from(py::handle given) try {
 
 class Reader {
  public:
-  explicit Reader(const Graph& graph) : graph_(graph) {}
+  /// Without a graph, a value is only its name.
+  explicit Reader(const Graph* graph) : graph_(graph) {}
 
   Term term(py::handle given, int depth) const {
     if (given.is_none()) return {};
@@ -88,8 +89,9 @@ class Reader {
     return all;
   }
 
-  ValueId value(py::handle name) const {
-    const ValueId found = graph_.find_value(py::str(name).cast<std::string>());
+  Term value(py::handle name) const {
+    if (graph_ == nullptr) return Word{"%" + py::str(name).cast<std::string>()};
+    const ValueId found = graph_->find_value(py::str(name).cast<std::string>());
     if (!found) reject(name, "is no value of this graph");
     return found;
   }
@@ -110,11 +112,28 @@ class Reader {
             word_of(given.attr("device")), listed ? Term(sizes(steps, depth)) : term(steps, depth)};
   }
 
-  const Graph& graph_;
+  const Graph* graph_;
   const Classes& known_ = classes();
 };
 
+py::object evaluate(const py::object& size, const py::object& symbols) {
+  if (py::isinstance<py::int_>(size)) return size;
+  const auto apply = [](const std::string& function, const py::object& a, const py::object& b) {
+    const char* home = function == "min" || function == "max" ? "builtins" : "operator";
+    return py::object(py::module_::import(home).attr(function.c_str())(a, b));
+  };
+  return size_of(size_from(size.attr("text")))
+      .fold<py::object>(
+          [](std::int64_t number) -> py::object { return py::int_(number); },
+          [&](const std::string& name) -> py::object { return symbols[py::str(name)]; }, apply);
+}
+
 }  // namespace
+
+void bind_terms(py::module_& module) {
+  module.def("spell", [](py::handle term) { return to_string(Reader(nullptr).term(term, 0)); });
+  module.def("evaluate", evaluate);
+}
 
 py::object to_python(const Graph& graph, const Term& term) {
   if (const auto* items = term.get<List>()) {
@@ -152,7 +171,7 @@ py::object node_to_python(const Graph& graph, NodeId node) {
                         to_python(graph, result_list(graph, node)), tags, graph.in_backward(node));
 }
 
-Term from_python(const Graph& graph, py::handle given) { return Reader(graph).term(given, 0); }
+Term from_python(const Graph& graph, py::handle given) { return Reader(&graph).term(given, 0); }
 
 TypeOracle oracle_from(const py::object& ask) {
   if (ask.is_none()) return {};

@@ -8,6 +8,8 @@
 
 namespace regraft::impl::python {
 
+void bind_terms(pybind11::module_& module);
+
 /// Unknown becomes `...`.
 pybind11::object to_python(const Graph& graph, const Term& term);
 pybind11::object node_to_python(const Graph& graph, NodeId node);

@@ -17,8 +17,8 @@ from regraft._compat.literals import to_word
 from regraft._compat.signatures import find_operator, operator_name
 from regraft._config.rule_set import STANDARD_FOLDER
 from regraft._config.rules import load_rules
+from regraft._engine import spell
 from regraft._fx.writer import Call, GraphWriter, Source, Types
-from regraft._ir.terms import spell
 
 SIGNATURES = (STANDARD_FOLDER / "dialects/aten/signatures.ops").read_text()
 DESCRIPTIONS = [

@@ -1,15 +1,21 @@
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
 from regraft._fx.derivatives import Derivatives
-from regraft._ir.terms import Node
+from regraft._ir.terms import Node, Size
 from regraft._support.errors import Diagnostic
 from regraft._verify.outline import Rule
 
 Oracle: TypeAlias = Callable[[str, list[Any]], Sequence[object] | str | None]
 
 VERSION: str
+
+def spell(term: object, /) -> str:
+    """As a graph file does."""
+
+def evaluate(size: int | Size, symbols: Mapping[str, Any], /) -> Any:
+    """Raises KeyError for a symbol that has no value."""
 
 def find_declaration(name: str, text: str | bytes, op: str, /) -> str: ...
 
@@ -70,7 +76,6 @@ class Module:
     def text(self) -> str: ...
     def graphs(self) -> list[str]: ...
     def nodes(self, graph: str, /) -> list[Node]: ...
-    def collectives(self, graph: str, /) -> list[int]: ...
     def lines(self, graph: str, /) -> list[str]: ...
 
 class Rules:

@@ -16,13 +16,9 @@ from torch.fx import Graph, GraphModule, Node, map_arg
 
 from regraft._compat import private
 from regraft._distributed.unshard import unsharded
-from regraft._fx.translate import outputs, placeholders
+from regraft._fx.translate import example, outputs, placeholders
 from regraft._model.modules import hand_out
 from regraft._support.errors import Unsupported
-
-
-def example(node: object) -> Any:
-    return node.meta.get("example_value") if isinstance(node, Node) else None
 
 
 def storage(node: object) -> int | None:

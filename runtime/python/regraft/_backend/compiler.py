@@ -64,15 +64,10 @@ class Tracer:
         self._steps = self._region_count = 0
         self._partition: aot.Partition = aot.default_partition
 
-    def trace(
-        self,
-        graph: GraphModule,
-        inputs: Sequence[object],
-        finish: Callable[[Step, aot.Halves], Executable],
-    ) -> Callable[..., Any]:
+    def _trace(
+        self, graph: GraphModule, inputs: Sequence[object], names: Names
+    ) -> tuple[Step, aot.Halves]:
         """Edits `graph`. Raises `Unsupported` for one that regraft cannot express."""
-        names, boundary = self._bound(graph, inputs)
-        plain = PlainGraph(graph, self._noting_reruns())
         logical = self._prepare(graph, inputs, names)
         for region in self._regions(graph, names) if may_match(self._rules, graph) else ():
             self._rewrite_forward(region)
@@ -83,13 +78,8 @@ class Tracer:
             save_copies(halves, halves.backward)
         name, both = f"step{self._steps or ''}", (halves.forward, halves.backward)
         step = translate(name, names, self._rules.is_standard, *both, halves.output_count)
-        executable = finish(step, halves)
         self._steps += 1
-        plain.written = halves.epilogue.written
-        return CompiledGraph(executable, halves.epilogue, plain, boundary, list(names.parameters))
-
-    def _noting_reruns(self) -> Callable[[str], None]:
-        return lambda cause: None
+        return step, halves
 
     def _bound(self, graph: GraphModule, inputs: Sequence[object]) -> tuple[Names, Boundary]:
         """Leaves in the graph only what can be compiled."""
@@ -181,7 +171,7 @@ class Compiler(Tracer):
             )
         start = time.perf_counter()
         try:
-            compiled = self.trace(graph, inputs, self._finish)
+            compiled = self._compile(graph, inputs)
         except Unsupported as reason:
             is_news = not any(note.endswith(str(reason)) for note in self._uncompiled)
             self.note_uncompiled(note := at_compiled_code(str(reason)))
@@ -192,9 +182,14 @@ class Compiler(Tracer):
         log.info("%s", at_compiled_code(f"compiled in {time.perf_counter() - start:.1f} s"))
         return compiled
 
-    def _noting_reruns(self) -> Callable[[str], None]:
+    def _compile(self, graph: GraphModule, inputs: Sequence[object]) -> CompiledGraph:
+        names, boundary = self._bound(graph, inputs)
         place, notes = at_compiled_code(""), self._uncompiled
-        return lambda cause: notes.setdefault(place + cause)
+        plain = PlainGraph(graph, lambda cause: notes.setdefault(place + cause))
+        step, halves = self._trace(graph, inputs, names)
+        plain.written = halves.epilogue.written
+        self._executables.append(made := Executable(step, halves, self.planner, self._plans(step)))
+        return CompiledGraph(made, halves.epilogue, plain, boundary, list(names.parameters))
 
     def note_uncompiled(self, note: str) -> None:
         if note not in self._uncompiled:
@@ -207,7 +202,7 @@ class Compiler(Tracer):
         fired += Counter(self.planner.layout().fired)
         return Report([plan.module.text() for plan in plans], dict(fired), list(self._uncompiled))
 
-    def _finish(self, step: Step, halves: aot.Halves) -> Executable:
+    def _plans(self, step: Step) -> Plans:
         source, name, types, traced_in = step.source(), step.name, step.types, private.fake_mode()
         dumps, layouts, label = self._dumps, self.planner.layouts, self.planner.label
 
@@ -230,9 +225,7 @@ class Compiler(Tracer):
             log.info("planned %s%s %s: %s", name, label, plan_key, outcome[0])
             return Plan(plan_key, module, name, label, _warn_of_refusals(*outcome), kernels)
 
-        plans = Plans(source, oracle, rewrite, self.planner.baseline_plan_key())
-        self._executables.append(Executable(step, halves, self.planner, plans))
-        return self._executables[-1]
+        return Plans(source, oracle, rewrite, self.planner.baseline_plan_key())
 
 
 def _warn_of_refusals(fired: dict[str, int], refusals: list[str]) -> dict[str, int]:

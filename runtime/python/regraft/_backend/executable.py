@@ -33,7 +33,7 @@ class Executable:
         """The one that ran last."""
         inputs = dict(zip(step.sources, self.plan.inputs, strict=True))
         self._weights = {i: node.arguments[0] for i, node in inputs.items() if node.op == "param"}
-        self._padded_rows = {
+        self._padded_rows: dict[int, Any] = {
             position: node.results[0].type.shape[0]
             for position, node in inputs.items()
             if "rows" in node.tags and isinstance(node.results[0].type, TensorType)

@@ -18,8 +18,8 @@ from regraft._config.rules import load_rules
 from regraft._engine import Module, Rules
 from regraft._fx.derivatives import Derivatives
 from regraft._fx.emitter import TAGS, emit
-from regraft._fx.regions import Region, example
-from regraft._fx.translate import Names, Step, placeholders, set_rule_tags, translate
+from regraft._fx.regions import Region
+from regraft._fx.translate import Names, Step, example, placeholders, set_rule_tags, translate
 from regraft._support.errors import Unsupported
 
 _ORIGIN = ("nn_module_stack", "stack_trace", "source_fn_stack", "custom")

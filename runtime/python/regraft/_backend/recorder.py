@@ -3,7 +3,7 @@
 import contextlib
 import copy
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import nn
@@ -18,10 +18,6 @@ from regraft._fx.writer import GraphWriter, Source
 from regraft._support.errors import Error, Unsupported
 
 
-class _Recorded(Exception):
-    """Ends the work once the graph is known."""
-
-
 class Recorder(Tracer):
     """A backend that records each graph and then lets it run as it was."""
 
@@ -29,21 +25,21 @@ class Recorder(Tracer):
         super().__init__(load_rules(list(ALWAYS_APPLIED)), Dumps(None), model)
         self._stage = stage
         self._graphs: list[GraphWriter] = []
-        self._declarations: dict[str, str] = {}
+        self._declarations: dict[str, None] = {}
 
     def __call__(self, graph: GraphModule, inputs: Sequence[object]) -> Callable[..., Any]:
         original = copy.deepcopy(graph).forward  # tracing removes the markers
         try:
-            with contextlib.suppress(_Recorded):
-                if self._stage == "capture":
-                    self._graphs += capture_graphs(graph, len(self._graphs))
-                elif self._stage == "forward":
-                    names, _ = self._bound(graph, inputs)
-                    self._prepare(graph, inputs, names)
-                    for region in self._regions(graph, names):
-                        self._note(region.step)
-                else:
-                    self.trace(graph, inputs, self._record)
+            if self._stage == "capture":
+                self._graphs += capture_graphs(graph, len(self._graphs))
+                return original
+            names, _ = self._bound(graph, inputs)
+            if self._stage == "forward":
+                self._prepare(graph, inputs, names)
+                for region in self._regions(graph, names):
+                    self._note(region.step)
+            else:
+                self._note(self._trace(graph, inputs, names)[0])
         except Unsupported as reason:
             raise Error(f"the model cannot be captured: {reason}") from None
         return original
@@ -51,16 +47,11 @@ class Recorder(Tracer):
     def text(self) -> str:
         if not self._graphs:
             raise Error("the model cannot be captured: Dynamo compiled none of it")
-        return Source(self._graphs, self._declarations.values()).module(self._rules).text()
+        return Source(self._graphs, self._declarations).module(self._rules).text()
 
     def _note(self, step: Step) -> None:
         self._graphs += step.graphs
         self._declarations |= step.declarations
-
-    def _record(self, step: Step, halves: object) -> NoReturn:
-        self._note(step)
-        self._steps += 1
-        raise _Recorded
 
 
 @contextlib.contextmanager

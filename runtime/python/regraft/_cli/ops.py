@@ -6,7 +6,7 @@ import sys
 from regraft._cli.user_code import import_operators
 from regraft._compat import private
 from regraft._compat.signatures import declaration, find_operator
-from regraft._ir.terms import spell
+from regraft._engine import spell
 from regraft._support.errors import Error, Unsupported
 from regraft._support.files import check_output, write_output
 

@@ -13,8 +13,8 @@ from regraft._cli.run_inputs import Inputs, Place, key_of
 from regraft._compat.literals import from_word
 from regraft._distributed.axes import Axes, Groups, mesh_of
 from regraft._distributed.local_ranks import Results, on_ranks
-from regraft._engine import Module
-from regraft._ir.terms import GraphName, Node, TensorType, evaluate, spell
+from regraft._engine import Module, evaluate, spell
+from regraft._ir.terms import GraphName, Node, TensorType
 from regraft._runtime import CommContext, Program
 from regraft._support.errors import Error, NoKernel
 
@@ -99,14 +99,7 @@ def run_graph(module: Module, name: str, setup: Setup) -> list[Results]:
                 torch.cuda.set_device(device)
                 torch.cuda.manual_seed(setup.seed + place.batch)
                 program = Program(module, name, True, device)
-            return _run_step(
-                program,
-                nodes,
-                inputs,
-                comm,
-                axes,
-                setup.comparable,
-            )
+            return _run_step(program, nodes, inputs, comm, axes, setup.comparable)
         except Error:
             raise
         except Exception as error:  # a kernel in Python may raise anything

@@ -13,8 +13,9 @@ import torch
 
 from regraft._compat.literals import from_word
 from regraft._distributed.axes import Axes, Groups
-from regraft._distributed.placement import pad, padded_rows, take_shard
-from regraft._ir.terms import Node, Size, TensorType, Value, Word, evaluate, spell
+from regraft._distributed.placement import pad, padded_rows
+from regraft._engine import evaluate, spell
+from regraft._ir.terms import Node, Size, TensorType, Value, Word
 from regraft._support.errors import Error
 
 _DEFAULT_SIZE = 4
@@ -123,7 +124,8 @@ class Inputs:
             tensor = tensor.chunk(parts, node.tags["split"])[own].contiguous()
         if sharded:
             rank, ranks = self._place.among(Groups.of(node.tags).shard)
-            return pad(take_shard(tensor, rank, ranks), padded_rows(len(tensor), ranks))
+            share = padded_rows(len(tensor), ranks)
+            return pad(tensor[rank * share : (rank + 1) * share].clone(), share)
         if not isinstance(type.strides, list):
             return tensor
         return with_strides(tensor, [evaluate(stride, self._sizes) for stride in type.strides])

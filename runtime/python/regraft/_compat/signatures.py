@@ -9,7 +9,7 @@ import regraft._compat.kernels  # noqa: F401 (rules may name its operators)
 from regraft._compat import private
 from regraft._compat.literals import to_word
 from regraft._compat.private import Operator, SchemaArgument
-from regraft._ir.terms import spell
+from regraft._engine import spell
 from regraft._support.errors import Unsupported
 
 _KINDS = {
@@ -28,14 +28,8 @@ _VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "unsafe_chu
 _MAY_RETURN_THEIR_ARGUMENT = {
     *("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout", "type_as"),
     *("atleast_1d", "atleast_2d", "atleast_3d", "broadcast_tensors", "meshgrid", "sum_to_size"),
-    *(
-        "to_dense",
-        "einsum",
-        "cartesian_prod",
-        "conj_physical",
-        "dequantize",
-        "flatten_dense_tensors",
-    ),
+    *("to_dense", "einsum", "cartesian_prod", "conj_physical", "dequantize"),
+    "flatten_dense_tensors",
 }
 _WRITE_RUNNING_STATISTICS = {
     *("batch_norm", "native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm", "instance_norm"),

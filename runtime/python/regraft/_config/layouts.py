@@ -7,9 +7,9 @@ import torch
 from regraft._compat.literals import from_word
 from regraft._config.rule_config import PlanKey
 from regraft._distributed.axes import Groups, mesh_of
-from regraft._engine import Module
+from regraft._engine import Module, spell
 from regraft._fx.writer import Source
-from regraft._ir.terms import Word, spell
+from regraft._ir.terms import Word
 from regraft._support.errors import Error
 
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Self
 
 import torch
 
-from regraft._ir.terms import spell
+from regraft._engine import spell
 from regraft._runtime import spanned_axes
 from regraft._support.errors import Error
 

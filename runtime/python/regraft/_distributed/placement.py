@@ -21,15 +21,6 @@ def padded_rows(rows: int, world: int) -> int:
     return -(-rows // world)
 
 
-def take_shard(whole: torch.Tensor, rank: int, world: int) -> torch.Tensor:
-    """A rank's rows, at the start of a buffer that is as large as every other rank's."""
-    share = padded_rows(len(whole), world)
-    rows = whole[rank * share : (rank + 1) * share]
-    buffer = whole.new_zeros(share, *whole.shape[1:])
-    buffer[: len(rows)] = rows
-    return buffer[: len(rows)]
-
-
 def pad(shard: torch.Tensor, rows: int) -> torch.Tensor:
     """The shard with its padding. That needs no copy while it is still in its first buffer."""
     shard = shard.contiguous()
@@ -124,11 +115,6 @@ def part_to_keep(part: torch.Tensor, like: DTensor) -> torch.Tensor:
     return part.new_zeros(share, *part.shape[1:])[: len(part)].copy_(part).detach()
 
 
-def share_writes(tensor: torch.Tensor, part: torch.Tensor) -> None:
-    """From now on autograd takes a write to the part for one to the DTensor."""
-    share_version(tensor, part)
-
-
 def label(tensor: torch.Tensor) -> str:
     return getattr(tensor, "regraft_name", None) or f"a tensor of the shape {list(tensor.shape)}"
 
@@ -148,7 +134,7 @@ def place(
         like = private.new_dtensor(kind, value.detach(), mesh, placements, value.shape)
         part = own_part(value.detach(), like)
         part = part_to_keep(part, like) if is_spread(like) else part.contiguous().detach()
-    share_writes(made := private.placed_like(like, part), part)
+    share_version(made := private.placed_like(like, part), part)
     return made
 
 

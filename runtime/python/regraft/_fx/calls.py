@@ -1,17 +1,14 @@
-"""One call, from FX's spelling to the engine's and back. Every import and export goes this way."""
+"""The way out to FX: what it calls for one of the engine's operators, with which arguments."""
 
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.fx import Node
 
 from regraft._compat import private
-from regraft._compat.literals import to_literal
 from regraft._compat.signatures import find_operator
-from regraft._fx.writer import Call
 
 SYM_OPERATORS: dict[object, str] = {
     **{getattr(operator, name): name for name in ("add", "sub", "mul", "floordiv", "mod", "neg")},
@@ -25,29 +22,6 @@ SYM_OPERATORS: dict[object, str] = {
 }
 _SYM_FUNCTIONS = {f"sym.{name}": target for target, name in reversed(SYM_OPERATORS.items())}
 _SYM_FUNCTIONS["sym.trunc"] = torch.sym_int
-
-
-def to_term(argument: object, value_of: Callable[[Node], Any]) -> Any:
-    if isinstance(argument, Node):
-        return value_of(argument)
-    if isinstance(argument, list | tuple):
-        return [to_term(item, value_of) for item in argument]
-    return to_literal(argument)
-
-
-def call_of(op: str, node: Node, value_of: Callable[[Node], Any]) -> Call:
-    """Spells out the lists that a schema such as `int[2] stride` lets one number stand for."""
-    target = node.target
-    formals = private.schema(target).arguments if isinstance(target, private.Operator) else []
-    lengths = {formal.name: private.fixed_length(formal) for formal in formals}
-
-    def full(name: str | None, argument: object) -> Any:
-        given, length = to_term(argument, value_of), lengths.get(name or "")
-        return [given] * length if length and not isinstance(given, list | None) else given
-
-    names = iter(lengths)
-    positional = [full(next(names, None), argument) for argument in node.args]
-    return Call(op, positional, {name: full(name, given) for name, given in node.kwargs.items()})
 
 
 def target_of(op: str) -> Any:

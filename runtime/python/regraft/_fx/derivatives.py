@@ -13,7 +13,8 @@ import torch
 from regraft._compat import private
 from regraft._compat.literals import from_word
 from regraft._compat.signatures import call_operator, find_operator
-from regraft._ir.terms import Node, TensorType, Value, Word, evaluate, values_in
+from regraft._engine import evaluate
+from regraft._ir.terms import Node, TensorType, Value, Word, values_in
 
 # Stands for every symbol, as the traced sizes would gain guards. It has many divisors.
 _ANY_SIZE = 960

@@ -10,8 +10,9 @@ from torch.fx import Graph, GraphModule
 
 from regraft._compat import private
 from regraft._compat.literals import from_term, from_word
+from regraft._engine import evaluate
 from regraft._fx.calls import fx_arguments, target_of
-from regraft._ir.terms import Node, TensorType, Value, evaluate
+from regraft._ir.terms import Node, TensorType, Value
 from regraft._support.errors import Error
 
 TAGS = "regraft_tags"

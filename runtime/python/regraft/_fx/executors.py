@@ -9,11 +9,12 @@ import torch
 from torch.fx import GraphModule
 
 from regraft._compat import private
+from regraft._engine import spell
 from regraft._fx.calls import target_of
 from regraft._fx.emitter import can_emit, emit
 from regraft._fx.fake_types import fake_value
 from regraft._fx.writer import Types
-from regraft._ir.terms import Node, Value, spell
+from regraft._ir.terms import Node, Value
 from regraft._runtime import Program
 from regraft._support.errors import Error
 

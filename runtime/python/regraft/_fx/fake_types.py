@@ -7,8 +7,9 @@ import torch
 from regraft._compat import private
 from regraft._compat.literals import from_word
 from regraft._compat.signatures import call_operator, find_operator
+from regraft._engine import evaluate
 from regraft._fx.writer import Type, Types
-from regraft._ir.terms import TensorType, Value, Word, evaluate
+from regraft._ir.terms import TensorType, Value, Word
 from regraft._support.errors import Unsupported, first_line
 
 

@@ -8,10 +8,11 @@ from torch.fx import Graph, Node, map_arg
 
 from regraft._compat import private
 from regraft._compat.literals import from_term
+from regraft._engine import spell
 from regraft._fx.calls import fx_arguments, target_of
-from regraft._fx.importer import OPAQUE, VIEW, FxImporter, operands, traced
+from regraft._fx.pass_importer import OPAQUE, VIEW, PassImporter, operands, traced
 from regraft._ir import terms
-from regraft._ir.terms import spell, values_in
+from regraft._ir.terms import values_in
 from regraft._support.errors import Error
 
 _INPUTS = ("param", "input")
@@ -19,7 +20,7 @@ _ORIGIN = ("nn_module_stack", "stack_trace", "source_fn_stack", "torch_fn", "cus
 
 
 def check_editable(before: Sequence[terms.Node], after: Sequence[terms.Node]) -> None:
-    """So that `FxExporter` does not fail halfway."""
+    """So that `PassExporter` does not fail halfway."""
     inputs = [node.results for node in before if node.op in _INPUTS]
     if inputs != [node.results for node in after if node.op in _INPUTS]:
         raise Error("an FX pass cannot change the type of an input: regraft.compile shards models")
@@ -30,11 +31,11 @@ def check_editable(before: Sequence[terms.Node], after: Sequence[terms.Node]) ->
             raise Error(f"PyTorch has no operator {op}, so an FX graph cannot hold it{hint}")
 
 
-class FxExporter:
+class PassExporter:
     def __init__(
         self,
         graph: Graph,
-        importer: FxImporter,
+        importer: PassImporter,
         before: Sequence[terms.Node],
         mode: private.FakeTensorMode,
     ) -> None:

@@ -1,4 +1,4 @@
-"""Turns any FX graph of ATen operators into one of the engine's.
+"""For an FX pass: turns any FX graph of ATen operators into one of the engine's.
 
 A call that a file cannot express becomes one that may read, write and alias all its operands.
 """
@@ -12,9 +12,10 @@ import torch
 from torch.fx import Graph, Node, map_arg
 
 from regraft._compat import private
-from regraft._compat.signatures import declaration, operator_name
+from regraft._compat.signatures import operator_name
 from regraft._engine import Module, Rules
-from regraft._fx.calls import SYM_OPERATORS, call_of
+from regraft._fx.calls import SYM_OPERATORS
+from regraft._fx.importer import FxImporter
 from regraft._fx.writer import Call, GraphWriter, Misfit, Source, Type, Types
 from regraft._ir.terms import Value, Word
 from regraft._support.errors import Unsupported
@@ -52,12 +53,14 @@ def operands(node: Node) -> list[Node]:
     return found
 
 
-def read(graph: Graph, parameters: Mapping[str, str], rules: Rules) -> tuple["FxImporter", Module]:
+def read(
+    graph: Graph, parameters: Mapping[str, str], rules: Rules
+) -> tuple["PassImporter", Module]:
     """An operator that does not fit its dialect's signature, as in another version of PyTorch, is
     opaque too."""
     misfits: set[object] = set()
     while True:
-        importer = FxImporter(graph, parameters, rules.is_standard, misfits)
+        importer = PassImporter(graph, parameters, rules.is_standard, misfits)
         try:
             return importer, importer.source.module(rules)
         except Misfit as misfit:
@@ -67,7 +70,7 @@ def read(graph: Graph, parameters: Mapping[str, str], rules: Rules) -> tuple["Fx
             misfits.add(target)
 
 
-class FxImporter:
+class PassImporter(FxImporter):
     """Each line has the position of its FX node as its `id`."""
 
     def __init__(
@@ -77,35 +80,31 @@ class FxImporter:
         is_standard: Callable[[str], bool],
         misfits: Collection[object],
     ) -> None:
+        writer = GraphWriter(NAME, exact_strides=True)
+        super().__init__(writer, Types(), dict.fromkeys(_DECLARATIONS), is_standard)
         self.nodes = list(graph.nodes)
-        self.types = Types()
-        self.values: dict[Node, Value] = {}
-        self.several: dict[Node, list[Value]] = {}
-        self._writer = GraphWriter(NAME, exact_strides=True)
-        self._parameters, self._is_standard, self._misfits = parameters, is_standard, misfits
-        self._declarations = dict.fromkeys(_DECLARATIONS)
+        self._parameters, self._misfits = parameters, misfits
         self._owners: dict[object, Value] = {}
         for position, node in enumerate(self.nodes, 1):
             path = private.module_path(node)
             self._add(node, {"id": position, **({"module": path} if path else {})})
-        self.source = Source([self._writer], self._declarations)
+        self.source = Source([self.writer], self._declarations)
 
     def _add(self, node: Node, tags: dict[str, object]) -> None:
         given = [self.values.get(operand) for operand in operands(node)]
         if node.op == "output":
-            self._writer.add(Call("return", [given]), tags=tags)
+            self.writer.add(Call("return", [given]), tags=tags)
         elif node.op in ("placeholder", "get_attr"):
             self._add_input(node, tags)
-        elif node.target is operator.getitem and node.args[0] in self.several:
-            whole, index = node.args
-            assert isinstance(whole, Node) and isinstance(index, int)
-            self.values[node] = self.several[whole][index]
+        elif node.target is operator.getitem and isinstance(given[0], list):
+            self.add_call(node, tags)
         elif node.target is torch.ops.aten.detach.default:
             # The graph may yet be differentiated, which rules of the step stage rule out.
             self._define(node, Call(VIEW, given), tags)
         else:
             with contextlib.suppress(Unsupported):
-                return self._add_call(node, tags)
+                if self._is_expressible(node):
+                    return self.add_call(node, tags, node.name)
             self._define(node, Call(OPAQUE, [node.name, given]), tags)
         return None
 
@@ -123,44 +122,25 @@ class FxImporter:
             self._owners.setdefault(key, self.values[node])
 
     def _define(self, node: Node, operation: Call, tags: dict[str, object]) -> None:
-        (self.values[node],) = self._writer.add(operation, node.name, [self._type(node)], tags)
+        (self.values[node],) = self.writer.add(operation, node.name, [self._type(node)], tags)
 
     def _type(self, node: Node) -> Type:
         with contextlib.suppress(Unsupported):
             return self.types.of(traced(node)) or _OBJECT
         return _OBJECT
 
-    def _add_call(self, node: Node, tags: dict[str, object]) -> None:
+    def _is_expressible(self, node: Node) -> bool:
         target, result = node.target, traced(node)
-        if target in self._misfits:
-            raise Unsupported("it does not fit its signature")
-        several = isinstance(result, list | tuple)
-        if isinstance(target, private.Operator):
-            op = operator_name(target)
-            several = several or not private.schema(target).returns
-            if not self._is_standard(op):
-                if node.is_impure() and not private.schema(target).is_mutable:
-                    raise Unsupported("its signature does not tell its effects")
-                self._declarations[declaration(target)] = None
-        elif target in SYM_OPERATORS and isinstance(result, torch.SymInt | torch.SymBool):
-            op = f"sym.{SYM_OPERATORS[target]}"
-        else:
-            raise Unsupported("it is no operator")
-        if result is None and not several:
-            raise Unsupported("its type is not known")
-        if several and not all(map(_takes_one_item, node.users)):
-            raise Unsupported("its results are used together")
-        types = [self.types.of(item) for item in ((result or ()) if several else [result])]
-        made = self._writer.add(call_of(op, node, self._value), node.name, types, tags)
-        if several:
-            self.several[node] = made
-        else:
-            self.values[node] = made[0]
-
-    def _value(self, operand: Node) -> Value:
-        if self.values[operand].type == _OBJECT:
-            raise Unsupported("an operand has no type")
-        return self.values[operand]
+        if target in self._misfits or any(self.values[n].type == _OBJECT for n in operands(node)):
+            return False
+        if not isinstance(target, private.Operator):
+            return target in SYM_OPERATORS and isinstance(result, torch.SymInt | torch.SymBool)
+        schema = private.schema(target)
+        if node.is_impure() and not (schema.is_mutable or self._is_standard(operator_name(target))):
+            return False  # its signature does not tell its effects
+        if isinstance(result, list | tuple) or not schema.returns:
+            return all(map(_takes_one_item, node.users))
+        return result is not None
 
 
 def _takes_one_item(user: Node) -> bool:

@@ -15,7 +15,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from regraft._compat import private
-from regraft._fx.translate import rule_tags, set_rule_tags
+from regraft._fx.translate import example, rule_tags, set_rule_tags
 
 _HOMES = ("_operator", "math", "torch", "torch.functional", "torch.nn.functional")
 _AUTOGRAD_METHODS = ("backward", "register_hook", "requires_grad_", "retain_grad", "detach_")
@@ -50,10 +50,6 @@ class Region:
     def outputs(self) -> list[Node]:
         own = set(self.nodes)
         return [node for node in self.nodes if not own.issuperset(node.users)]
-
-
-def example(node: Node) -> Any:
-    return node.meta.get("example_value")
 
 
 def regions(

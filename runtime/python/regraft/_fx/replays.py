@@ -24,7 +24,7 @@ def save_copies(halves: aot.Halves, backward: GraphModule) -> None:
     inputs = forward.graph.find_nodes(op="placeholder")
     taken = {node.name: node for node in backward.graph.find_nodes(op="placeholder")}
     output = forward.graph.output_node()
-    returned = list(output.args[0])
+    returned = private.tree_leaves(output.args, lambda leaf: leaf is None)
     for given in (inputs[position] for position in halves.epilogue.written):
         if given in returned[count:]:
             with forward.graph.inserting_after(inputs[-1]):
@@ -50,7 +50,7 @@ def partition_with_draws(
     aot.with_first_outputs(joint, unused)
     count = num_fwd_outputs + len(unused)
     forward, backward = partition(joint, inputs, num_fwd_outputs=count, **options)
-    output = forward.graph.output_node()
+    output: Any = forward.graph.output_node()
     output.args = (tuple(output.args[0][len(unused) :]),)
     return forward, backward
 

@@ -12,7 +12,6 @@ from torch.fx import Node as FxNode
 
 from regraft._fx.translate import outputs, placeholders
 from regraft._fx.writer import is_contiguous
-from regraft._ir.terms import Node, TensorType, values_in
 
 Tangents = frozenset[int]
 """By their positions among a graph's tangents."""
@@ -37,20 +36,3 @@ def sources_of_gradients(backward: GraphModule) -> list[Tangents]:
         if node.op == "call_function" and not isinstance(node.meta.get("val"), torch.SymInt):
             sources[node] = _NONE.union(*(sources.get(n, _NONE) for n in node.all_input_nodes))
     return [sources.get(gradient, _NONE) for gradient in outputs(backward) if gradient is not None]
-
-
-def values_to_clear(nodes: Sequence[Node], absent: Tangents) -> frozenset[str]:
-    """Those that come from absent tangents alone and flow into something else. They are zero,
-    unless they are zero times infinity."""
-    tangents = [node for node in nodes if node.in_backward and node.op == "input"]
-    given = {node.results[0].name: i not in absent for i, node in enumerate(tangents)}
-    is_live, cleared = dict(given), set()
-    for node in (node for node in nodes if node.in_backward and node.op != "input"):
-        operands = [value.name for value in values_in(node.arguments) if value.name in is_live]
-        leaves = node.op == "grad" or node.op.startswith("comm.")
-        if leaves or any(is_live[name] for name in operands):
-            cleared |= {name for name in operands if not is_live[name]}
-        if operands:
-            live = leaves or any(is_live[name] for name in operands)
-            is_live |= {r.name: live for r in node.results if isinstance(r.type, TensorType)}
-    return frozenset(cleared - given.keys())

@@ -13,10 +13,9 @@ import torch
 from torch.fx import GraphModule, Node
 
 from regraft._compat import private
-from regraft._compat.signatures import declaration, operator_name
-from regraft._fx.calls import SYM_OPERATORS, call_of, to_term
 from regraft._fx.guards import device_of
-from regraft._fx.replays import RANDOM_OPERATORS, resume, unwrap_draws
+from regraft._fx.importer import FxImporter
+from regraft._fx.replays import unwrap_draws
 from regraft._fx.writer import Call, GraphWriter, Source, Types
 from regraft._ir.terms import GraphName, Value, Word
 from regraft._support.errors import Unsupported
@@ -44,7 +43,7 @@ class Step:
     name: str
     stage: str
     graphs: list[GraphWriter] = field(default_factory=list)
-    declarations: dict[str, str] = field(default_factory=dict)
+    declarations: dict[str, None] = field(default_factory=dict)
     types: Types = field(default_factory=Types)
     sources: list[int] = field(default_factory=list)
     """For each input of forward, its position among the arguments and then the constants."""
@@ -56,7 +55,7 @@ class Step:
     """At the forward stage, the traced node behind each `id` tag."""
 
     def source(self) -> Source:
-        return Source(self.graphs, self.declarations.values())
+        return Source(self.graphs, self.declarations)
 
 
 def rule_tags(node: Node) -> dict[str, object]:
@@ -68,6 +67,11 @@ def set_rule_tags(node: Node, tags: Mapping[str, object]) -> None:
     own = {name: tag for name, tag in tags.items() if name not in ("id", "module", "source")}
     if own != rule_tags(node):
         node.meta["custom"] = {**node.meta.get("custom", {}), "regraft": own}
+
+
+def example(node: object) -> Any:
+    """What Dynamo traced for it."""
+    return node.meta.get("example_value") if isinstance(node, Node) else None
 
 
 def placeholders(graph: GraphModule) -> list[Node]:
@@ -131,20 +135,20 @@ def translate(
     return step
 
 
-class _Body:
+class _Body(FxImporter):
     """One graph of the file."""
 
     def __init__(self, step: Step, name: str, names: Names, is_standard: Callable[[str], bool]):
-        self._step, self._name, self._names, self._is_standard = step, name, names, is_standard
-        self.writer = GraphWriter(name, step.stage, exact_strides=True)
-        self.values: dict[Node, Any] = {}
+        writer = GraphWriter(name, step.stage, exact_strides=True)
+        super().__init__(writer, step.types, step.declarations, is_standard)
+        self._step, self._name, self._names = step, name, names
 
     def add_parameter(self, node: Node, name: str) -> None:
-        type = self._step.types.of(node.meta["val"])
+        type = self.types.of(node.meta["val"])
         self.values[node] = self.writer.add_parameter(name, type, name not in self._names.frozen)
 
     def add_input(self, node: Node, stem: str) -> None:
-        types = [self._step.types.of(_traced(node))]
+        types = [self.types.of(node.meta.get("val"))]
         self.values[node] = self.writer.add(Call("input"), stem, types, rule_tags(node))[0]
 
     def add_constants(self, *graphs: GraphModule | None) -> None:
@@ -155,7 +159,7 @@ class _Body:
                 if isinstance(held, torch.Tensor) and not _fits_inline(held):
                     self._step.sources.append(len(self._step.sources))
                     self._step.constants.append(held)
-                    types = [self._step.types.of(held)]
+                    types = [self.types.of(held)]
                     self.values[node] = self.writer.add(Call("input"), "constant", types)[0]
 
     def add_calls(self, graph: GraphModule) -> None:
@@ -163,8 +167,12 @@ class _Body:
         for device, region in itertools.groupby(nodes, device_of):
             with self._guard(device):
                 for node in region:
-                    if node.op == "call_function":
-                        self.values[node] = self._call(node)
+                    if node.target is torch.sym_sum:
+                        self._add_sum(node)
+                    elif node.op == "call_function":
+                        self.add_call(
+                            node, {} if node.target is operator.getitem else self._origin(node)
+                        )
                     elif node not in self.values:
                         self.values[node] = self._attribute(operator.attrgetter(node.target)(graph))
 
@@ -177,7 +185,7 @@ class _Body:
             self.writer.add(Call("device.restore", before))
 
     def add_return(self, returned: Sequence[object]) -> None:
-        self.writer.add_return(self._term(returned))
+        self.writer.add_return(self.term(returned))
 
     def _attribute(self, held: object) -> Value | GraphName:
         if isinstance(held, GraphModule):
@@ -193,51 +201,16 @@ class _Body:
             raise Unsupported(f"a graph file cannot hold this {type(held).__name__} as a constant")
         with private.real_tensors():
             elements = held.flatten().tolist()
-        types = [self._step.types.of(held)]
+        types = [self.types.of(held)]
         return self.writer.add(Call("constant", [elements]), "constant", types)[0]
 
-    def _call(self, node: Node) -> Any:
-        if node.target is operator.getitem:
-            results, index = self._term(node.args)
-            return results[index]
-        if node.target is torch.sym_sum:
-            arguments = self._term(node.args)
-            total, *rest = arguments[0] if isinstance(arguments[0], list) else arguments
-            for term in rest:
-                types = [self._step.types.of(_traced(node) if term is rest[-1] else -1)]
-                (total,) = self.writer.add(Call("sym.add", [total, term]), "add", types)
-            return total
-        op = self._operator(node.target)
-        traced = _traced(node)
-        several = isinstance(traced, list | tuple)
-        nothing = node.target is resume or (
-            isinstance(node.target, private.Operator) and not private.schema(node.target).returns
-        )
-        results = [] if nothing else list(traced) if several else [traced]
-        values = self.writer.add(
-            call_of(op, node, self.values.__getitem__),
-            op.split(".")[1],
-            [self._step.types.of(result) for result in results],
-            self._origin(node),
-        )
-        return values if several or nothing else values[0]
-
-    def _operator(self, target: object) -> str:
-        if isinstance(target, private.Operator):
-            name = operator_name(target)
-            if not self._is_standard(name):
-                self._step.declarations[name] = declaration(target)
-            return name
-        if target is torch.ops.higher_order.cond:
-            return "control.cond"
-        if target in RANDOM_OPERATORS:
-            return RANDOM_OPERATORS[target]
-        if target in SYM_OPERATORS:
-            return f"sym.{SYM_OPERATORS[target]}"
-        raise Unsupported(f"the runtime cannot run {getattr(target, '__name__', target)}")
-
-    def _term(self, argument: object) -> Any:
-        return to_term(argument, self.values.__getitem__)
+    def _add_sum(self, node: Node) -> None:
+        arguments = self.term(node.args)
+        total, *rest = arguments[0] if isinstance(arguments[0], list) else arguments
+        for term in rest:
+            types = [self.types.of(node.meta["val"] if term is rest[-1] else -1)]
+            (total,) = self.writer.add(Call("sym.add", [total, term]), "add", types)
+        self.values[node] = total
 
     def _origin(self, node: Node) -> dict[str, object]:
         known = [
@@ -254,10 +227,6 @@ class _Body:
             tags["id"] = len(self._step.origins) + 1
             self._step.origins[tags["id"]] = node
         return tags
-
-
-def _traced(node: Node) -> Any:
-    return node.meta.get("val")
 
 
 def _fits_inline(tensor: torch.Tensor) -> bool:

@@ -16,9 +16,9 @@ from torch.overrides import TorchFunctionMode
 from regraft._compat import private
 from regraft._config.rule_set import RuleSet, RuleSets, engine_of, fingerprint
 from regraft._fx.derivatives import Derivatives
-from regraft._fx.exporter import FxExporter, check_editable
 from regraft._fx.fake_types import infer_types
-from regraft._fx.importer import NAME, FxImporter, first_untraced, read, traced
+from regraft._fx.pass_exporter import PassExporter, check_editable
+from regraft._fx.pass_importer import NAME, PassImporter, first_untraced, read, traced
 from regraft._support.errors import Error
 
 Target = TypeVar("Target", Graph, GraphModule, ExportedProgram)
@@ -99,14 +99,14 @@ class FxPass(private.CustomGraphPass):
         if fired:
             old, new = before.nodes(NAME), after.nodes(NAME)
             check_editable(old, new)
-            FxExporter(graph, importer, old, mode).follow(new)
+            PassExporter(graph, importer, old, mode).follow(new)
             self.fired.update(fired)
         return bool(fired)
 
 
-def _derivatives(importer: FxImporter) -> Derivatives | None:
+def _derivatives(importer: PassImporter) -> Derivatives | None:
     """Under `no_grad` the graph is for inference, or has been differentiated."""
-    sources = (node for node in importer.values if node.op in ("placeholder", "get_attr"))
+    sources = (node for node in importer.nodes if node.op in ("placeholder", "get_attr"))
     learned = (node for node in sources if getattr(traced(node), "requires_grad", False))
     names = {importer.values[node].name for node in learned}
     return Derivatives(names) if names and torch.is_grad_enabled() else None

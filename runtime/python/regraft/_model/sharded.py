@@ -30,13 +30,13 @@ from regraft._distributed.placement import (
     local_part,
     part_to_keep,
     place,
-    share_writes,
 )
 from regraft._distributed.unshard import reshard, unsharded
 from regraft._distributed.writes import agreed
 from regraft._model import on_parts
 from regraft._model.copies import call_on_copies, describe, expect_plain_gradient
 from regraft._model.tracing import traced_dtensor
+from regraft._runtime import share_version
 from regraft._support.errors import Error
 
 
@@ -79,10 +79,7 @@ class ShardedTensor(DTensor):
     @private.never_compiled
     def grad(self) -> torch.Tensor | None:
         with private.as_plain_tensors():
-            gradient = super().grad
-        if type(gradient) is DTensor:
-            gradient.__class__ = ShardedTensor
-        return gradient
+            return _as_sharded(super().grad)  # type: ignore[no-any-return]
 
     @grad.setter
     @private.never_compiled
@@ -109,9 +106,7 @@ class ShardedTensor(DTensor):
     def register_hook(self, hook: Callable[[torch.Tensor], Any]) -> Any:
         def given_one(gradient: torch.Tensor | None) -> Any:
             """A compiled graph passes None for a weight that the loss does not depend on."""
-            if type(gradient) is DTensor:
-                gradient.__class__ = ShardedTensor
-            return None if gradient is None else hook(gradient)
+            return None if gradient is None else hook(_as_sharded(gradient))
 
         return super().register_hook(given_one)
 
@@ -126,7 +121,7 @@ class ShardedTensor(DTensor):
     def __deepcopy__(self, memo: dict[int, Any]) -> "ShardedTensor":
         part = local_part(self).detach()
         made = private.placed_like(self, part_to_keep(part, self))
-        share_writes(made, local_part(made))
+        share_version(made, local_part(made))
         vars(made).update(copy.deepcopy(users_attributes(self), memo))
         made.grad = copy.deepcopy(self.grad, memo) if self.is_leaf else None
         return made.requires_grad_(self.requires_grad)  # type: ignore[return-value]
@@ -165,7 +160,7 @@ def _needs_others(tensor: DTensor) -> bool:
     return is_spread(tensor) or is_partial(tensor)
 
 
-def _as_sharded(tensor: torch.Tensor) -> torch.Tensor:
+def _as_sharded(tensor: Any) -> Any:
     if type(tensor) is DTensor:
         tensor.__class__ = ShardedTensor
     return tensor
@@ -237,7 +232,7 @@ def _alias(tensor: ShardedTensor, dispatched: bool) -> torch.Tensor:
     alias: Any = private.placed_like(tensor, local_part(tensor))
     alias.regraft_name = tensor.regraft_name
     if not dispatched:
-        share_writes(alias, local_part(tensor))
+        share_version(alias, local_part(tensor))
     return alias  # type: ignore[no-any-return]
 
 
@@ -258,5 +253,5 @@ def rebind(tensor: ShardedTensor, new: DTensor) -> None:
     """The object stays the same, as an optimizer or another module may hold it."""
     if local_part(new) is not local_part(tensor):
         private.take_data(tensor, new)
-        share_writes(tensor, local_part(tensor))
+        share_version(tensor, local_part(tensor))
         tensor.regraft_assignments += 1

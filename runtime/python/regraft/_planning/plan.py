@@ -6,13 +6,13 @@ from typing import Any
 
 from regraft._compat import private
 from regraft._config.rule_config import PlanKey
+from regraft._distributed.axes import Groups
+from regraft._distributed.collective_checker import CollectiveFingerprint
 from regraft._engine import Footprint, Module
 from regraft._fx.executors import Kernel, RegionKernels, compilable
-from regraft._fx.tangents import Tangents, values_to_clear
+from regraft._fx.tangents import Tangents
 from regraft._fx.writer import Source
-from regraft._ir.terms import Size, TensorType, Word
-from regraft._planning.fingerprints import fingerprints, has_fixed_sizes
-from regraft._runtime import CommContext, NodeTimer, Program
+from regraft._runtime import CommContext, Fingerprint, NodeTimer, Program, values_to_clear
 
 Sizes = tuple[int, ...]
 """The numbers that a graph's symbols stand for in one call."""
@@ -31,7 +31,7 @@ class Plan:
         region_kernels: RegionKernels | None,
     ) -> None:
         self.module, self.fired = module, fired
-        nodes, collectives = module.nodes(name), module.collectives(name)
+        nodes = module.nodes(name)
         marks = list(compilable(nodes)) if region_kernels else []
         with private.real_tensors():
             self._program = Program(module, name, False, compilable=marks)
@@ -40,9 +40,15 @@ class Plan:
             self._kernels = functools.cache(functools.partial(region_kernels, nodes, self._program))
         for backward in (False, True):  # a compiler's error belongs to compiling
             self._kernels(backward, frozenset())
-        self.fingerprints = fingerprints(nodes, collectives, label)
-        self._is_fixed = all(has_fixed_sizes(nodes[place]) for place in collectives)
         self.inputs = [n for n in nodes if n.op in ("param", "input") and not n.in_backward]
+        splits = any(Groups.of(node.tags).batch for node in self.inputs if node.op == "param")
+        first = [f"the work on a shared batch{label}"] * splits
+        both = [Fingerprint(module, name, backward, label) for backward in (False, True)]
+        self.fingerprints = [
+            CollectiveFingerprint(*first, *f.phrases, own=CollectiveFingerprint(*f.on_activations))
+            for f in both
+        ]
+        self._is_fixed = all(each.has_fixed_sizes for each in both)
         self.saved_count = len(self._program.saved())
         held = {
             node.results[0].name: node.arguments[1] for node in nodes if node.op == "comm.defer"
@@ -52,8 +58,8 @@ class Plan:
         self.finished = {node.arguments[1] for node in nodes if node.op == "comm.add_deferred"}
         self.gives = [node.arguments[1].name not in held for node in nodes if node.op == "grad"]
         """For each `grad` line, whether it has a gradient for autograd."""
-        self._cleared = functools.cache(functools.partial(_values_to_clear, module, name))
-        self._symbols = _places_of_symbols([node.results[0].type for node in self.inputs])
+        self._cleared = functools.cache(functools.partial(values_to_clear, module, name))
+        self._symbols = self._program.sizes()
         self._plan_key = plan_key
         self.footprint = functools.lru_cache(_REMEMBERED_SIZES)(
             functools.partial(_footprint, plan_key, module, list(self._symbols))
@@ -112,24 +118,6 @@ class Plans:
         return self._made[plan_key]
 
 
-def _values_to_clear(module: Module, name: str, absent: Tangents) -> frozenset[str]:
-    return values_to_clear(module.nodes(name), absent) if absent else frozenset()
-
-
 def _footprint(plan_key: PlanKey, module: Module, symbols: list[str], sizes: Sizes) -> Footprint:
     conditions = plan_key.conditions(dict(zip(symbols, sizes, strict=True)))
     return plan_key.rules().footprint(module, conditions)
-
-
-def _places_of_symbols(types: Sequence[object]) -> dict[str, tuple[int, int | None]]:
-    """An input that tells each symbol's number, and its dimension if it is a tensor."""
-    places: dict[str, tuple[int, int | None]] = {}
-    for position, type in enumerate(types):
-        match type:
-            case Word("int", [Size(text)]):
-                places[text] = position, None
-            case TensorType(shape=shape):
-                places |= {
-                    s.text: (position, d) for d, s in enumerate(shape) if isinstance(s, Size)
-                }
-    return places

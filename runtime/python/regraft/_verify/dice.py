@@ -22,7 +22,7 @@ class Dice:
         self.source = source
         change = _CHANGES_PER_DRAW / max(len(parent), 1)
         self._inherited = {
-            key: checker for key, checker in parent.items() if source.random() > change
+            key: rolled for key, rolled in parent.items() if source.random() > change
         }
         self.recipe: Recipe = {}
 
@@ -42,4 +42,4 @@ class Dice:
         return self.pick(slot, purpose, [o for o, weight in weights.items() for _ in range(weight)])
 
     def forget(self, slot: int) -> None:
-        self.recipe = {key: checker for key, checker in self.recipe.items() if key[0] != slot}
+        self.recipe = {key: rolled for key, rolled in self.recipe.items() if key[0] != slot}

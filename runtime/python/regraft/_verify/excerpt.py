@@ -6,8 +6,8 @@ import re
 from collections.abc import Iterator
 
 from regraft._compat.private import tree_leaves
-from regraft._engine import Module
-from regraft._ir.terms import GraphName, Node, TensorType, Value, spell
+from regraft._engine import Module, spell
+from regraft._ir.terms import GraphName, Node, TensorType, Value
 
 _DEPTHS = (0, 1, 2, 4, 8, 16)
 _MOST_USES = 8

@@ -14,9 +14,10 @@ from regraft._compat.literals import from_term, from_word
 from regraft._compat.signatures import call_operator, find_operator
 from regraft._distributed.axes import Axes
 from regraft._distributed.local_ranks import Results
+from regraft._engine import evaluate
 from regraft._fx.calls import target_of
 from regraft._fx.derivatives import lacks_derivative
-from regraft._ir.terms import Node, TensorType, evaluate
+from regraft._ir.terms import Node, TensorType
 from regraft._support.errors import first_line
 from regraft._verify.compare import (
     REPLAYS,

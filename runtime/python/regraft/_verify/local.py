@@ -62,7 +62,7 @@ def check_rule(subject: Subject, rule: Rule, wanted: int, seed: int) -> Finding:
             outcomes.append(_try(variant, rule, sketch, dice, Setup(seed=seed), to_the_end))
             recipes[_COMPARED, 0].append(dice.recipe)
         except NoKernel as reason:
-            return Finding(note=" ".join(str(reason).removeprefix("regraft: error: ").split()))
+            return Finding(note=" ".join(str(reason).split()))
         except _Stopped as stop:
             recipes[stop.reach].append(dice.recipe)
             obstacles[stop.reach].append(str(stop))

@@ -11,10 +11,9 @@ from regraft._cli.run_graph import Setup
 from regraft._compat import private
 from regraft._config.rule_set import Declare
 from regraft._config.rules import load_rules
-from regraft._engine import Module, Rules
+from regraft._engine import Module, Rules, spell
 from regraft._fx.fake_types import infer_types
 from regraft._fx.writer import Types
-from regraft._ir.terms import spell
 from regraft._support.errors import Error
 from regraft._verify.compare import Difference
 from regraft._verify.outline import Rule
@@ -92,10 +91,11 @@ class Subject:
             firings = [Firing(self.rules[number], graph, root) for number, graph, root in found]
             return Rewritten(module, firings, refusal)
 
+        untyped: list[str] = []
         try:
-            return attempt(None)
-        except Error as error:
-            if "nothing tells the type" not in str(error):
+            return attempt(lambda op, arguments: untyped.append(op))
+        except Error:
+            if not untyped:
                 raise
         with private.FakeTensorMode():
             return attempt(functools.partial(infer_types, Types()))

@@ -1,0 +1,24 @@
+// Says which collectives a graph runs, and for which parameters, in words that all ranks share.
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "ir/graph.hpp"
+
+namespace regraft::impl::runtime {
+
+/// Of one direction, with a phrase for each collective.
+struct Fingerprint {
+  std::vector<std::string> phrases;
+  /// Those that only the ranks which share a batch run together.
+  std::vector<std::string> on_activations;
+  /// Whether the phrases tell all that is sent, so that a rank with another batch can join in.
+  bool has_fixed_sizes = true;
+};
+
+/// `label` tells this model from others.
+Fingerprint fingerprint(const Graph& graph, bool backward, std::string_view label);
+
+}  // namespace regraft::impl::runtime
