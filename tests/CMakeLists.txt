@@ -71,9 +71,9 @@ if(REGRAFT_HAS_NCCL)
   target_sources(nccl_tests PRIVATE doubles/nccl.cpp)
 endif()
 
-# Every build compiles the fuzz targets, but only the sanitized one has libFuzzer to link them with.
+# Every build compiles the fuzz targets, but only one has libFuzzer to link them with.
 foreach(name cases graph ops rules)
-  if(REGRAFT_SANITIZE STREQUAL ON)
+  if(REGRAFT_SANITIZE STREQUAL fuzz)
     add_executable(${name}_fuzzer fuzz/${name}_fuzzer.cpp)
     target_link_options(${name}_fuzzer PRIVATE -fsanitize=fuzzer)
   else()

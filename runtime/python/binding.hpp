@@ -20,7 +20,8 @@ inline pybind11::object lenient(const std::string& text) {
 }
 
 inline pybind11::tuple to_python(const std::vector<Diagnostic>& diagnostics) {
-  const pybind11::object type = pybind11::module_::import("regraft._support.errors").attr("Diagnostic");
+  const pybind11::object type =
+      pybind11::module_::import("regraft._support.errors").attr("Diagnostic");
   constexpr std::array kSeverities{"error", "warning", "note"};
   pybind11::list all;
   for (const Diagnostic& d : diagnostics) {
@@ -43,7 +44,8 @@ inline void translate_errors() {
     try {
       std::rethrow_exception(std::move(thrown));
     } catch (const Error& error) {
-      const pybind11::object type = pybind11::module_::import("regraft._support.errors").attr("Error");
+      const pybind11::object type =
+          pybind11::module_::import("regraft._support.errors").attr("Error");
       const pybind11::object raised = type(lenient(message_of(error)));
       raised.attr("diagnostics") = to_python(error.diagnostics());
       pybind11::set_error(type, raised);

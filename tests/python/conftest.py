@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 import pty
 import subprocess
@@ -21,6 +22,10 @@ def pytest_collection_modifyitems(config, items):
     if not config.getoption("slow"):
         config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("slow")])
         items[:] = [item for item in items if not item.get_closest_marker("slow")]
+
+
+def pytest_collection_finish():
+    gc.freeze()  # as preload.py does for the ranks
 
 
 def slow(*arguments):

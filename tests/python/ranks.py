@@ -20,10 +20,10 @@ import regraft
 
 SHARD_ALL = {"min_shard_bytes": 0}
 
-# Forked from a server that has imported everything but run nothing, so a rank starts at once.
+# Forked from a server that has imported everything, so a rank starts at once.
 # In Python 3.12.3 that server does not get this process's path.
 os.environ["PYTHONPATH"] = f"{os.environ.get('PYTHONPATH', '')}:{Path(__file__).parent}"
-multiprocessing.get_context("forkserver").set_forkserver_preload(["models", "regraft._api"])
+multiprocessing.get_context("forkserver").set_forkserver_preload(["preload"])
 
 
 def on_ranks(world, function, *arguments, backend="gloo"):

@@ -77,7 +77,7 @@ def test_a_causal_mask_and_repeated_heads_go(kind):
     assert not re.search(r"bool\[\d, 1,|\[2, 2, 2, ", forward)
 
 
-@pytest.mark.parametrize("others", [slow(padded_right), padded_left, packed])
+@pytest.mark.parametrize("others", [slow(padded_right), padded_left, slow(packed)])
 @pytest.mark.parametrize("kernel", ["cudnn", "efficient"] if GPU else ["flash"])
 def test_a_mask_that_says_more_stays_once_and_the_future_is_skipped(others, kernel):
     with sdpa_kernel(getattr(SDPBackend, f"{kernel.upper()}_ATTENTION")):

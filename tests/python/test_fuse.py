@@ -58,7 +58,7 @@ def assert_same_step(model, reference, length, tolerance):
     [
         ("llama", torch.float32, True, True),
         slow("llama", torch.bfloat16, False, False),
-        ("mistral", torch.float32, False, False),
+        slow("mistral", torch.float32, False, False),
         slow("mistral", torch.bfloat16, True, True),
         slow("qwen2", torch.float32, False, True),
         ("qwen2", torch.bfloat16, True, False),

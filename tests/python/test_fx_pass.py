@@ -186,6 +186,7 @@ def test_rules_that_fx_cannot_follow_leave_the_graph_alone():
     assert str(program.graph) == before
 
 
+@pytest.mark.slow
 def test_as_a_pass_of_inductor_whose_cache_hides_no_edit(tmp_path, monkeypatch):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
     x = torch.randn(5, 4, requires_grad=True)

@@ -101,7 +101,8 @@ def on_two_by_two(name, folder):
     assert_same_weights(empty, transformers.LlamaForCausalLM.from_pretrained(folder), 0)
 
 
-@pytest.mark.parametrize("name", ["tensor_parallel", slow("sequence_parallel")])
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["tensor_parallel", "sequence_parallel"])
 def test_each_combines_with_sharding_on_a_mesh(name, tmp_path):
     on_ranks(4, on_two_by_two, name, tmp_path)
 
@@ -117,7 +118,7 @@ def half_understood(name):
     train_like_one_process(build, padded_tokens, [name], {}, steps=2, sharing=2)
 
 
-@pytest.mark.parametrize("name", ["tensor_parallel", "sequence_parallel"])
+@pytest.mark.parametrize("name", ["tensor_parallel", slow("sequence_parallel")])
 def test_three_heads_eager_attention_and_unknown_operators_stay_right(name):
     on_ranks(2, half_understood, name)
 

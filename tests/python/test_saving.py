@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import nn
 
 import regraft
+from conftest import slow
 from models import WIDTH, Pair, llama, next_token, squared
 from ranks import SHARD_ALL, assert_same_weights, on_ranks, train_like_one_process, whole
 from regraft._runtime import is_offloaded
@@ -39,8 +40,8 @@ def alone(name, mark, folder):
     ("name", "mark"),
     [
         ("recompute", "recomputed"),
-        ("offload_activations", "comm.offload"),
-        ("offload_parameters", "comm.fetch"),
+        slow("offload_activations", "comm.offload"),
+        slow("offload_parameters", "comm.fetch"),
     ],
 )
 def test_each_set_trains_like_one_process(name, mark, tmp_path):
@@ -82,7 +83,7 @@ def accumulate(rules, options, folder):
 
 @pytest.mark.parametrize(
     ("rules", "options"),
-    [(["offload_optimizer"], {}), ([*SCHEDULED, "recompute", *OFFLOADS], SHARD_ALL)],
+    [slow(["offload_optimizer"], {}), ([*SCHEDULED, "recompute", *OFFLOADS], SHARD_ALL)],
 )
 def test_offloads_under_uneven_accumulation(rules, options, tmp_path):
     on_ranks(2, accumulate, rules, options, tmp_path / "new")

@@ -39,6 +39,7 @@ def test_a_failing_rank_ends_the_run_with_its_error(command):
     assert "while running %y" in command("run", "-", "--ranks", 2, input=graph, status=1).stderr
 
 
+@pytest.mark.slow
 def test_capture_from_a_config_needs_no_memory_for_weights(command, tmp_path):
     config = {"model_type": "llama", "num_hidden_layers": 1, "vocab_size": 4_000_000}
     (tmp_path / "config.json").write_text(json.dumps(config))

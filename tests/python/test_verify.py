@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 
-from conftest import ROOT
+from conftest import ROOT, slow
 from regraft._verify.compare import TOLERANCES, compare, tolerance_of
 
 WRONG = {
@@ -92,7 +92,14 @@ def write_rules(folder, rules, stage="step"):
     return [head.split()[0] for head in rules]
 
 
-@pytest.mark.parametrize("name", [file.stem for file in sorted((ROOT / "rules").glob("*.rules"))])
+SETS = sorted(file.stem for file in (ROOT / "rules").glob("*.rules"))
+SLOW_SETS = {
+    *("attention", "casts", "fuse", "mixed_precision", "recompute", "sequence_parallel"),
+    *("offload_activations", "offload_optimizer", "offload_parameters", "zero1", "zero2"),
+}
+
+
+@pytest.mark.parametrize("name", [slow(name) if name in SLOW_SETS else name for name in SETS])
 def test_the_standard_sets_are_right(forked, name):
     printed = forked("verify", name).stdout
     rules = re.findall(r"^rule (\w+)", (ROOT / f"rules/{name}.rules").read_text(), re.MULTILINE)
@@ -191,6 +198,7 @@ def test_a_counterexample_shows_the_fault_again(forked, tmp_path):
     assert "would overwrite an input" in refused
 
 
+@pytest.mark.slow
 def test_a_rule_that_cannot_be_exercised_is_unchecked(forked, tmp_path):
     (tmp_path / "crash.py").write_text(
         "import os, torch\n@torch.library.custom_op('my::crash', mutates_args=())\n"
@@ -217,7 +225,7 @@ def test_a_rule_that_cannot_be_exercised_is_unchecked(forked, tmp_path):
     assert "no finite number" in forked("verify", "my.rules", "-", input=all_nan, status=1).stdout
 
 
-@pytest.mark.parametrize("given", [(), (ROOT / "docs/examples/linear.graph", "--ranks", 3)])
+@pytest.mark.parametrize("given", [slow(()), (ROOT / "docs/examples/linear.graph", "--ranks", 3)])
 def test_a_gradient_that_is_summed_is_caught(forked, root, tmp_path, given):
     summing = (root / "rules/zero3.rules").read_text().replace('reduce="mean"', 'reduce="sum"')
     (tmp_path / "zero3.rules").write_text(summing)
