@@ -20,7 +20,10 @@ double least_effort(const RuleSet& rules, double lowest, const Rehearsal& suffic
   std::set<double> steps;
   const OfferListener note = [&steps](double threshold) { steps.insert(threshold); };
   if (suffices(lowest, note)) return lowest;
-  if (rules.has_offers && lowest == 0 && suffices(lowest = kLeastEffort, note)) return lowest;
+  if (rules.has_offers && lowest == 0) {
+    lowest = kLeastEffort;
+    if (suffices(lowest, note)) return lowest;
+  }
   for (int i = 1; rules.asks_effort && i < kEvenSteps; ++i)
     note(static_cast<double>(i) / kEvenSteps);
   double enough = 1;

@@ -43,7 +43,7 @@ class StepNode final : public autograd::Node {
     auto [backward, values] = unpack();
     if (!autograd::get_current_graph_task_keep_graph()) release_variables();
     std::set<std::size_t> absent;
-    for (std::size_t i = 0; at::Tensor tangent : std::exchange(tangents, {})) {
+    for (std::size_t i = 0; const at::Tensor& tangent : std::exchange(tangents, {})) {
       if (!tangent.defined()) absent.insert(i);
       values.emplace_back(
           laid_out(tangent.defined() ? tangent : input_metadata(i).zeros_like(), i));

@@ -105,6 +105,7 @@ void record_step(const std::vector<at::Tensor>& inputs,
                  const py::list& saved,
                  std::function<Gradients(py::list, std::set<std::size_t>)> function) {
   std::vector<runtime::Differentiable> differentiable;
+  differentiable.reserve(outputs.size());
   for (const auto& [output, order] : outputs) differentiable.push_back({output, order});
   const auto backward = [function = std::move(function)](runtime::Stack values,
                                                          const std::set<std::size_t>& absent) {
