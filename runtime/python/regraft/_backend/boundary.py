@@ -79,7 +79,7 @@ class Boundary:
             position = self._inputs.index(node)
             return self._epilogue.call_function(operator.getitem, (self._given, position))
         if node.target is unsharded:
-            return self._epilogue.call_function(hand_out, map_arg(node.args, self._value))
+            return self._epilogue.call_function(hand_out, map_arg(node.args[:3], self._value))
         if (base := self._base(node)) is None or not self._is_outside(node):
             return self._result(node)
         if example(node) is example(base):  # a write, or a conversion that changed nothing

@@ -17,6 +17,7 @@ from regraft._backend.compiler import Compiler
 from regraft._backend.uncompiled import LeftByDynamo
 from regraft._compat import private
 from regraft._compat.literals import from_word
+from regraft._distributed.placement import unusual_strides
 from regraft._model import modules
 from regraft._model.copies import Ways
 from regraft._model.tracing import compile_apart, dynamo_settings
@@ -116,7 +117,7 @@ class Entry:
                 gc.collect()  # tracing leaves cycles, through which the model would outlive `del`
 
 
-def _structure(model: nn.Module) -> list[tuple[int, str, int, object]]:
+def _structure(model: nn.Module) -> list[tuple[int, str, int, object, object]]:
     """All that the layout and the adopted modules depend on."""
     return [
         (
@@ -124,6 +125,7 @@ def _structure(model: nn.Module) -> list[tuple[int, str, int, object]]:
             key,
             id(p),
             private.placing_of(p) if isinstance(p, DTensor) else (p.shape, p.dtype),
+            unusual_strides(p),
         )
         for module in model.modules()
         for key, p in private.own_parameters(module).items()

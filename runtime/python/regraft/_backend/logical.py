@@ -15,6 +15,7 @@ from regraft._backend.boundary import storage
 from regraft._backend.capture_stage import bodies
 from regraft._compat import private
 from regraft._compat.functions import is_in_place
+from regraft._distributed.placement import laid_out
 from regraft._distributed.unshard import unsharded
 from regraft._fx.translate import example, outputs, placeholders
 from regraft._support.errors import Unsupported
@@ -65,13 +66,17 @@ def _check_checkpoint(body: GraphModule) -> None:
 
 def _check_writes(marker: Node, alias: Node, stored: set[Node]) -> None:
     """A graph can write only what the model holds, and only so that autograd sees it."""
-    parameter, name, _ = marker.args
+    parameter, name, _, strides = marker.args
     changed = _name(alias) in (*_CHANGES_OF_STORAGE, "requires_grad_")
     value = example(alias)
     changed |= example(marker).requires_grad != example(parameter).requires_grad
     if not changed and storage(alias) and not value.is_inference() and private.version(value) > 0:
         is_held = parameter in stored and storage(parameter) == storage(marker)
-        changed = not is_held or private.version(value) != private.version(example(marker))
+        changed = (
+            not is_held
+            or bool(strides)
+            or private.version(value) != private.version(example(marker))
+        )
     if changed:
         raise Unsupported(f"it writes the parameter {name}")
 
@@ -99,14 +104,21 @@ def make_logical(
 
 
 def _remove_marker(marker: Node) -> None:
-    """Only its cast stays, if it has one."""
-    (parameter,) = marker.all_input_nodes
+    """Only its cast and its strides stay, if it has any. The graph's inputs are contiguous."""
+    (parameter,), (_, _, _, strides) = marker.all_input_nodes, marker.args
     value, stored = example(marker), example(parameter).dtype
-    if value.dtype == stored:
+    if value.dtype == stored and not strides:
         parameter.meta["example_value"] = value
         marker.replace_all_uses_with(parameter)
         marker.graph.erase_node(marker)
+        return
+    with private.fake_mode_of([value]):
+        parameter.meta["example_value"] = value.to(stored).contiguous()
+    if strides:
+        marker.target, marker.args = _converted, (parameter, value.dtype, strides)
     else:
-        with private.fake_mode_of([value]):
-            parameter.meta["example_value"] = value.to(stored)
         marker.op, marker.target, marker.args = "call_method", "to", (parameter, value.dtype)
+
+
+def _converted(parameter: torch.Tensor, dtype: torch.dtype, strides: Sequence[int]) -> torch.Tensor:
+    return laid_out(parameter.to(dtype), strides)

@@ -115,6 +115,29 @@ def part_to_keep(part: torch.Tensor, like: DTensor) -> torch.Tensor:
     return part.new_zeros(share, *part.shape[1:])[: len(part)].copy_(part).detach()
 
 
+def unusual_strides(parameter: torch.Tensor) -> tuple[int, ...] | None:
+    """Those that it has in the plain model, if they are such as `channels_last` gives. Kernels
+    lay their results out after them, and views and random draws follow that."""
+    if isinstance(parameter, DTensor):
+        with private.as_plain_tensors():
+            shape, strides = vars(parameter).get("_regraft_layout", (None, None))
+            return strides if shape == parameter.shape else None
+    if parameter.layout != torch.strided or (parameter.dim() < 4 and parameter.is_contiguous()):
+        return None
+    strides = torch.empty_like(parameter, device="meta").stride()
+    return None if strides == torch.empty(parameter.shape, device="meta").stride() else strides
+
+
+def note_strides(tensor: torch.Tensor, plain: torch.Tensor) -> None:
+    vars(tensor)["_regraft_layout"] = plain.shape, unusual_strides(plain)
+
+
+def laid_out(tensor: torch.Tensor, strides: Sequence[int] | None) -> torch.Tensor:
+    if strides is None or tensor.stride() == tuple(strides):
+        return tensor
+    return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
+
+
 def label(tensor: torch.Tensor) -> str:
     return getattr(tensor, "regraft_name", None) or f"a tensor of the shape {list(tensor.shape)}"
 

@@ -4,6 +4,7 @@ A module's forward gets its weights as the rules say. Everything else, such as a
 the very numbers, and takes the plain collectives that follow from the tensor's placements.
 """
 
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
@@ -16,6 +17,7 @@ from regraft._distributed.mesh_info import spread_of
 from regraft._distributed.placement import (
     is_partial,
     is_sharded,
+    laid_out,
     local_part,
     pad,
     padded_rows,
@@ -36,15 +38,20 @@ class Gather(Protocol):
 
 
 @torch.compiler.allow_in_graph
-def unsharded(parameter: torch.Tensor, name: str, dtype: torch.dtype | None = None) -> torch.Tensor:
-    """The whole parameter, in `dtype` if there is one, whose gradient is averaged over the ranks.
+def unsharded(
+    parameter: torch.Tensor,
+    name: str,
+    dtype: torch.dtype | None = None,
+    strides: Sequence[int] | None = None,
+) -> torch.Tensor:
+    """The whole parameter, in any `dtype` and `strides`, whose gradient is averaged over the ranks.
 
     In Dynamo's graph this call is only a marker, which regraft removes, and the rules then place
     the collectives. `name` ties the compiled graph to this very parameter. Anywhere else it runs.
     """
     if private.is_asked_for_example(unsharded):
-        return _example(parameter, dtype or parameter.dtype)
-    return gathered(parameter, name, None).to(dtype=dtype)
+        return _example(parameter, dtype or parameter.dtype, strides)
+    return laid_out(gathered(parameter, name, None).to(dtype=dtype), strides)
 
 
 def gathered(tensor: torch.Tensor, name: str, way: Gather | None) -> torch.Tensor:
@@ -54,13 +61,15 @@ def gathered(tensor: torch.Tensor, name: str, way: Gather | None) -> torch.Tenso
         return _Unshard.apply(tensor, name, way)  # type: ignore[no-any-return]
 
 
-def _example(parameter: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+def _example(
+    parameter: torch.Tensor, dtype: torch.dtype, strides: Sequence[int] | None
+) -> torch.Tensor:
     """Dynamo then takes the marker for a leaf, as the plain model's parameter is."""
     if isinstance(parameter, DTensor):
         made = local_part(parameter).new_empty(parameter.shape, dtype=dtype)
     else:
         made = parameter.detach().to(dtype)
-    return made.requires_grad_(parameter.requires_grad)
+    return laid_out(made, strides).requires_grad_(parameter.requires_grad)
 
 
 def reshard(own: torch.Tensor, like: torch.Tensor, name: str) -> torch.Tensor:

@@ -21,7 +21,15 @@ from regraft._compat.functions import (
     traits_of,
     written,
 )
-from regraft._distributed.placement import label, local_part, own_part, place, stamp
+from regraft._distributed.placement import (
+    label,
+    laid_out,
+    local_part,
+    own_part,
+    place,
+    stamp,
+    unusual_strides,
+)
 from regraft._distributed.unshard import Gather, gathered, reshard, unsharded
 from regraft._distributed.writes import agreed
 from regraft._support.errors import Error
@@ -46,7 +54,8 @@ class Copy:
     def _gather(self) -> None:
         with private.as_plain_tensors():
             way = self._ways and self._ways(self._name, self.stored)
-            self.unsharded = gathered(self.stored, self._name, way).to(dtype=self._dtype)
+            whole = gathered(self.stored, self._name, way).to(dtype=self._dtype)
+            self.unsharded = laid_out(whole, unusual_strides(self.stored))
             self._state = stamp(self.stored), self.stored.requires_grad
 
     def current(self) -> torch.Tensor:

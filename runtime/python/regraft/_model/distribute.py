@@ -10,7 +10,7 @@ from regraft._compat import private
 from regraft._config.layouts import Layout
 from regraft._distributed.buffers import persistent_buffers
 from regraft._distributed.collective_checker import CollectiveFingerprint
-from regraft._distributed.placement import place
+from regraft._distributed.placement import note_strides, place
 from regraft._distributed.unshard import unsharded
 from regraft._model.aliases import overlapping
 from regraft._model.optimizers import renew_optimizers
@@ -94,6 +94,7 @@ def _buffers(model: nn.Module, again: bool) -> dict[str, torch.Tensor]:
 def _as_parameter(spread: torch.Tensor, plain: nn.Parameter, name: str) -> nn.Parameter:
     made = nn.Parameter(spread, plain.requires_grad)
     vars(made).update(vars(plain), regraft_name=name)
+    note_strides(made, plain)
     private.copy_gradient_hooks(plain, made)
     return made
 

@@ -21,6 +21,7 @@ from torch import nn
 
 from regraft._compat import private
 from regraft._distributed.buffers import has_running_statistics
+from regraft._distributed.placement import laid_out, local_part, note_strides, unusual_strides
 from regraft._distributed.unshard import unsharded
 from regraft._model.copies import Copy, stored_for
 from regraft._model.replaced import successor
@@ -32,7 +33,7 @@ Overrides = Callable[[Any], dict[str, Any]]
 """Gives further methods for the subclass of a module's class."""
 
 _NAMES = "_regraft_names"
-_DTYPES = "_regraft_dtypes"
+_FORMS = "_regraft_forms"
 _COPIES = "_regraft_copies"
 _ENTRY = "_regraft_entry"
 _ROOT = "_regraft_root"
@@ -91,7 +92,11 @@ def adopt(
     # A batch norm takes narrow inputs, but only weights of its running statistics' dtype.
     norms = filter(has_running_statistics, model.modules())
     kept = {id(p) for norm in norms for p in private.own_parameters(norm).values()}
-    by_id = {key: dtypes[name] for key, name in names.items() if name in dtypes and key not in kept}
+    forms = {
+        id(p): (None if id(p) in kept else dtypes.get(name), unusual_strides(p))
+        for name, p in stored_parameters(model)
+    }
+    by_id = {key: form for key, form in forms.items() if form != (None, None)}
     for module in model.modules():
         if module is not model and next(stored_parameters(module), None) is None:
             continue
@@ -100,9 +105,11 @@ def adopt(
             key: names[id(parameter)] for key, parameter in table.items() if parameter is not None
         }
         below = nn.Module.named_parameters(module, remove_duplicate=False) if by_id else ()
-        casts = {path: by_id[id(parameter)] for path, parameter in below if id(parameter) in by_id}
+        special = {
+            path: by_id[id(parameter)] for path, parameter in below if id(parameter) in by_id
+        }
         vars(module).pop(_ENTRY, None)
-        vars(module).update({_NAMES: own, _DTYPES: casts, _COPIES: {}, _ROOT: weakref.ref(model)})
+        vars(module).update({_NAMES: own, _FORMS: special, _COPIES: {}, _ROOT: weakref.ref(model)})
         # Another library's subclass of ours stays, as it may look for its own base.
         base: Any = original_class(module)
         if type(module) is base or _is_our_class(type(module)):
@@ -141,6 +148,9 @@ def _convert(module: nn.Module, change: Callable[[Any], Any], *args: Any, **kwar
     sharded: dict[str, Any] = {key: p for key, p in table.items() if isinstance(p, ShardedTensor)}
     with torch.no_grad():
         for parameter in sharded.values():
+            if parameter.dim() > 3:  # which a memory format applies to
+                like = local_part(parameter).new_empty(parameter.shape)
+                note_strides(parameter, change(laid_out(like, unusual_strides(parameter))))
             gradient, parameter.grad = parameter.grad, None
             parameter.data = change(parameter)
             parameter.grad = None if gradient is None else change(gradient)
@@ -188,10 +198,12 @@ def _named_parameters(module: Any, *args: Any, **kwargs: Any) -> Iterator[tuple[
     for name, parameter in module._regraft_original.named_parameters(module, *args, **kwargs):
         if compiling or _running.depth > 0:
             prefix = args[0] if args else kwargs.get("prefix", "")
-            dtype = module._regraft_dtypes.get(name[len(prefix) + bool(prefix) :])
+            dtype, strides = module._regraft_forms.get(
+                name[len(prefix) + bool(prefix) :], (None, None)
+            )
             yield (
                 name,
-                unsharded(parameter, name, dtype)
+                unsharded(parameter, name, dtype, strides)
                 if compiling
                 else hand_out(parameter, name, dtype, module),
             )
@@ -209,11 +221,12 @@ def _parameter_property(key: str) -> property:
         parameter = private.own_parameters(module).get(key)
         if parameter is None:
             return vars(module)[key] if key in vars(module) else module.__getattr__(key)
-        name, dtype = module._regraft_names[key], module._regraft_dtypes.get(key)
+        name = module._regraft_names[key]
+        dtype, strides = module._regraft_forms.get(key, (None, None))
         if torch.compiler.is_dynamo_compiling():
             if key in module._regraft_copies:
-                return unsharded(module._regraft_copies[key].unsharded, name, None)
-            return unsharded(parameter, name, dtype)
+                return unsharded(module._regraft_copies[key].unsharded, name, None, strides)
+            return unsharded(parameter, name, dtype, strides)
         if _running.depth > 0 or private.in_backward():
             return hand_out(parameter, name, dtype, module)
         return parameter
@@ -291,7 +304,8 @@ def _gather_own(module: nn.Module) -> dict[int, Copy]:
     table, copies = private.own_parameters(module), dict[str, Copy]()
     for key, name in own[_NAMES].items():
         if (parameter := table.get(key)) is not None:
-            made = held.get(id(parameter)) or _copy(parameter, name, own[_DTYPES].get(key), module)
+            dtype, _ = own[_FORMS].get(key, (None, None))
+            made = held.get(id(parameter)) or _copy(parameter, name, dtype, module)
             copies |= {key: made} if made else {}
     own[_COPIES].update(copies)
     _running.copies = held | {id(made.stored): made for made in copies.values()}
