@@ -68,7 +68,7 @@ class Loader {
     }
     if (diagnostics_.empty()) {
       check_given_options();
-      for (const Fault& fault : tags_.unknown_reads()) warn(fault);
+      for (const Fault& fault : tags_.misspellings()) warn(fault);
     }
     warn_of_unused_texts();
     attempt([&] { result_->passes = order_passes(plans, phases_); });

@@ -42,7 +42,7 @@ class Checker {
   /// The price class of an `offer`.
   Code price(const ast::Clause& offer);
   /// Checks that the tag can hold this.
-  void note_tag_set(const std::string& name, const Code& value) const;
+  void note_tag_set(Where tag, const Code& value) const;
   /// Matches the pattern's body, and gives the slots of its parameters.
   std::vector<Slot> expand(const NamedPattern& pattern, Slot slot, std::vector<Step>& steps);
 

@@ -271,7 +271,9 @@ Code Checker::check_call(const ast::Expr& expr) {
   for (const auto& function : functions) known.push_back(function.first);
   const std::string hint = suggest(name, known);
   throw Fault(name, concat("unknown function '", name, "'"),
-              hint.empty() ? "an operator's name has a dot, as in dialect.name" : hint);
+              hint.empty()
+                  ? "an operator's name has a dot, and a library's function needs 'use lib.NAME'"
+                  : hint);
 }
 
 Code Checker::check_builtin(const Builtin& builtin, const ast::Expr& expr) {
@@ -302,8 +304,11 @@ Code Checker::check_field(const ast::Expr& expr) {
   const auto declared = scope_->fields.find(name);
   const bool in_lists = declared != scope_->fields.end();
   if (!in_lists && !dialects.has_parameter(name)) {
+    std::vector<std::string> fields;
+    for (const auto& field : scope_->fields) fields.push_back(field.first);
+    const std::string hint = suggest(name, fields);
     throw Fault(expr.where, concat("no operator has an argument '", name, "'"),
-                "for a position in a list, declare its name with 'fields'");
+                hint.empty() ? "for a position in a list, declare its name with 'fields'" : hint);
   }
   code.operands.push_back(constant({}, name));
   code.operands.push_back(constant({}, in_lists ? Term(declared->second) : Term()));
@@ -323,8 +328,9 @@ void Checker::note_tag_name(const Code& name) {
     environment_.tags.note_read(name.value.as<std::string>(), name.text);
 }
 
-void Checker::note_tag_set(const std::string& name, const Code& value) const {
-  environment_.tags.note_set(name);
+void Checker::note_tag_set(Where tag, const Code& value) const {
+  const std::string name(tag);
+  environment_.tags.note_set(name, tag);
   if (const auto fault = environment_.tags.misfit(name, value)) environment_.warn(*fault);
 }
 

@@ -73,7 +73,7 @@ Action check_action(const ast::Action& syntax, Stage stage, Checker& checker) {
           : Code{.form = Code::Form::variable, .where = syntax.where, .slot = Rule::kRoot};
   action.object = syntax.object ? part(*syntax.object, object_builds, object_sort)
                                 : Code{.where = syntax.where, .value = true, .sort = sort::kTruth};
-  if (syntax.verb == Verb::tag) checker.note_tag_set(action.name, action.object);
+  if (syntax.verb == Verb::tag) checker.note_tag_set(syntax.name, action.object);
   if (subject_builds || syntax.verb == Verb::clone) {
     action.slot =
         syntax.name.empty() ? checker.reserve() : checker.define(syntax.name, action.subject.sort);

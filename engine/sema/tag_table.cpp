@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <ranges>
+#include <set>
 
 #include "ir/text.hpp"
 #include "syntax/tokens.hpp"
@@ -24,6 +25,12 @@ Sort sort_named(Where type) {
   throw Fault(
       type, concat("unknown type of tag '", type, "'"),
       concat("the types are ", join(kTypes, ", ", &NamedSort::first), ", and words in quotes"));
+}
+
+/// A host may read any tag, so this is stricter than a hint need be.
+bool could_be_slip(std::string_view name, std::string_view meant) {
+  return name.size() > 4 && name.front() == meant.front() && name.size() <= meant.size() + 1 &&
+         meant.size() <= name.size() + 1;
 }
 
 }  // namespace
@@ -59,8 +66,9 @@ std::optional<Fault> TagTable::misfit(const std::string& name, const Code& value
                concat("it is one of ", join(words)));
 }
 
-std::vector<Fault> TagTable::unknown_reads() const {
-  std::set<std::string> known = set_;
+std::vector<Fault> TagTable::misspellings() const {
+  std::set<std::string> known;
+  std::ranges::copy(set_ | std::views::keys, std::inserter(known, known.end()));
   std::ranges::copy(declared_ | std::views::keys, std::inserter(known, known.end()));
   const std::vector<std::string> names(known.begin(), known.end());
   std::vector<Fault> faults;
@@ -70,6 +78,18 @@ std::vector<Fault> TagTable::unknown_reads() const {
     faults.emplace_back(
         where, concat("the tag '", printable(name), "' is read, but never declared or set"),
         hint.empty() ? "if the graphs come with it, declare it, as in 'tag NAME: bool'" : hint);
+  }
+  for (const auto& [name, where] : reads_) known.erase(name);
+  for (const auto& [name, where] : set_) {
+    if (!known.contains(name) || declared_.contains(name)) continue;
+    std::vector<std::string> alike;
+    std::ranges::copy_if(declared_ | std::views::keys, std::back_inserter(alike),
+                         [&](const std::string& other) { return could_be_slip(name, other); });
+    if (const std::string hint = suggest(name, alike); !hint.empty()) {
+      faults.emplace_back(
+          where, concat("the tag '", printable(name), "' is set, but never declared or read"),
+          hint);
+    }
   }
   return faults;
 }

@@ -5,7 +5,6 @@
 
 #include <map>
 #include <optional>
-#include <set>
 #include <string>
 #include <vector>
 
@@ -19,12 +18,13 @@ class TagTable {
   /// Throws a `Fault` if the tag already has another type.
   void declare(const ast::TagDeclaration& syntax);
   void note_read(const std::string& name, Where where) { reads_.emplace_back(name, where); }
-  void note_set(const std::string& name) { set_.insert(name); }
+  void note_set(const std::string& name, Where where) { set_.try_emplace(name, where); }
 
   /// If the tag is declared, and can never hold what the code gives.
   std::optional<Fault> misfit(const std::string& name, const Code& value) const;
-  /// Each read of a tag that nothing declares or sets.
-  std::vector<Fault> unknown_reads() const;
+  /// Each read of a tag that nothing declares or sets, and each tag that is only set and looks
+  /// like a declared one.
+  std::vector<Fault> misspellings() const;
 
  private:
   struct Type {
@@ -36,7 +36,7 @@ class TagTable {
   };
 
   std::map<std::string, Type> declared_;
-  std::set<std::string> set_;
+  std::map<std::string, Where> set_;
   std::vector<std::pair<std::string, Where>> reads_;
 };
 

@@ -94,6 +94,8 @@ TEST_CASE("a tag that is read must be declared or set, and keeps its type") {
            "\") => erase n\n";
   };
   CHECK_CONTAINS(warnings_of(reading("averagd")), "did you mean 'averaged'?");
+  CHECK_CONTAINS(warnings_of("rule r once: n => tag n placment"), "did you mean 'placement'?");
+  CHECK(warnings_of("rule r once: n => tag n for_my_host").empty());
   CHECK(warnings_of(reading("mine") + "tag mine: bool").empty());
   CHECK(warnings_of(reading("mine") + "rule s once: n => tag n mine").empty());
   CHECK_CONTAINS(warnings_of(R"(rule r once: n => tag n placement = "sharded")"), "is never");

@@ -160,6 +160,7 @@ class Compiler(Tracer):
         self.planner = planner
         self._executables: list[Executable] = []
         self._uncompiled: dict[str, None] = {}
+        self.note_uncompiled = functools.partial(_note_once, self._uncompiled)
 
     def __call__(
         self, graph: GraphModule, inputs: Sequence[object], **settings: object
@@ -184,17 +185,12 @@ class Compiler(Tracer):
 
     def _compile(self, graph: GraphModule, inputs: Sequence[object]) -> CompiledGraph:
         names, boundary = self._bound(graph, inputs)
-        place, notes = at_compiled_code(""), self._uncompiled
-        plain = PlainGraph(graph, lambda cause: notes.setdefault(place + cause))
+        place, note = at_compiled_code(""), self.note_uncompiled
+        plain = PlainGraph(graph, lambda cause: note(place + cause))
         step, halves = self._trace(graph, inputs, names)
         plain.written = halves.epilogue.written
         self._executables.append(made := Executable(step, halves, self.planner, self._plans(step)))
         return CompiledGraph(made, halves.epilogue, plain, boundary, list(names.parameters))
-
-    def note_uncompiled(self, note: str) -> None:
-        if note not in self._uncompiled:
-            log.info("not compiled: %s", note)
-        self._uncompiled[note] = None
 
     def report(self) -> Report:
         plans = [executable.plan for executable in self._executables]
@@ -226,6 +222,12 @@ class Compiler(Tracer):
             return Plan(plan_key, module, name, label, _warn_of_refusals(*outcome), kernels)
 
         return Plans(source, oracle, rewrite, self.planner.baseline_plan_key())
+
+
+def _note_once(notes: dict[str, None], note: str) -> None:
+    if note not in notes:
+        log.info("not compiled: %s", note)
+    notes[note] = None
 
 
 def _warn_of_refusals(fired: dict[str, int], refusals: list[str]) -> dict[str, int]:

@@ -73,7 +73,7 @@ class Setup:
             type(model).__name__,
             planner.label,
             ", ".join([*sets, *extra]),
-            mesh_info.axes.option() or f"{mesh_info.count} ranks",
+            mesh_info.axes.option() or f"{mesh_info.count} rank{'s' * (mesh_info.count > 1)}",
             len(layout.placements),
             list(layout.placements.values()).count("shard"),
             len(layout.splits),
