@@ -1,6 +1,6 @@
 """The sets that save memory, on long sequences, beside FSDP2 with and without checkpointing."""
 
-from training import on_two_ranks
+from training import on_two_ranks, table
 
 SYSTEMS = (
     "FSDP2",
@@ -22,3 +22,10 @@ def report(folder):
         memory = f"{own['bytes'] / 2**20:,.0f} ({own['bytes'] / first['bytes']:.2f})"
         time = f"{own['seconds']:.1f} ({own['seconds'] / first['seconds']:.2f})"
         print(f"| {system} | {memory} | {time} |", flush=True)
+    compare_recomputing(folder)
+
+
+def compare_recomputing(folder):
+    """One step says little about two systems that are close, so these take turns for five."""
+    times = on_two_ranks(folder, "time", "long", SYSTEMS[1:3])
+    table("Step, long", times, "seconds", 1e-3, "ms")
