@@ -58,8 +58,8 @@ void rewrite_command(const RewriteArguments& arguments) {
   std::error_code absent;
   if (arguments.job.max_firings &&
       std::filesystem::equivalent(arguments.job.graph, arguments.output, absent)) {
-    throw Error({.message = "with --max-firings the output cannot replace the input",
-                 .hint = "a graph that is stopped in the middle may not read back"});
+    throw Error(Diagnostic{.message = "with --max-firings the output cannot replace the input",
+                           .hint = "a graph that is stopped in the middle may not read back"});
   }
   Progress progress;
   Job job(arguments.job, progress);
