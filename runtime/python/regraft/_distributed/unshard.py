@@ -69,7 +69,9 @@ def _example(
         made = local_part(parameter).new_empty(parameter.shape, dtype=dtype)
     else:
         made = parameter.detach().to(dtype)
-    return laid_out(made, strides).requires_grad_(parameter.requires_grad)
+    made = laid_out(made, strides)
+    with private.outside_transforms():
+        return made.requires_grad_(parameter.requires_grad)
 
 
 def reshard(own: torch.Tensor, like: torch.Tensor, name: str) -> torch.Tensor:
