@@ -305,6 +305,7 @@ Code Checker::check_field(const ast::Expr& expr) {
   const bool in_lists = declared != scope_->fields.end();
   if (!in_lists && !dialects.has_parameter(name)) {
     std::vector<std::string> fields;
+    fields.reserve(scope_->fields.size());
     for (const auto& field : scope_->fields) fields.push_back(field.first);
     const std::string hint = suggest(name, fields);
     throw Fault(expr.where, concat("no operator has an argument '", name, "'"),
