@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <tuple>
 
+#include "kernels/composed.hpp"
 #include "kernels/launch.hpp"
 #include "kernels/transfer.hpp"
 
@@ -220,12 +221,17 @@ torch::Library make_library() {
   add("cross_entropy_backward",
       "(Tensor dlosses, Tensor logits, Tensor statistics, Tensor targets, int ignored) -> Tensor",
       cross_entropy_backward);
+  add("grouped_mm", "(Tensor x, Tensor weights, Tensor ends) -> Tensor", grouped_mm);
+  add("grouped_outer", "(Tensor a, Tensor b, Tensor ends) -> Tensor", grouped_outer);
+  add("linear_scan", "(Tensor a, Tensor b, int dim) -> Tensor", linear_scan);
+  add("linear_scan_backward", "(Tensor dh, Tensor a, Tensor h, int dim) -> (Tensor, Tensor)",
+      linear_scan_backward);
   add("pack", "(Tensor[] tensors, int parts, ScalarType dtype, float scale=1.) -> Tensor",
       pack_bucket);
   add("unpack", "(Tensor buffer, Tensor[] like, float scale=1.) -> Tensor[]", unpack_bucket);
   // A gradient of these is an error, where PyTorch would only warn and give a wrong one.
-  for (const char* name :
-       {"rms_norm_backward", "swiglu_backward", "cross_entropy_backward", "pack", "unpack"})
+  for (const char* name : {"rms_norm_backward", "swiglu_backward", "cross_entropy_backward",
+                           "grouped_outer", "linear_scan_backward", "pack", "unpack"})
     library.impl(name, torch::dispatch(c10::DispatchKey::Autograd,
                                        torch::autograd::autogradNotImplementedFallback()));
   return library;

@@ -61,6 +61,7 @@ def compile(
     profile: File | None = None,
     transport: str = "torch",
     loop: Loop | None = None,
+    dynamic: bool = True,
 ) -> M:
     """Shards the model in place as the rules say, and makes its calls run their rewritten graphs.
 
@@ -69,6 +70,7 @@ def compile(
     there is no process group. `dump` is a folder for each stage's graph before and after its rules.
     `profile` is a file that `regraft.profile` saved. The transport "nccl" calls NCCL itself, and
     not through PyTorch's process group. `loop` is from `regraft.from_deepspeed_config`.
+    Without `dynamic`, a size of the batch becomes symbolic only once it has changed.
     """
     _check_arguments(model, executor, transport)
     if mesh is None and dist.is_initialized():
@@ -82,7 +84,7 @@ def compile(
         loop.check_for_own_loop(mesh_info.count)
     measured = read_profile(mesh_info, profile)
     with mesh_info.checker.telling_of_failure():
-        setup = Setup(mesh_info, mesh, Dumps(dump), _EXECUTORS[executor]())
+        setup = Setup(mesh_info, mesh, Dumps(dump), _EXECUTORS[executor](), dynamic)
         sets, completed = [*ALWAYS_APPLIED, *set_names(rules)], _completed(options or {}, mesh_info)
     setup.start(model, sets, completed, measured, transport)
     if loop is not None:

@@ -11,20 +11,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.distributed.tensor import DTensor
 from torch.fx import Graph, GraphModule, Node, map_arg
 
 from regraft._compat import private
 from regraft._distributed.unshard import unsharded
-from regraft._fx.translate import example, outputs, placeholders
+from regraft._fx.nodes import example, is_dense, outputs, placeholders, storage
 from regraft._model.modules import hand_out
 from regraft._support.errors import Unsupported
-
-
-def storage(node: object) -> int | None:
-    """Of the tensor that the node gave when it was traced."""
-    value = example(node)
-    return private.storage_id(value) if _is_dense(value) else None
 
 
 class Boundary:
@@ -95,12 +88,12 @@ class Boundary:
         if node.target is unsharded or node in self._copies:
             return None
         items = private.tree_leaves(example(node))
-        own = {private.storage_id(t) for t in items if _is_dense(t)}
+        own = {private.storage_id(t) for t in items if is_dense(t)}
         for operand in node.all_input_nodes:
             if isinstance(operand.target, private.HigherOrderOperator):
                 continue
             theirs = private.tree_leaves(example(operand))
-            if own & {private.storage_id(t) for t in theirs if _is_dense(t)}:
+            if own & {private.storage_id(t) for t in theirs if is_dense(t)}:
                 return operand
         return None
 
@@ -119,14 +112,9 @@ class Boundary:
         return self._epilogue.call_function(operator.getitem, (self._results, position))
 
 
-def _is_dense(value: object) -> bool:
-    is_plain = isinstance(value, torch.Tensor) and not isinstance(value, DTensor)
-    return is_plain and value.layout == torch.strided  # type: ignore[attr-defined]
-
-
 def _is_written_with_history(node: Node) -> bool:
     tensor = example(node)
-    if not _is_dense(tensor) or tensor.is_leaf or private.version(tensor) == 0:
+    if not is_dense(tensor) or tensor.is_leaf or private.version(tensor) == 0:
         return False
     if not private.has_traced_history(tensor):  # which AOTAutograd would give it
         raise Unsupported("it writes a differentiable input under no_grad")

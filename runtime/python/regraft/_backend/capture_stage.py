@@ -1,6 +1,6 @@
 """Applies the capture stage's rules to Dynamo's graph, before AOTAutograd erases its guards."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import torch
 from torch.fx import GraphModule, Node
@@ -8,16 +8,12 @@ from torch.fx import GraphModule, Node
 from regraft._compat import private
 from regraft._engine import Module
 from regraft._fx.guards import guard_pairs, has_guards
+from regraft._fx.nodes import bodies
 from regraft._fx.writer import Call, GraphWriter, Source
 from regraft._ir.terms import Word
 from regraft._support.errors import Error, Unsupported
 
 _OBJECT, _INT = Word("object"), Word("int")
-
-
-def bodies(graph: GraphModule) -> Iterator[GraphModule]:
-    """The graph and all that are nested in it."""
-    return (module for module in graph.modules() if isinstance(module, GraphModule))
 
 
 def capture_graphs(graph: GraphModule, first: int = 0) -> list[GraphWriter]:

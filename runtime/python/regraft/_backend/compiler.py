@@ -2,7 +2,6 @@
 
 import functools
 import re
-import time
 import warnings
 import weakref
 from collections import Counter
@@ -15,10 +14,12 @@ from torch import nn
 from torch.fx import GraphModule
 
 from regraft._backend.boundary import Boundary
-from regraft._backend.capture_stage import apply_capture_rules, bodies
+from regraft._backend.capture_stage import apply_capture_rules
 from regraft._backend.compiled_graph import CompiledGraph
+from regraft._backend.compiles import Compile, Compiles
 from regraft._backend.executable import Executable
-from regraft._backend.forward_stage import TracedRegion, may_match
+from regraft._backend.forward_stage import TracedRegion, allows_blocks, may_match
+from regraft._backend.graph_cache import CacheEntry
 from regraft._backend.logical import check_inputs, make_logical
 from regraft._backend.rerun import PlainGraph
 from regraft._backend.uncompiled import at_compiled_code
@@ -30,15 +31,20 @@ from regraft._engine import Module, Rules
 from regraft._fx.executors import RegionCompiler, RegionKernels
 from regraft._fx.fake_types import infer_types
 from regraft._fx.guards import noting_devices
+from regraft._fx.nodes import bodies, placeholders
+from regraft._fx.origins import Origins
 from regraft._fx.regions import regions
 from regraft._fx.replays import partition_with_draws, save_copies
-from regraft._fx.translate import Names, Step, placeholders, translate
+from regraft._fx.stamps import Kinds, differentiate_with_stamps
+from regraft._fx.step import Names, Step
+from regraft._fx.translate import translate
 from regraft._fx.writer import Source
 from regraft._model.modules import stored_parameters
 from regraft._planning.plan import Plan, Plans
 from regraft._planning.planner import Planner
 from regraft._support.errors import Error, Unsupported
 from regraft._support.log import log
+from regraft._support.store import Store
 
 
 @dataclass
@@ -51,6 +57,8 @@ class Report:
     """How often each rule has fired."""
     uncompiled: list[str] = field(default_factory=list)
     """Each function or call that runs uncompiled, as "file:line: in function: reason"."""
+    compiles: list[Compile] = field(default_factory=list)
+    """Each with its place, its cause and its seconds."""
 
 
 class Tracer:
@@ -64,22 +72,38 @@ class Tracer:
         self._steps = self._region_count = 0
         self._partition: aot.Partition = aot.default_partition
 
-    def _trace(
-        self, graph: GraphModule, inputs: Sequence[object], names: Names
-    ) -> tuple[Step, aot.Halves]:
+    def _trace(self, graph: GraphModule, inputs: Sequence[object], names: Names) -> Step:
         """Edits `graph`. Raises `Unsupported` for one that regraft cannot express."""
         logical = self._prepare(graph, inputs, names)
-        for region in self._regions(graph, names) if may_match(self._rules, graph) else ():
-            self._rewrite_forward(region)
+        kinds = Kinds(graph, names.origins)
+        traced = self._regions(graph, names, kinds) if may_match(self._rules, graph) else ()
+        firings = [(region.kind, self._rewrite_forward(region)) for region in traced]
+        calls, name = kinds.settle(), f"step{self._steps or ''}"
+
+        def differentiate() -> Step:
+            halves, stamps = differentiate_with_stamps(
+                graph, logical, names.parameters, calls, self._differentiate
+            )
+            return translate(name, names, self._rules.is_standard, halves, stamps)
+
+        step = self._remembered(name, graph, names, differentiate)
+        for kind, fired in firings:
+            self._fired.update({rule: n * (kind.count if kind else 1) for rule, n in fired.items()})
+        self._steps += 1
+        return step
+
+    def _remembered(
+        self, name: str, graph: GraphModule, names: Names, differentiate: Callable[[], Step]
+    ) -> Step:
+        return differentiate()
+
+    def _differentiate(self, graph: GraphModule, inputs: Sequence[object]) -> aot.Halves:
         with noting_devices(list(bodies(graph))):
             partition = functools.partial(partition_with_draws, self._partition)
-            halves = aot.differentiate(graph, logical, partition)
+            halves = aot.differentiate(graph, inputs, partition)
         if halves.backward is not None:
             save_copies(halves, halves.backward)
-        name, both = f"step{self._steps or ''}", (halves.forward, halves.backward)
-        step = translate(name, names, self._rules.is_standard, *both, halves.output_count)
-        self._steps += 1
-        return step, halves
+        return halves
 
     def _bound(self, graph: GraphModule, inputs: Sequence[object]) -> tuple[Names, Boundary]:
         """Leaves in the graph only what can be compiled."""
@@ -99,7 +123,7 @@ class Tracer:
         buffers = {id(buffer): name for name, buffer in model.named_buffers()}
         return Names(
             parameters={positions[id(parameter)]: name for name, parameter in used},
-            modules={id(module): name for name, module in model.named_modules()},
+            origins=Origins({id(module): name for name, module in model.named_modules()}),
             inputs=[
                 buffers.get(id(value)) or _input_name(str(node.target), value)
                 for node, value in zip(placeholders(graph), inputs, strict=True)
@@ -107,9 +131,10 @@ class Tracer:
             frozen={name for name, parameter in used if not parameter.requires_grad},
         )
 
-    def _regions(self, graph: GraphModule, names: Names) -> Iterator[TracedRegion]:
+    def _regions(self, graph: GraphModule, names: Names, kinds: Kinds) -> Iterator[TracedRegion]:
         inputs = placeholders(graph)
-        for region in regions(graph, {inputs[i]: name for i, name in names.parameters.items()}):
+        parameters = {inputs[i]: name for i, name in names.parameters.items()}
+        for region in regions(graph, parameters, kinds):
             name = f"forward{self._region_count or ''}"
             try:
                 traced = TracedRegion(region, name, names, self._rules.is_standard)
@@ -120,18 +145,18 @@ class Tracer:
             self._region_count += 1
             yield traced
 
-    def _rewrite_forward(self, region: TracedRegion) -> None:
+    def _rewrite_forward(self, region: TracedRegion) -> dict[str, int]:
         step = region.step
-        module = step.source().module(self._rules)
+        module = step.source.module(self._rules)
         oracle = functools.partial(infer_types, step.types)
         with self._dumps.around("forward", module):
             outcome = self._rules.rewrite(
                 module, None, oracle, derivatives=region.derivatives(module)
             )
             fired = _warn_of_refusals(*outcome)
-        self._fired.update(fired)
         if any(fired.values()):
             region.replace_with(module)
+        return fired
 
     def _rewrite_capture(self, source: Source) -> tuple[Module, Module]:
         before, after = source.module(self._rules), source.module(self._rules)
@@ -158,6 +183,9 @@ class Compiler(Tracer):
             self._partition = partition
         self.__name__ = "regraft"
         self.planner = planner
+        self.compiles = Compiles(planner.claim_progress)
+        self.has_blocks = allows_blocks(planner.config.given)
+        self._is_cached = False
         self._executables: list[Executable] = []
         self._uncompiled: dict[str, None] = {}
         self.note_uncompiled = functools.partial(_note_once, self._uncompiled)
@@ -170,9 +198,10 @@ class Compiler(Tracer):
                 f"this backend takes no {' or '.join(settings)} from torch.compile: "
                 "give the rules and their options to regraft.backend"
             )
-        start = time.perf_counter()
         try:
-            compiled = self._compile(graph, inputs)
+            with self.compiles.graph() as account:
+                compiled = self._compile(graph, inputs)
+                account.cached = self._is_cached
         except Unsupported as reason:
             is_news = not any(note.endswith(str(reason)) for note in self._uncompiled)
             self.note_uncompiled(note := at_compiled_code(str(reason)))
@@ -180,27 +209,46 @@ class Compiler(Tracer):
                 warnings.warn(f"regraft leaves a function uncompiled: {note}", stacklevel=1)
             # Dynamo then runs this function uncompiled, and tries the functions that it calls.
             raise private.SkipFrame(str(reason)) from None
-        log.info("%s", at_compiled_code(f"compiled in {time.perf_counter() - start:.1f} s"))
         return compiled
 
     def _compile(self, graph: GraphModule, inputs: Sequence[object]) -> CompiledGraph:
         names, boundary = self._bound(graph, inputs)
         place, note = at_compiled_code(""), self.note_uncompiled
         plain = PlainGraph(graph, lambda cause: note(place + cause))
-        step, halves = self._trace(graph, inputs, names)
-        plain.written = halves.epilogue.written
-        self._executables.append(made := Executable(step, halves, self.planner, self._plans(step)))
-        return CompiledGraph(made, halves.epilogue, plain, boundary, list(names.parameters))
+        self.compiles.note_stage("tracing forward")
+        step = self._trace(graph, inputs, names)
+        plain.written = step.epilogue.written
+        self.compiles.note_stage("applying the rules")
+        self._executables.append(made := Executable(step, self.planner, self._plans(step)))
+        return CompiledGraph(made, step.epilogue, plain, boundary, list(names.parameters))
+
+    def _remembered(
+        self, name: str, graph: GraphModule, names: Names, differentiate: Callable[[], Step]
+    ) -> Step:
+        """Unless the user's own function parts forward from backward."""
+        is_usual = self._partition is aot.default_partition
+        store = Store.from_environment("graphs") if is_usual else None
+        entry = None if store is None else CacheEntry(store, name, graph, names)
+        step = None if entry is None else entry.load(self._rules)
+        self._is_cached = step is not None
+        if step is None:
+            self.compiles.note_stage("tracing backward")
+            step = differentiate()
+            if entry is not None:
+                entry.save(step, self._rules)
+        return step
 
     def report(self) -> Report:
         plans = [executable.plan for executable in self._executables]
         fired = sum((Counter(plan.fired) for plan in plans), self._fired)
         fired += Counter(self.planner.layout().fired)
-        return Report([plan.module.text() for plan in plans], dict(fired), list(self._uncompiled))
+        graphs = [plan.module.text() for plan in plans]
+        return Report(graphs, dict(fired), list(self._uncompiled), list(self.compiles.done))
 
     def _plans(self, step: Step) -> Plans:
-        source, name, types, traced_in = step.source(), step.name, step.types, private.fake_mode()
+        source, name, types, traced_in = step.source, step.name, step.types, private.fake_mode()
         dumps, layouts, label = self._dumps, self.planner.layouts, self.planner.label
+        planning = self.compiles.planning
 
         kernels = (
             RegionKernels(other, types, traced_in) if (other := self.region_compiler) else None
@@ -213,7 +261,7 @@ class Compiler(Tracer):
         def rewrite(plan_key: PlanKey, sizes: Mapping[str, int] | None) -> Plan:
             module = source.module(plan_key.rules())
             layout = layouts.of(plan_key).module
-            with dumps.around("step", module):
+            with dumps.around("step", module), planning():
                 outcome = plan_key.rules().rewrite(
                     module, layout, oracle, plan_key.conditions(sizes)
                 )

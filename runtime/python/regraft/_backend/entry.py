@@ -18,10 +18,16 @@ from regraft._backend.uncompiled import LeftByDynamo
 from regraft._compat import private
 from regraft._compat.literals import from_word
 from regraft._distributed.placement import unusual_strides
+from regraft._fx.blocks import Unfit, outline
 from regraft._model import modules
 from regraft._model.copies import Ways
-from regraft._model.tracing import compile_apart, dynamo_settings
 from regraft._support.errors import Error
+from regraft._support.log import log
+from regraft._tracing.dynamo import compile_apart, tracing
+from regraft._tracing.input_gradients import check_results
+from regraft._tracing.overrides import ModelCall
+from regraft._tracing.restarts import restart
+from regraft._tracing.twins import NO_BLOCKS
 
 _COMPILATIONS_PER_MODULE = 8
 
@@ -40,9 +46,13 @@ class Entry:
     these."""
 
     def __init__(
-        self, model: nn.Module, backend: Callable[..., Any], setup: Renewing | None = None
+        self,
+        model: nn.Module,
+        backend: Callable[..., Any],
+        setup: Renewing | None = None,
+        is_dynamic: bool = False,
     ) -> None:
-        self.backend, self._setup = backend, setup
+        self.backend, self._setup, self._is_dynamic = backend, setup, is_dynamic
         self.compiled: list[Callable[..., Any]] = []
         self._compiler = backend if isinstance(backend, Compiler) else None
         options = self._compiler.planner.config.given.options() if self._compiler else {}
@@ -102,8 +112,11 @@ class Entry:
             raise Error(f"the parameter {meta[0]} is on the meta device: call regraft.load first")
         modules.unproxy_forwards(model)
         traced, left = private.frames_traced(), LeftByDynamo()
+        has_blocks = getattr(self.backend, "has_blocks", False)
+        account = compiler.compiles if compiler else None
+        call = ModelCall(model, (args, kwargs), self._is_dynamic, has_blocks, account)
         try:
-            with step, dynamo_settings(self._limit):
+            with step, tracing(call, self._limit):
                 return self._call(model, *args, **kwargs)
         except Exception:
             if left.frames():  # and the other ranks may not have
@@ -151,11 +164,24 @@ def _weak_backend(owner: weakref.ref[Entry]) -> Callable[..., Any]:
     def regraft(graph: GraphModule, inputs: Sequence[object]) -> Callable[..., Any]:
         entry = owner()
         assert entry is not None
-        entry.compiled.append(entry.backend(graph, inputs))
+        entry.compiled.append(_compile_with_blocks(entry.backend, graph, inputs))
         compiled = weakref.proxy(entry.compiled[-1])
         return lambda *arguments: compiled(*arguments)
 
     return regraft
+
+
+def _compile_with_blocks(
+    backend: Callable[..., Any], graph: GraphModule, inputs: Sequence[object]
+) -> Callable[..., Any]:
+    check_results(graph)
+    try:
+        outlined, further = outline(graph, inputs)
+        compiled = backend(outlined, [*inputs, *further])
+    except Unfit as reason:
+        log.info("its blocks are traced one by one: %s", reason)
+        restart(NO_BLOCKS)
+    return lambda *arguments: compiled(*arguments, *further)
 
 
 def _own_copy(function: Callable[..., Any]) -> Callable[..., Any]:

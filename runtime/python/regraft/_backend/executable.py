@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
-from regraft._compat import aot, private
+from regraft._compat import private
 from regraft._distributed.placement import local_part, pad
-from regraft._fx.tangents import Tangents, orders_of_tangents, sources_of_gradients
-from regraft._fx.translate import Step
+from regraft._fx.step import Step
+from regraft._fx.tangents import Tangents
 from regraft._ir.terms import TensorType
 from regraft._planning.plan import Plan, Plans, Sizes
 from regraft._planning.planner import Planner
@@ -25,10 +25,10 @@ _Placer = Callable[[torch.Tensor], torch.Tensor]
 class Executable:
     """One of Dynamo's graphs, with a plan for each key that it has been run with."""
 
-    def __init__(self, step: Step, halves: aot.Halves, planner: Planner, plans: Plans) -> None:
+    def __init__(self, step: Step, planner: Planner, plans: Plans) -> None:
         self._planner, self._plans = planner, plans
         self._sources, self._constants = step.sources, step.constants
-        self._targets, self._differentiable = step.gradients, halves.differentiable
+        self._targets, self._differentiable = step.gradients, step.differentiable
         self.plan = plans.first
         """The one that ran last."""
         inputs = dict(zip(step.sources, self.plan.inputs, strict=True))
@@ -39,9 +39,7 @@ class Executable:
             if "rows" in node.tags and isinstance(node.results[0].type, TensorType)
         }
         self._names = [self._weights.get(i, f"input {i}") for i in self._targets]
-        if halves.backward is not None:
-            self._orders = orders_of_tangents(halves.backward)
-            self._gradient_sources = sources_of_gradients(halves.backward)
+        self._orders, self._gradient_sources = step.tangent_orders, step.gradient_sources
 
     def __call__(self, arguments: Sequence[Any], is_superseded: Callable[[], bool]) -> list[Any]:
         given = [*arguments, *self._constants]

@@ -12,40 +12,47 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node
 
-from regraft._backend.capture_stage import bodies
-from regraft._compat import private
+from regraft._compat import aot, private
 from regraft._config.rules import load_rules
 from regraft._engine import Module, Rules
 from regraft._fx.derivatives import Derivatives
 from regraft._fx.emitter import TAGS, emit
+from regraft._fx.nodes import bodies, example, placeholders, set_rule_tags
 from regraft._fx.regions import Region
-from regraft._fx.translate import Names, Step, example, placeholders, set_rule_tags, translate
+from regraft._fx.step import Names, Step
+from regraft._fx.translate import translate
 from regraft._support.errors import Unsupported
 
 _ORIGIN = ("nn_module_stack", "stack_trace", "source_fn_stack", "custom")
 """What later stages know of where a node came from."""
+_FOR_ONE_CALL = {"attention": "scaled_dot_product_attention", "experts": "grouped_mm"}
 
 
 def may_match(rules: Rules, graph: GraphModule) -> bool:
-    """The stage costs a second trace. The set `attention` is applied unasked, so alone it gets only
-    graphs that have its call."""
-    names = rules.rules_at("forward")
-    if names != _attention_rules():
+    """The stage costs a second trace. So the sets that are applied unasked, when alone, get only
+    graphs that have their call."""
+    names = set(rules.rules_at("forward"))
+    if names != _forward_rules(*_FOR_ONE_CALL):
         return bool(names)
-    calls = (str(node.target) for body in bodies(graph) for node in body.graph.nodes)
-    return any("scaled_dot_product_attention" in call for call in calls)
+    targets = {str(node.target) for body in bodies(graph) for node in body.graph.nodes}
+    return any(call in target for call in _FOR_ONE_CALL.values() for target in targets)
+
+
+def allows_blocks(rules: Rules) -> bool:
+    """The standard sets treat all calls of a block alike, and match nothing across two."""
+    return set(rules.rules_at("forward")) <= _forward_rules(*_FOR_ONE_CALL, "fuse")
 
 
 @functools.cache
-def _attention_rules() -> list[str]:
-    return load_rules(["attention"]).rules_at("forward")
+def _forward_rules(*sets: str) -> set[str]:
+    return set(load_rules(list(sets)).rules_at("forward"))
 
 
 class TracedRegion:
     def __init__(
         self, region: Region, name: str, names: Names, is_standard: Callable[[str], bool]
     ) -> None:
-        self._region, self._inputs = region, region.inputs()
+        self._region, self._inputs, self.kind = region, region.inputs(), region.kind
         self._outputs = region.outputs()
         traced = private.trace_before_autograd(self._excerpt(), list(map(example, self._inputs)))
         self._check(traced)
@@ -56,11 +63,11 @@ class TracedRegion:
         )
         own = Names(
             {i: region.parameters[n] for i, n in enumerate(self._inputs) if n in region.parameters},
-            names.modules,
+            names.origins,
             [given[n] if n in given and region.is_outermost else n.name for n in self._inputs],
             names.frozen,
         )
-        self.step: Step = translate(name, own, is_standard, traced, stage="forward")
+        self.step: Step = translate(name, own, is_standard, aot.Halves(traced), stage="forward")
         if self.step.constants:
             raise Unsupported("it holds a large constant")
 

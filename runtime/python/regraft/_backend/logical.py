@@ -11,13 +11,11 @@ import torch
 from torch.distributed.tensor import DTensor
 from torch.fx import GraphModule, Node
 
-from regraft._backend.boundary import storage
-from regraft._backend.capture_stage import bodies
 from regraft._compat import private
-from regraft._compat.functions import is_in_place
+from regraft._compat.functions import is_in_place, name_of
 from regraft._distributed.placement import laid_out
 from regraft._distributed.unshard import unsharded
-from regraft._fx.translate import example, outputs, placeholders
+from regraft._fx.nodes import bodies, example, outputs, placeholders, storage
 from regraft._support.errors import Unsupported
 
 _CHANGES_OF_STORAGE = ("set_", "shallow_copy_data_")
@@ -44,14 +42,13 @@ def check_inputs(
                 raise Unsupported("a parameter is used as a DTensor, not as its module's attribute")
             if marker := markers.get(storage(node) or 0):
                 _check_writes(marker, node, stored)
-            if _name(node) in _CHANGES_OF_STORAGE and node.all_input_nodes[0].op == "placeholder":
+            if (
+                name_of(node.target) in _CHANGES_OF_STORAGE
+                and node.all_input_nodes[0].op == "placeholder"
+            ):
                 raise Unsupported("it gives a buffer or an input other data: use copy_")
             if node.target is torch.ops.higher_order.tag_activation_checkpoint:
                 _check_checkpoint(operator.attrgetter(node.args[0].target)(body))
-
-
-def _name(node: Node) -> str:
-    return str(getattr(node.target, "__name__", node.target)).partition(".")[0]
 
 
 def _check_checkpoint(body: GraphModule) -> None:
@@ -67,7 +64,7 @@ def _check_checkpoint(body: GraphModule) -> None:
 def _check_writes(marker: Node, alias: Node, stored: set[Node]) -> None:
     """A graph can write only what the model holds, and only so that autograd sees it."""
     parameter, name, _, strides = marker.args
-    changed = _name(alias) in (*_CHANGES_OF_STORAGE, "requires_grad_")
+    changed = name_of(alias.target) in (*_CHANGES_OF_STORAGE, "requires_grad_")
     value = example(alias)
     changed |= example(marker).requires_grad != example(parameter).requires_grad
     if not changed and storage(alias) and not value.is_inference() and private.version(value) > 0:

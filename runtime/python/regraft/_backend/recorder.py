@@ -13,8 +13,9 @@ from regraft._backend.capture_stage import capture_graphs
 from regraft._backend.compiler import Tracer
 from regraft._config.dumps import Dumps
 from regraft._config.rules import ALWAYS_APPLIED, load_rules
-from regraft._fx.translate import Step
-from regraft._fx.writer import GraphWriter, Source
+from regraft._fx.stamps import Kinds
+from regraft._fx.step import Step
+from regraft._fx.writer import Source
 from regraft._support.errors import Error, Unsupported
 
 
@@ -23,35 +24,34 @@ class Recorder(Tracer):
 
     def __init__(self, model: nn.Module, stage: str) -> None:
         super().__init__(load_rules(list(ALWAYS_APPLIED)), Dumps(None), model)
-        self._stage = stage
-        self._graphs: list[GraphWriter] = []
-        self._declarations: dict[str, None] = {}
+        self._stage, self.has_blocks = stage, stage == "step"
+        self._source = Source()
 
     def __call__(self, graph: GraphModule, inputs: Sequence[object]) -> Callable[..., Any]:
         original = copy.deepcopy(graph).forward  # tracing removes the markers
         try:
             if self._stage == "capture":
-                self._graphs += capture_graphs(graph, len(self._graphs))
+                self._source.graphs += capture_graphs(graph, len(self._source.graphs))
                 return original
             names, _ = self._bound(graph, inputs)
             if self._stage == "forward":
                 self._prepare(graph, inputs, names)
-                for region in self._regions(graph, names):
+                for region in self._regions(graph, names, Kinds(graph, names.origins)):
                     self._note(region.step)
             else:
-                self._note(self._trace(graph, inputs, names)[0])
+                self._note(self._trace(graph, inputs, names))
         except Unsupported as reason:
             raise Error(f"the model cannot be captured: {reason}") from None
         return original
 
     def text(self) -> str:
-        if not self._graphs:
+        if not self._source.graphs:
             raise Error("the model cannot be captured: Dynamo compiled none of it")
-        return Source(self._graphs, self._declarations).module(self._rules).text()
+        return self._source.module(self._rules).text()
 
     def _note(self, step: Step) -> None:
-        self._graphs += step.graphs
-        self._declarations |= step.declarations
+        self._source.graphs += step.source.graphs
+        self._source.declarations |= step.source.declarations
 
 
 @contextlib.contextmanager

@@ -17,11 +17,9 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from regraft._backend.boundary import storage
-from regraft._backend.capture_stage import bodies
 from regraft._compat import private
 from regraft._distributed.placement import label, stamp
-from regraft._fx.translate import example, outputs, placeholders
+from regraft._fx.nodes import bodies, example, outputs, placeholders, storage
 from regraft._model.sharded import ShardedTensor
 from regraft._runtime import watch_gradient
 from regraft._support.errors import Error

@@ -36,6 +36,7 @@ class Setup:
     mesh: DeviceMesh | None
     dumps: Dumps
     region_compiler: RegionCompiler | None
+    is_dynamic: bool
     _parameters_mesh: DeviceMesh | None = None
 
     def start(
@@ -134,7 +135,7 @@ class Setup:
     def _adopt(self, model: nn.Module, compiler: Compiler) -> None:
         planner = compiler.planner
         dtypes = planner.layouts.of(PlanKey(planner.config)).dtypes
-        modules.adopt(model, Entry(model, compiler, self), dtypes, _overrides)
+        modules.adopt(model, Entry(model, compiler, self, self.is_dynamic), dtypes, _overrides)
 
 
 def _overrides(base: Any) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from pathlib import PurePath
 from traceback import FrameSummary
 
 from regraft._compat import private
-from regraft._fx.translate import is_plumbing
+from regraft._fx.nodes import is_plumbing
 from regraft._support.errors import first_line
 from regraft._support.installation import PACKAGE
 

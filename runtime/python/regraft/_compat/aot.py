@@ -10,38 +10,52 @@ import torch._inductor.config
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.exc import exceptions_allowed_to_be_fallback
 from torch._functorch._aot_autograd.descriptors import DummyAOTOutput, TangentAOTInput
-from torch._functorch._aot_autograd.runtime_wrappers import make_output_handler
+from torch._functorch._aot_autograd.runtime_wrappers import NoopAliasHandler, make_output_handler
 from torch._functorch.partitioners import default_partition
 from torch.fx import GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from regraft._compat.private import tree_leaves
-from regraft._support.errors import Unsupported
+from regraft._support.errors import Unsupported, first_line
 
 __all__ = ["default_partition"]
 
 Partition = Callable[..., tuple[GraphModule, GraphModule]]
 
 
+@dataclass(frozen=True)
 class Epilogue:
     """Forward's outputs are the new values of the inputs that Dynamo's graph writes, then that
     graph's results, and then the bases of those that are views."""
 
-    def __init__(self, metadata: Any) -> None:
-        self.written: list[int] = metadata.mutated_inp_runtime_indices
-        """The positions of those inputs."""
-        if any(metadata.input_info[position].mutates_metadata for position in self.written):
-            raise Unsupported("it changes the shape or the strides of an input")
-        self._results = [make_output_handler(o, metadata, False) for o in metadata.output_info]
-        self._grad_mode = metadata.grad_enabled_mutation
+    written: Sequence[int] = ()
+    """The positions of those inputs."""
+    grad_mode: bool | None = None
+    """As the graph leaves it, if it changes that."""
+    views: Sequence[Callable[..., Any]] = ()
+    """What makes each result, if any is a view."""
+    positions: Sequence[int] | None = None
+    """Of the inputs that AOTAutograd was given, if it was not given all."""
 
-    def __call__(self, inputs: Any, outputs: list[Any]) -> list[Any]:
+    def __call__(self, inputs: Sequence[Any], outputs: list[Any]) -> list[Any]:
         for position, new in zip(self.written, outputs, strict=False):
             inputs[position].detach().copy_(new.detach())
-        rest = outputs[len(self.written) :]
-        results = [make(inputs, rest, own) for make, own in zip(self._results, rest, strict=False)]
-        if self._grad_mode is not None:
-            torch.set_grad_enabled(self._grad_mode)
+        results = rest = outputs[len(self.written) :]
+        if self.views:
+            given = inputs if self.positions is None else [inputs[i] for i in self.positions]
+            results = [make(given, rest, own) for make, own in zip(self.views, rest, strict=False)]
+        if self.grad_mode is not None:
+            torch.set_grad_enabled(self.grad_mode)
         return results
+
+
+def _epilogue(metadata: Any) -> Epilogue:
+    written = tuple(metadata.mutated_inp_runtime_indices)
+    if any(metadata.input_info[position].mutates_metadata for position in written):
+        raise Unsupported("it changes the shape or the strides of an input")
+    views = [make_output_handler(output, metadata, False) for output in metadata.output_info]
+    is_plain = all(isinstance(view, NoopAliasHandler) for view in views)
+    return Epilogue(written, metadata.grad_enabled_mutation, () if is_plain else views)
 
 
 @dataclass
@@ -49,7 +63,7 @@ class Halves:
     """Forward gives `output_count` outputs and then what backward takes before its tangents."""
 
     forward: GraphModule
-    epilogue: Epilogue
+    epilogue: Epilogue = Epilogue()
     backward: GraphModule | None = None
     output_count: int | None = None
     differentiable: Sequence[int] = ()
@@ -64,7 +78,7 @@ def differentiate(graph: GraphModule, inputs: Sequence[object], partition: Parti
     """AOTAutograd's cache knows nothing of rule files, we reuse no saved buffer, and a graph's
     inputs cannot be generators. Backward has forward's dtypes, not autocast's."""
     off = ("enable_autograd_cache", "donated_buffer", "graphsafe_rng_functionalization")
-    settings = dict.fromkeys(off, False) | {"backward_pass_autocast": "off"}
+    changed = dict.fromkeys(off, False) | {"backward_pass_autocast": "off"}
     inductor, training = torch._inductor.config, list[Any]()
 
     # Unused draws must reach the partitioner, whose backward would keep a copy of them in turn.
@@ -78,18 +92,27 @@ def differentiate(graph: GraphModule, inputs: Sequence[object], partition: Parti
         return forward, backward
 
     def stop(forward: GraphModule, examples: object) -> NoReturn:
-        raise _Traced(forward, Epilogue(torch._guards.TracingContext.get().fw_metadata))
+        raise _Traced(forward, _epilogue(torch._guards.TracingContext.get().fw_metadata))
 
-    with torch._functorch.config.patch(settings), inductor.patch(fallback_random=True):
+    with torch._functorch.config.patch(changed), inductor.patch(fallback_random=True):
         try:
             aot_autograd(fw_compiler=stop, partition_fn=split)(graph, inputs)
         except _Traced as traced:
             return Halves(*traced.args, *training)
-        except exceptions_allowed_to_be_fallback as error:
+        except (*exceptions_allowed_to_be_fallback, GuardOnDataDependentSymNode) as error:
             raise Unsupported(
-                f"AOTAutograd cannot trace it ({type(error).__name__}: {error})"
+                f"AOTAutograd cannot trace it ({type(error).__name__}: {first_line(error)})"
             ) from error
     raise Unsupported("AOTAutograd gave no graph")
+
+
+def settings() -> dict[str, object]:
+    """Those that can change what `differentiate` gives."""
+    return torch._functorch.config.save_config_portable()  # type: ignore[attr-defined, no-any-return]
+
+
+def tangents_of(backward: GraphModule) -> list[Node]:
+    return [n for n in backward.graph.find_nodes(op="placeholder") if n.name.startswith("tangents")]
 
 
 def with_first_outputs(joint: GraphModule, nodes: Sequence[Node]) -> None:

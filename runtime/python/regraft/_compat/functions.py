@@ -90,14 +90,19 @@ def _kind(name: str) -> Kind:
     return Kind.REDUCTION if name in _REDUCTIONS else Kind.OTHER
 
 
+def name_of(target: object) -> str:
+    """Of a node's target, without its overload."""
+    return str(getattr(target, "__name__", target)).partition(".")[0]
+
+
 def is_draw(target: object) -> bool:
     """Of a function, or of a method's name."""
-    return _kind(str(getattr(target, "__name__", target)).partition(".")[0].strip("_")) is Kind.DRAW
+    return _kind(name_of(target).strip("_")) is Kind.DRAW
 
 
 def is_in_place(target: object) -> bool:
     """Of a function, or of a method's name."""
-    name = str(getattr(target, "__name__", target)).partition(".")[0]
+    name = name_of(target)
     if getattr(operator, name, None) is target:
         return _operator(name).in_place
     return name.endswith("_") and not name.startswith("__")

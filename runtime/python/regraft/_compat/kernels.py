@@ -23,6 +23,14 @@ register_fake("regraft::rotary", lambda x, *others: torch.empty_like(x))
 register_fake("regraft::swiglu_backward", lambda dy, *others: (_dense_like(dy), _dense_like(dy)))
 register_fake("regraft::cross_entropy_backward", lambda _, logits, *others: _dense_like(logits))
 register_fake("regraft::unpack", lambda buffer, like, scale=1.0: list(map(_dense_like, like)))
+register_fake("regraft::grouped_mm", lambda x, w, ends: x.new_empty(x.shape[0], w.shape[2]))
+register_fake("regraft::linear_scan", _dense_like)
+register_fake("regraft::linear_scan_backward", lambda dh, *_: (_dense_like(dh), _dense_like(dh)))
+
+
+@register_fake("regraft::grouped_outer")
+def _grouped_outer_fake(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
+    return a.new_empty(ends.shape[0], a.shape[1], b.shape[1])
 
 
 @register_fake("regraft::rms_norm_backward")
@@ -88,6 +96,30 @@ def _cross_entropy_gradients(ctx: Any, dlosses: Tensor, dstatistics: Tensor) -> 
     return _ops.cross_entropy_backward.default(dlosses, *ctx.saved_tensors, ctx.ignored), None, None
 
 
+def _grouped_mm_gradients(ctx: Any, dy: Tensor) -> Any:
+    """The weights' gradient lies in memory as they do, so that it can be sent with no copy."""
+    x, weights, ends = ctx.saved_tensors
+    dx = dweights = None
+    if ctx.needs_input_grad[0]:
+        dx = _ops.grouped_mm.default(dy, weights.mT, ends)
+    if ctx.needs_input_grad[1] and weights.stride(2) == 1:
+        dweights = _ops.grouped_outer.default(x, dy, ends)
+    elif ctx.needs_input_grad[1]:
+        dweights = _ops.grouped_outer.default(dy, x, ends).mT
+    return dx, dweights, None
+
+
+def _save_states(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
+    a, _, ctx.dim = inputs
+    ctx.save_for_backward(a, output)
+
+
+def _linear_scan_gradients(ctx: Any, dh: Tensor) -> Any:
+    return *_ops.linear_scan_backward.default(dh, *ctx.saved_tensors, ctx.dim), None
+
+
+private.register_gradients(_ops.grouped_mm.default, _grouped_mm_gradients, _save_inputs)
+private.register_gradients(_ops.linear_scan.default, _linear_scan_gradients, _save_states)
 private.register_gradients(_ops.rms_norm.default, _rms_norm_gradients, _save_inputs)
 private.register_gradients(_ops.swiglu.default, _swiglu_gradients, _save_inputs)
 private.register_gradients(_ops.rotary.default, _rotary_gradients, _save_angles)

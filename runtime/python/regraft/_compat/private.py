@@ -21,7 +21,7 @@ import torch._dynamo
 import torch.distributed as dist
 from torch import nn
 from torch._dynamo.eval_frame import skip_code
-from torch._dynamo.exc import SkipFrame
+from torch._dynamo.exc import RestartAnalysis, SkipFrame
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch._guards import detect_fake_mode
 from torch._inductor.custom_graph_pass import CustomGraphPass
@@ -33,7 +33,7 @@ from torch.distributed.tensor import DTensor, Placement, Replicate
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.fx import Graph, GraphModule, Interpreter, Node
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols, statically_known_true
 from torch.fx.passes.fake_tensor_prop import FakeTensorProp
 from torch.fx.traceback import preserve_node_meta
 from torch.nn.utils import stateless
@@ -47,6 +47,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 __all__ = [
     "CustomGraphPass",
     "FakeTensorMode",
+    "RestartAnalysis",
     "SkipFrame",
     "is_traceable_wrapper_subclass",
     "statically_known_true",
@@ -112,6 +113,11 @@ APPLY_METHOD = "_apply"
 def own_parameters(module: nn.Module) -> dict[str, nn.Parameter | None]:
     """The module's table of parameters itself, which no property hides."""
     return module._parameters
+
+
+def forward_hooks(module: nn.Module) -> dict[int, Any]:
+    """The table itself."""
+    return module._forward_hooks
 
 
 def named_parameters(model: nn.Module) -> Iterator[tuple[str, nn.Parameter]]:
@@ -204,6 +210,11 @@ def after_backward(callback: Callable[[], None]) -> None:
 def hooks_saved_tensors() -> bool:
     """Whether what autograd saves goes through hooks, as it does inside a checkpoint."""
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def attention_priorities() -> list[int]:
+    """The order in which attention's kernels are tried."""
+    return torch._C._get_sdp_priority_order()
 
 
 def version(tensor: torch.Tensor) -> int:
@@ -419,6 +430,11 @@ def calls_custom_function(graph: GraphModule) -> bool:
     )
 
 
+def checkpoint_policy(body: GraphModule) -> object:
+    """The `context_fn` of the checkpoint whose body this is, if it has one."""
+    return body.meta.get("_checkpoint_context_fn")
+
+
 def is_asked_for_example(function: object) -> bool:
     """Whether Dynamo is running its node on fake tensors, only to learn the result's type."""
     return getattr(torch._dynamo.utils.get_current_node(), "target", None) is function
@@ -534,6 +550,22 @@ def symbolic_form(number: torch.SymInt) -> tuple[Any, Callable[[Any], bool]]:
     """The number's SymPy expression, and a test of whether an expression cannot be negative."""
     environment: Any = number.node.shape_env
     return number.node.expr, lambda part: bool(environment.bound_sympy(part).lower >= 0)
+
+
+def is_known_contiguous(tensor: torch.Tensor) -> bool:
+    """Unlike the tensor's own method, this adds no guard on symbolic sizes."""
+    known, expected = statically_known_true, 1
+    for size, stride in zip(reversed(tensor.shape), reversed(tensor.stride()), strict=True):
+        if not known(size == 1) and not known(stride == expected):
+            return False
+        expected *= size
+    return True
+
+
+def depends_on_data(value: object) -> bool:
+    """Whether it is a number, or has a size, that the sizes of the inputs do not tell."""
+    is_sized = isinstance(value, torch.Tensor | torch.SymInt | torch.SymBool)
+    return isinstance(value, torch.SymFloat) or (is_sized and has_free_unbacked_symbols(value))  # type: ignore[arg-type]
 
 
 DRAW_AND_SAVE_STATE = torch._prims.rng_prims.run_and_save_rng_state

@@ -16,7 +16,7 @@ from regraft._fx.writer import GraphWriter, Source
 from regraft._ir.terms import Node, TensorType
 from regraft._support.errors import Error, Unsupported
 
-ALWAYS_APPLIED = ("device_guards", "param_dtype", "attention", "casts")
+ALWAYS_APPLIED = ("device_guards", "param_dtype", "attention", "experts", "casts")
 """The sets that `regraft.compile` puts before the user's."""
 
 

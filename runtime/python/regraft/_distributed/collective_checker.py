@@ -160,6 +160,13 @@ class CollectiveChecker:
     def is_first(self) -> bool:
         return self.rank() == 0
 
+    def is_first_to(self, task: str) -> bool:
+        """Of the ranks that ask. It waits for none, and any thread may ask."""
+        if self._group is None:
+            return not dist.is_initialized() or dist.get_rank() == 0
+        store, own = self._group.get_group_store(), str(self.rank())  # type: ignore[attr-defined]
+        return bool(store.compare_set(f"regraft {task}", "", own).decode() == own)
+
     def collect(self, subject: str, own: Any) -> list[Any]:
         """Each rank's object, in their order."""
         self.announce(CollectiveFingerprint(subject))

@@ -88,7 +88,8 @@ class PassImporter(FxImporter):
         for position, node in enumerate(self.nodes, 1):
             path = private.module_path(node)
             self._add(node, {"id": position, **({"module": path} if path else {})})
-        self.source = Source([self.writer], self._declarations)
+        self.source = Source([self.writer])
+        self.source.declarations = self._declarations
 
     def _add(self, node: Node, tags: dict[str, object]) -> None:
         given = [self.values.get(operand) for operand in operands(node)]

@@ -15,7 +15,9 @@ import torch
 from torch.fx import GraphModule, Node
 
 from regraft._compat import private
-from regraft._fx.translate import example, rule_tags, set_rule_tags
+from regraft._fx.blocks import site_of
+from regraft._fx.nodes import example, rule_tags, set_rule_tags
+from regraft._fx.stamps import Kind, Kinds
 
 _HOMES = ("_operator", "math", "torch", "torch.functional", "torch.nn.functional")
 _AUTOGRAD_METHODS = ("backward", "register_hook", "requires_grad_", "retain_grad", "detach_")
@@ -31,6 +33,8 @@ class Region:
     is_outermost: bool
     written: Collection[int]
     """The storages that the body writes anywhere."""
+    kind: Kind | None = None
+    """That of the repeated block which it is in."""
 
     def tags(self, node: Node) -> dict[str, object]:
         """What rules have said of an earlier value, unless a write may have made that untrue."""
@@ -53,23 +57,27 @@ class Region:
 
 
 def regions(
-    body: GraphModule, parameters: Mapping[Node, str], outermost: bool = True
+    body: GraphModule,
+    parameters: Mapping[Node, str],
+    kinds: Kinds | None = None,
+    kind: Kind | None = None,
 ) -> Iterator[Region]:
-    """Autocast is as the graph has it at each region, which the caller may replace meanwhile."""
+    """Autocast is as the graph has it at each region, which the caller may replace meanwhile. The
+    outermost graph has `kinds`, and each kind of block is given once."""
     _hoist_sources(body)
     run: dict[Node, None] = {}
-    whole = Region(body, [], parameters, outermost, _written_storages(body))
+    whole = Region(body, [], parameters, kinds is not None, _written_storages(body), kind)
     with contextlib.ExitStack() as all_autocasts:
         autocasts: dict[Node, contextlib.ExitStack] = {}
         for node in list(body.graph.nodes):
-            if _is_plain(node) and all(
+            if is_plain(node) and all(
                 n in run or _is_simple(example(n)) for n in node.all_input_nodes
             ):
                 run[node] = None
                 continue
-            if run:
+            if not all(isinstance(example(each), _NUMBERS) for each in run):
                 yield replace(whole, nodes=list(run))
-                run = {}
+            run = {}
             if node.target is private.ENTER_AUTOCAST:
                 autocasts[node] = all_autocasts.enter_context(contextlib.ExitStack())
                 autocasts[node].enter_context(torch.autocast(*node.args))
@@ -77,6 +85,10 @@ def regions(
                 autocasts[node.args[0]].close()
             elif node.target is torch.ops.higher_order.tag_activation_checkpoint:
                 yield from _nested(whole, node.args[0], node.args[1:])
+            elif kinds is not None and site_of(node):
+                if (own := kinds.of(node, whole.tags)).count == 1:
+                    with own.site.modes.entered():
+                        yield from _nested(replace(whole, kind=own), node.args[0], node.args[1:])
             elif node.target is torch.ops.higher_order.cond:
                 for branch in node.args[1:3]:
                     yield from _nested(whole, branch, node.args[3])
@@ -89,7 +101,7 @@ def _nested(outer: Region, attribute: Any, operands: Any) -> Iterator[Region]:
         set_rule_tags(own, outer.tags(given) if isinstance(given, Node) else {})
         if given in outer.parameters:
             parameters[own] = outer.parameters[given]
-    return regions(body, parameters, False)
+    return regions(body, parameters, None, outer.kind)
 
 
 def _written_storages(body: GraphModule) -> set[int]:
@@ -108,7 +120,7 @@ def _hoist_sources(body: GraphModule) -> None:
             inputs[-1].append(node)
 
 
-def _is_plain(node: Node) -> bool:
+def is_plain(node: Node) -> bool:
     target: Any = node.target
     if node.meta.get("unbacked_bindings") or node.kwargs.get("requires_grad"):
         return False

@@ -4,14 +4,14 @@ Those outputs get tangents of zeros. One eager process would not run their part 
 backward at all: a gradient that comes from them alone is None, and an infinity there harms nothing.
 """
 
+import itertools
 from collections.abc import Sequence
 
-import torch
 from torch.fx import GraphModule
-from torch.fx import Node as FxNode
 
-from regraft._fx.translate import outputs, placeholders
-from regraft._fx.writer import is_contiguous
+from regraft._compat import aot, private
+from regraft._fx.writer import GraphWriter
+from regraft._ir.terms import TensorType, values_in
 
 Tangents = frozenset[int]
 """By their positions among a graph's tangents."""
@@ -19,20 +19,22 @@ Tangents = frozenset[int]
 _NONE: Tangents = frozenset()
 
 
-def _tangents_of(backward: GraphModule) -> list[FxNode]:
-    return [node for node in placeholders(backward) if node.name.startswith("tangents")]
-
-
 def orders_of_tangents(backward: GraphModule) -> list[Sequence[int]]:
     """Of each one's dimensions in memory, or none if it is contiguous."""
-    examples = [node.meta["val"] for node in _tangents_of(backward)]
-    return [() if is_contiguous(example) else example.dim_order() for example in examples]
+    examples = [node.meta["val"] for node in aot.tangents_of(backward)]
+    return [() if private.is_known_contiguous(each) else each.dim_order() for each in examples]
 
 
-def sources_of_gradients(backward: GraphModule) -> list[Tangents]:
-    """For each input of forward that has one."""
-    sources = {node: frozenset([i]) for i, node in enumerate(_tangents_of(backward))}
-    for node in backward.graph.nodes:
-        if node.op == "call_function" and not isinstance(node.meta.get("val"), torch.SymInt):
-            sources[node] = _NONE.union(*(sources.get(n, _NONE) for n in node.all_input_nodes))
-    return [sources.get(gradient, _NONE) for gradient in outputs(backward) if gradient is not None]
+def sources_of_gradients(writer: GraphWriter) -> list[Tangents]:
+    """For each `grad` line."""
+    sources: dict[str, Tangents] = {}
+    found, tangents = [], itertools.count()
+    for call, results, _ in itertools.dropwhile(lambda n: n[0].op != "backward", writer.nodes):
+        operands = values_in([*call.arguments, *call.named.values()])
+        own = _NONE.union(*(sources.get(operand.name, _NONE) for operand in operands))
+        if call.op == "input":
+            own = frozenset([next(tangents)])
+        elif call.op == "grad":
+            found.append(own)
+        sources |= {value.name: own for value in results if isinstance(value.type, TensorType)}
+    return found

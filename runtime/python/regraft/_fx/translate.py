@@ -1,155 +1,149 @@
-"""Turns AOTAutograd's forward and backward graphs into one step graph."""
+"""Turns AOTAutograd's forward and backward graphs into one step graph, with each block's
+calls in the place of the operator that stood for them."""
 
 import contextlib
 import itertools
 import operator
-import re
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from pathlib import PurePath
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
 
-from regraft._compat import private
+from regraft._compat import aot, private
 from regraft._fx.guards import device_of
 from regraft._fx.importer import FxImporter
+from regraft._fx.nodes import outputs, placeholders, rule_tags
 from regraft._fx.replays import unwrap_draws
-from regraft._fx.writer import Call, GraphWriter, Source, Types
+from regraft._fx.stamps import BACKWARD, FORWARD, Stamp, Stamps, shared_gradients
+from regraft._fx.step import Names, Step
+from regraft._fx.tangents import orders_of_tangents, sources_of_gradients
+from regraft._fx.writer import Call, GraphWriter, Source
 from regraft._ir.terms import GraphName, Value, Word
 from regraft._support.errors import Unsupported
-from regraft._support.installation import PACKAGE
 
 _LARGEST_INLINE_CONSTANT = 256
-
-
-@dataclass(frozen=True)
-class Names:
-    """What the model calls the things in one graph."""
-
-    parameters: Mapping[int, str]
-    """By position among the graph's inputs, in the model's own order."""
-    modules: Mapping[int, str]
-    """By the module's id."""
-    inputs: Sequence[str]
-    frozen: Collection[str]
-
-
-@dataclass
-class Step:
-    """A graph, with those nested in it, and how its inputs and outputs relate to AOTAutograd's."""
-
-    name: str
-    stage: str
-    graphs: list[GraphWriter] = field(default_factory=list)
-    declarations: dict[str, None] = field(default_factory=dict)
-    types: Types = field(default_factory=Types)
-    sources: list[int] = field(default_factory=list)
-    """For each input of forward, its position among the arguments and then the constants."""
-    constants: list[torch.Tensor] = field(default_factory=list)
-    """Those too large to stand in the graph."""
-    gradients: list[int] = field(default_factory=list)
-    """For each `grad` line, the position of its target among the arguments."""
-    origins: dict[object, Node] = field(default_factory=dict)
-    """At the forward stage, the traced node behind each `id` tag."""
-
-    def source(self) -> Source:
-        return Source(self.graphs, self.declarations)
-
-
-def rule_tags(node: Node) -> dict[str, object]:
-    """What rules of the forward stage have tagged it with. Tracing passes `custom` on."""
-    return dict(node.meta.get("custom", {}).get("regraft", {}))
-
-
-def set_rule_tags(node: Node, tags: Mapping[str, object]) -> None:
-    own = {name: tag for name, tag in tags.items() if name not in ("id", "module", "source")}
-    if own != rule_tags(node):
-        node.meta["custom"] = {**node.meta.get("custom", {}), "regraft": own}
-
-
-def example(node: object) -> Any:
-    """What Dynamo traced for it."""
-    return node.meta.get("example_value") if isinstance(node, Node) else None
-
-
-def placeholders(graph: GraphModule) -> list[Node]:
-    return list(graph.graph.find_nodes(op="placeholder"))
-
-
-def outputs(graph: GraphModule) -> list[Any]:
-    returned = graph.graph.output_node().args[0]
-    return list(returned) if isinstance(returned, list | tuple) else [returned]
+_Saved = Mapping[str, Any]
+"""By the names that forward and backward both give them."""
 
 
 def translate(
     name: str,
     names: Names,
     is_standard: Callable[[str], bool],
-    forward: GraphModule,
-    backward: GraphModule | None = None,
-    output_count: int | None = None,
+    halves: aot.Halves,
+    stamps: Stamps | None = None,
     stage: str = "step",
 ) -> Step:
-    """Forward returns `output_count` outputs and then what backward takes before its tangents."""
-    step = Step(name, stage)
-    if backward is not None:
+    stamps = stamps or Stamps()
+    step = Step(name, Source(), epilogue=halves.epilogue, differentiable=halves.differentiable)
+    blocks = {id(stamp.halves): stamp.halves for stamp in stamps.stamps}.values()
+    trained = [(h.forward, h.backward) for h in (halves, *blocks) if h.backward is not None]
+    for forward, backward in trained:
         unwrap_draws(forward, backward)
-    body = _Body(step, name, names, is_standard)
-    arguments = placeholders(forward)
-    if len(arguments) != len(names.inputs):
-        raise Unsupported("AOTAutograd changed the graph's inputs, as some are aliased or wrapped")
-    step.sources = [
-        *names.parameters,
-        *(i for i in range(len(arguments)) if i not in names.parameters),
-    ]
-    for position in step.sources:
-        node = arguments[position]
-        if position in names.parameters:
-            body.add_parameter(node, names.parameters[position])
-        else:
-            body.add_input(node, names.inputs[position])
-    body.add_constants(forward, backward)
-    body.add_calls(forward)
-    returned = outputs(forward)
-    body.add_return(returned[:output_count])
-
-    if backward is not None:
+    body = _Body(step, name, names, is_standard, stage)
+    positions = body.add_inputs(halves.forward, stamps)
+    body.add_constants(*(graph for h in (halves, *blocks) for graph in (h.forward, h.backward)))
+    results, saved = body.add_forward(halves)
+    body.writer.add_return(results)
+    if halves.backward is not None:
         body.writer.add(Call("backward"))
-        saved = {node.name: node for node in returned[output_count:]}
-        for node in placeholders(backward):
-            if node.name in saved:
-                body.values[node] = body.values[saved[node.name]]
-            elif node.name.startswith("tangents"):
-                body.add_input(node, "tangent")
-            else:
-                raise Unsupported(f"backward takes {node.name}, which forward does not give")
-        body.add_calls(backward)
-        for position, gradient in enumerate(outputs(backward)):
-            if gradient is not None:
-                target = body.values[arguments[position]]
-                body.writer.add(Call("grad", [target, body.values[gradient]]))
-                step.gradients.append(position)
-    step.graphs.append(body.writer)
+        tangents = [body.add_input(node, "tangent") for node in aot.tangents_of(halves.backward)]
+        gradients = body.add_backward(halves.backward, saved, tangents)
+        found = dict(zip(positions, gradients, strict=False))
+        for bundle in filter(None, gradients[len(positions) :]):
+            found |= bundle
+        step.gradients = sorted(i for i, gradient in found.items() if gradient is not None)
+        for position in step.gradients:
+            body.writer.add(Call("grad", [body.inputs[position], found[position]]))
+        step.tangent_orders = orders_of_tangents(halves.backward)
+        step.gradient_sources = sources_of_gradients(body.writer)
+    step.source.graphs.append(body.writer)
     return step
 
 
 class _Body(FxImporter):
     """One graph of the file."""
 
-    def __init__(self, step: Step, name: str, names: Names, is_standard: Callable[[str], bool]):
-        writer = GraphWriter(name, step.stage, exact_strides=True)
-        super().__init__(writer, step.types, step.declarations, is_standard)
-        self._step, self._name, self._names = step, name, names
+    def __init__(
+        self,
+        step: Step,
+        name: str,
+        names: Names,
+        is_standard: Callable[[str], bool],
+        stage: str,
+    ) -> None:
+        writer = GraphWriter(name, stage, exact_strides=True)
+        super().__init__(writer, step.types, step.source.declarations, is_standard)
+        self._step, self._name, self._names, self._stage = step, name, names, stage
+        self.inputs: dict[int, Value] = {}
+        """By their positions among the arguments."""
+        self._stamps: Sequence[Stamp] = ()
+        self._stamp: Stamp | None = None
+        """The one whose calls are being added."""
 
-    def add_parameter(self, node: Node, name: str) -> None:
-        type = self.types.of(node.meta["val"])
-        self.values[node] = self.writer.add_parameter(name, type, name not in self._names.frozen)
+    def add_inputs(self, forward: GraphModule, stamps: Stamps) -> Sequence[int]:
+        """Gives the positions of those that `forward` takes, before one for each stamp."""
+        names, taken, self._stamps = self._names, placeholders(forward), stamps.stamps
+        positions = range(len(names.inputs)) if stamps.positions is None else stamps.positions
+        if len(taken) != len(positions) + len(self._stamps):
+            raise Unsupported(
+                "AOTAutograd changed the graph's inputs, as some are aliased or wrapped"
+            )
+        nodes = dict(zip(positions, taken, strict=False))
+        for stamp in self._stamps:
+            operands = placeholders(stamp.halves.forward)
+            nodes |= {position: operands[i] for i, position in stamp.own.items()}
+        self._step.sources = [*names.parameters, *sorted(nodes.keys() - names.parameters.keys())]
+        for position in self._step.sources:
+            node = nodes[position]
+            if (name := names.parameters.get(position)) is None:
+                self.inputs[position] = self.add_input(node, names.inputs[position])
+            else:
+                type, learns = self.types.of(node.meta["val"]), name not in names.frozen
+                self.inputs[position] = self.writer.add_parameter(name, type, learns)
+        self.values |= dict.fromkeys(taken)
+        self.values |= {nodes[position]: self.inputs[position] for position in positions}
+        return positions
 
-    def add_input(self, node: Node, stem: str) -> None:
+    def add_input(self, node: Node, stem: str) -> Value:
         types = [self.types.of(node.meta.get("val"))]
-        self.values[node] = self.writer.add(Call("input"), stem, types, rule_tags(node))[0]
+        return self.writer.add(Call("input"), stem, types, rule_tags(node))[0]
+
+    def add_forward(self, halves: aot.Halves) -> tuple[list[Any], _Saved]:
+        """Gives its results, and what it keeps for backward."""
+        self.add_calls(halves.forward)
+        returned = outputs(halves.forward)
+        kept = () if halves.backward is None else returned[halves.output_count :]
+        saved = {node.name: self.values[node] for node in kept}
+        return self.term(returned[: halves.output_count]), saved
+
+    def add_backward(self, backward: GraphModule, saved: _Saved, tangents: list[Any]) -> list[Any]:
+        """Gives the gradient of each of forward's inputs, or None."""
+        own = dict(zip(aot.tangents_of(backward), tangents, strict=True))
+        for node in placeholders(backward):
+            if node not in own and node.name not in saved:
+                raise Unsupported(f"backward takes {node.name}, which forward does not give")
+            self.values[node] = own[node] if node in own else saved[node.name]
+        self.add_calls(backward)
+        return self.term(outputs(backward))  # type: ignore[no-any-return]
+
+    def _stamp_forward(self, number: int, tensors: list[Any], sizes: list[Any]) -> list[Any]:
+        stamp = self._stamp = self._stamps[number]
+        for i, node in enumerate(placeholders(stamp.halves.forward)):
+            given = tensors if isinstance(node.meta.get("val"), torch.Tensor) else sizes
+            self.values[node] = self.inputs[stamp.own[i]] if i in stamp.own else given.pop(0)
+        results, saved = self.add_forward(stamp.halves)
+        self._stamp = None
+        return [*results, saved]
+
+    def _stamp_backward(self, number: int, saved: _Saved, tangents: list[Any]) -> list[Any]:
+        stamp = self._stamp = self._stamps[number]
+        assert stamp.halves.backward is not None
+        gradients = self.add_backward(stamp.halves.backward, saved, tangents)
+        self._stamp = None
+        own = {position: gradients[i] for i, position in stamp.own.items()}
+        return [*(gradients[i] for i in shared_gradients(stamp)), own]
 
     def add_constants(self, *graphs: GraphModule | None) -> None:
         """Large constants become inputs of forward, also those that only backward uses."""
@@ -169,6 +163,10 @@ class _Body(FxImporter):
                 for node in region:
                     if node.target is torch.sym_sum:
                         self._add_sum(node)
+                    elif node.target is FORWARD:
+                        self.values[node] = self._stamp_forward(*self.term(node.args))
+                    elif node.target is BACKWARD:
+                        self.values[node] = self._stamp_backward(*self.term(node.args))
                     elif node.op == "call_function":
                         self.add_call(
                             node, {} if node.target is operator.getitem else self._origin(node)
@@ -184,18 +182,14 @@ class _Body(FxImporter):
         if device is not None:
             self.writer.add(Call("device.restore", before))
 
-    def add_return(self, returned: Sequence[object]) -> None:
-        self.writer.add_return(self.term(returned))
-
     def _attribute(self, held: object) -> Value | GraphName:
         if isinstance(held, GraphModule):
-            name = f"{self._name}_body{len(self._step.graphs)}"
-            nested = _Body(self._step, name, self._names, self._is_standard)
-            for node in placeholders(held):
-                nested.add_input(node, "operand")
+            name = f"{self._name}_body{len(self._step.source.graphs)}"
+            nested = _Body(self._step, name, self._names, self._is_standard, self._stage)
+            nested.values |= {n: nested.add_input(n, "operand") for n in placeholders(held)}
             nested.add_calls(held)
-            nested.add_return(outputs(held))
-            self._step.graphs.append(nested.writer)
+            nested.writer.add_return(nested.term(outputs(held)))
+            self._step.source.graphs.append(nested.writer)
             return GraphName(name)
         if not isinstance(held, torch.Tensor) or not _fits_inline(held):
             raise Unsupported(f"a graph file cannot hold this {type(held).__name__} as a constant")
@@ -213,17 +207,11 @@ class _Body(FxImporter):
         self.values[node] = total
 
     def _origin(self, node: Node) -> dict[str, object]:
-        known = [
-            self._names.modules[i] for i in private.module_ids(node) if i in self._names.modules
-        ]
-        frames = re.findall(r'File "([^"]+)", line (\d+)', node.meta.get("stack_trace") or "")
-        lines = [f"{PurePath(file).name}:{line}" for file, line in frames if not is_plumbing(file)]
-        tags: dict[str, object] = {
-            **rule_tags(node),
-            "module": known[-1] if known else "",
-            "source": lines[-1] if lines else "",
-        }
-        if self._step.stage == "forward":
+        tags: dict[str, object] = {**rule_tags(node), **self._names.origins(node)}
+        module, stamp = str(tags["module"]), self._stamp
+        if stamp is not None and f"{module}.".startswith(f"{stamp.traced_path}."):
+            tags["module"] = stamp.path + module.removeprefix(stamp.traced_path)
+        if self._stage == "forward":
             tags["id"] = len(self._step.origins) + 1
             self._step.origins[tags["id"]] = node
         return tags
@@ -232,8 +220,3 @@ class _Body(FxImporter):
 def _fits_inline(tensor: torch.Tensor) -> bool:
     simple = not private.is_fake(tensor) and not tensor.is_complex() and tensor.is_contiguous()
     return simple and tensor.numel() <= _LARGEST_INLINE_CONSTANT
-
-
-def is_plumbing(file: str) -> bool:
-    """Whether the file is PyTorch's or ours, rather than the model's."""
-    return file.startswith((f"{PurePath(torch.__file__).parent}/", f"{PACKAGE}/"))

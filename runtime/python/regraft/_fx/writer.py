@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -29,10 +29,10 @@ class Types:
     """Gives the types of traced values. Symbols are numbered as they appear, so that the text does
     not depend on the names that PyTorch chose."""
 
-    def __init__(self) -> None:
-        self._names: dict[sympy.Expr, str] = {}
-        self.symbols: dict[str, torch.SymInt] = {}
+    def __init__(self, symbols: Mapping[str, torch.SymInt] | None = None) -> None:
+        self.symbols = dict(symbols or {})
         """The traced number behind each symbol that has stood alone as a size."""
+        self.names = {private.symbolic_form(size)[0]: name for name, size in self.symbols.items()}
 
     def of(self, value: object) -> Type:
         match value:
@@ -53,7 +53,11 @@ class Types:
         if tensor.layout != torch.strided or tensor.is_nested:
             raise Unsupported("a graph file cannot hold a sparse or nested tensor")
         shape = [self._size(size) for size in tensor.shape]
-        strides = None if is_contiguous(tensor) else [self._size(step) for step in tensor.stride()]
+        strides = (
+            None
+            if private.is_known_contiguous(tensor)
+            else [self._size(step) for step in tensor.stride()]
+        )
         return TensorType(to_word(tensor.dtype).name, shape, to_word(tensor.device).name, strides)
 
     def _size(self, size: int | torch.SymInt) -> int | Size:
@@ -84,17 +88,7 @@ class Types:
         return f"{function or ''}({separator.join(map(str, parts))})"
 
     def _symbol(self, expression: sympy.Expr) -> str:
-        return self._names.setdefault(expression, f"s{len(self._names)}")
-
-
-def is_contiguous(tensor: torch.Tensor) -> bool:
-    """Unlike the tensor's own method, this adds no guard on symbolic sizes."""
-    known, expected = private.statically_known_true, 1
-    for size, stride in zip(reversed(tensor.shape), reversed(tensor.stride()), strict=True):
-        if not known(size == 1) and not known(stride == expected):
-            return False
-        expected *= size
-    return True
+        return self.names.setdefault(expression, f"s{len(self.names)}")
 
 
 class Call(NamedTuple):
@@ -116,7 +110,7 @@ class GraphWriter:
 
     def __init__(self, name: str, stage: str | None = None, exact_strides: bool = False) -> None:
         self.header = Header(name, stage, exact_strides)
-        self._nodes: list[tuple[Call, list[Value], dict[str, object]]] = []
+        self.nodes: list[tuple[Call, list[Value], dict[str, object]]] = []
         self._early_nodes = 0
         self._taken: set[str] = set()
         self._repeats: Counter[str] = Counter()
@@ -132,7 +126,7 @@ class GraphWriter:
         """Adds a node whose results are named after `stem`. Early nodes come before the others."""
         results = [Value(self._fresh(stem), type) for type in types]
         given = {name: value for name, value in (tags or {}).items() if value}
-        self._nodes.insert(self._early_nodes if early else len(self._nodes), (call, results, given))
+        self.nodes.insert(self._early_nodes if early else len(self.nodes), (call, results, given))
         self._early_nodes += early
         return results
 
@@ -143,7 +137,7 @@ class GraphWriter:
         self.add(Call("return", [returned]))
 
     def write_to(self, builder: Builder) -> None:
-        for (op, arguments, named), results, tags in self._nodes:
+        for (op, arguments, named), results, tags in self.nodes:
             types, names = [value.type for value in results], [value.name for value in results]
             try:
                 builder.add(op, list(arguments), dict(named), types, names, tags)
@@ -164,19 +158,25 @@ class GraphWriter:
 class Source:
     """A module as it was traced. Each rule set has dialects of its own, and so builds its own."""
 
-    def __init__(self, graphs: Sequence[GraphWriter], declarations: Iterable[str] = ()) -> None:
-        self._graphs, self._declarations = graphs, list(declarations)
+    def __init__(self, graphs: Sequence[GraphWriter] = (), text: str = "") -> None:
+        self.graphs, self._text = list(graphs), text
+        self.declarations: dict[str, None] = {}
         self._built: WeakKeyDictionary[Rules, Module] = WeakKeyDictionary()
 
     def module(self, rules: Rules) -> Module:
         """A copy, which the caller may rewrite."""
         if rules not in self._built:
-            builder = rules.builder(self._graphs[0].header)
-            for line in self._declarations:
-                builder.declare(line)
-            for graph in self._graphs:
-                if graph is not self._graphs[0]:
-                    builder.next_graph(graph.header)
-                graph.write_to(builder)
-            self._built[rules] = builder.finish()
+            self._built[rules] = (
+                rules.read("step", self._text) if self._text else self._build(rules)
+            )
         return self._built[rules].copy()
+
+    def _build(self, rules: Rules) -> Module:
+        builder = rules.builder(self.graphs[0].header)
+        for line in self.declarations:
+            builder.declare(line)
+        for graph in self.graphs:
+            if graph is not self.graphs[0]:
+                builder.next_graph(graph.header)
+            graph.write_to(builder)
+        return builder.finish()

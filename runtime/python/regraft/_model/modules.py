@@ -26,8 +26,8 @@ from regraft._distributed.unshard import unsharded
 from regraft._model.copies import Copy, stored_for
 from regraft._model.replaced import successor
 from regraft._model.sharded import ShardedTensor
-from regraft._model.tracing import is_own_trace
 from regraft._support.errors import Error
+from regraft._tracing.overrides import is_own_trace
 
 Overrides = Callable[[Any], dict[str, Any]]
 """Gives further methods for the subclass of a module's class."""

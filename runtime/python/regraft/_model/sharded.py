@@ -35,9 +35,9 @@ from regraft._distributed.unshard import reshard, unsharded
 from regraft._distributed.writes import agreed
 from regraft._model import on_parts
 from regraft._model.copies import call_on_copies, describe, expect_plain_gradient
-from regraft._model.tracing import traced_dtensor
 from regraft._runtime import share_version
 from regraft._support.errors import Error
+from regraft._tracing.semantics import traced_dtensor
 
 
 class ShardedTensor(DTensor):

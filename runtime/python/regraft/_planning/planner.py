@@ -64,6 +64,7 @@ class Planner:
         self._faults = mesh_info.checker.faults
         self.step_timer: StepTimer | None = None
         self._calls: list[_Call] = []
+        self._call_count = 0
         self._watching = self._unknown = self._unsure = False
         self._proposal: Answer | None = None
         self._agreement = MemoryAgreement(mesh_info.checker, _no_objection, 0.0)
@@ -99,6 +100,10 @@ class Planner:
         self.layouts = layouts
         self.comm.forget_gathered()
         self.adopt(self.config)
+
+    def claim_progress(self) -> bool:
+        """Whether this rank is the one to show what is compiled in this call of the model."""
+        return self.mesh_info.checker.is_first_to(f"show call {self._call_count}{self.label}")
 
     def parameters(self) -> dict[str, nn.Parameter]:
         return dict(stored_parameters(self._model() or nn.Module()))
@@ -136,6 +141,7 @@ class Planner:
     def step(self, model: nn.Module, arguments: object) -> Iterator[None]:
         """Around each call of the model."""
         checker = self.mesh_info.checker
+        self._call_count += 1
         trains = not self._watching and torch.is_grad_enabled() and not private.in_backward()
         # With whole weights, one rank may evaluate alone, or take more steps inside no_sync.
         reduces = self.config.budget != "min" or not self.accumulation.is_holding()

@@ -1,0 +1,71 @@
+"""Keeps account of a model's compiles: the time and the cause of each, and its progress."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from regraft._backend.uncompiled import at_compiled_code
+from regraft._support.log import log
+from regraft._support.progress import slow_work
+
+
+@dataclass
+class Compile:
+    """Of one graph."""
+
+    place: str
+    """The function that the graph starts in."""
+    cause: str
+    seconds: float = 0.0
+    cached: bool = False
+    """Whether its step graph came from the cache on disk."""
+
+    def __str__(self) -> str:
+        source = " with a graph from the cache" * self.cached
+        return f"{self.place}: compiled in {self.seconds:.1f} s{source}, for {self.cause}"
+
+
+class Compiles:
+    def __init__(self, is_mine: Callable[[], bool]) -> None:
+        """`is_mine` says whether this rank is the one to show progress."""
+        self.done: list[Compile] = []
+        self._is_mine = is_mine
+        self._cause = ""
+        self._made: list[Compile] | None = None
+
+    @contextlib.contextmanager
+    def frame(self) -> Iterator[None]:
+        """Around all that Dynamo does with one function, which may give no graph."""
+        if self._made is not None:
+            yield
+            return
+        start, self._made, self._cause = time.perf_counter(), [], "its first call"
+        try:
+            with slow_work.doing("compiling: reading the model's code", self._is_mine):
+                yield
+            for made in self._made[-1:]:  # those before it were attempts
+                made.seconds = time.perf_counter() - start
+                self.done.append(made)
+                log.info("%s", made)
+        finally:
+            self._made = None
+
+    def note_cause(self, change: str) -> None:
+        """Why no graph that the function has fits this call."""
+        self._cause = f"a change: {change}"
+        slow_work.status = f"compiling again, for {self._cause}"
+
+    @contextlib.contextmanager
+    def graph(self) -> Iterator[Compile]:
+        with self.frame():
+            assert self._made is not None
+            made = Compile(at_compiled_code("").removesuffix(": "), self._cause)
+            yield made
+            self._made.append(made)
+
+    def note_stage(self, stage: str) -> None:
+        slow_work.status = f"compiling for {self._cause}: {stage}"
+
+    def planning(self) -> contextlib.AbstractContextManager[None]:
+        return slow_work.doing("applying the rules", self._is_mine)

@@ -1,0 +1,58 @@
+"""What the nodes of Dynamo's and AOTAutograd's graphs tell of themselves."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import PurePath
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor
+from torch.fx import GraphModule, Node
+
+from regraft._compat import private
+from regraft._support.installation import PACKAGE
+
+
+def rule_tags(node: Node) -> dict[str, object]:
+    """What rules of the forward stage have tagged it with. Tracing passes `custom` on."""
+    return dict(node.meta.get("custom", {}).get("regraft", {}))
+
+
+def set_rule_tags(node: Node, tags: Mapping[str, object]) -> None:
+    own = {name: tag for name, tag in tags.items() if name not in ("id", "module", "source")}
+    if own != rule_tags(node):
+        node.meta["custom"] = {**node.meta.get("custom", {}), "regraft": own}
+
+
+def example(node: object) -> Any:
+    """What Dynamo traced for it."""
+    return node.meta.get("example_value") if isinstance(node, Node) else None
+
+
+def placeholders(graph: GraphModule) -> list[Node]:
+    return list(graph.graph.find_nodes(op="placeholder"))
+
+
+def outputs(graph: GraphModule) -> list[Any]:
+    returned = graph.graph.output_node().args[0]
+    return list(returned) if isinstance(returned, list | tuple) else [returned]
+
+
+def bodies(graph: GraphModule) -> Iterator[GraphModule]:
+    """The graph and all that are nested in it."""
+    return (module for module in graph.modules() if isinstance(module, GraphModule))
+
+
+def is_dense(value: object) -> bool:
+    is_plain = isinstance(value, torch.Tensor) and not isinstance(value, DTensor)
+    return is_plain and value.layout == torch.strided  # type: ignore[attr-defined]
+
+
+def storage(node: object) -> int | None:
+    """Of the tensor that the node gave when it was traced."""
+    value = example(node)
+    return private.storage_id(value) if is_dense(value) else None
+
+
+def is_plumbing(file: str) -> bool:
+    """Whether the file is PyTorch's or ours, rather than the model's."""
+    return file.startswith((f"{PurePath(torch.__file__).parent}/", f"{PACKAGE}/"))

@@ -1,0 +1,1 @@
+"""How Dynamo traces a model. All of this uses its private interfaces."""

@@ -1,0 +1,96 @@
+"""Takes a model's calls through Dynamo, with all of this package's changes to it."""
+
+import contextlib
+import gc
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch._functorch.config
+from torch._dynamo import config, convert_frame
+from torch._dynamo.exc import BackendCompilerFailed
+from torch._dynamo.symbolic_convert import InstructionTranslatorBase
+
+from regraft._compat import private
+from regraft._support.errors import first_line
+from regraft._tracing import branches, counters, scans, semantics, sizes, twins  # noqa: F401
+from regraft._tracing.input_gradients import without_repeated_hooks
+from regraft._tracing.overrides import OWN_BACKEND, ModelCall, current_call, instead_of, overriding
+
+# PyTorch 2.11 has only a global recompile limit, which counts all models together.
+_OLD_DYNAMO = torch.__version__ < "2.14"
+_ALIASING_CHECK = [n for n in ["check_custom_op_aliasing"] if hasattr(torch._functorch.config, n)]
+
+
+def compile_apart(
+    function: Callable[..., Any], backend: Callable[..., Any], recompile_limit: int
+) -> Callable[..., Any]:
+    """`torch.compile` with a limit of its own. Call the result under `tracing`."""
+    backend.__name__ = OWN_BACKEND
+    own: dict[str, Any] = {"recompile_limit": recompile_limit, "isolate_recompiles": True}
+    return torch.compile(function, backend=backend, **({} if _OLD_DYNAMO else own))
+
+
+@contextlib.contextmanager
+def tracing(call: ModelCall, recompile_limit: int) -> Iterator[None]:
+    """Also, NumPy's generator breaks the graph, a new hook is noticed, a device guard keeps its
+    region, sizes may depend on the data, and our errors stay our own."""
+    by_version: dict[str, Any] = {"recompile_limit": recompile_limit} if _OLD_DYNAMO else {}
+    if private.reorders_guards():
+        by_version["canonicalize_output_graph_node_order"] = False
+    settings = config.patch(
+        use_numpy_random_stream=True,
+        accumulated_recompile_limit=config.accumulated_recompile_limit + 64 * recompile_limit,
+        skip_nnmodule_hook_guards=False,
+        capture_dynamic_output_shape_ops=True,
+        capture_scalar_outputs=True,
+        allow_unspec_int_on_nn_module=True,
+        **by_version,
+    )
+    # AOTAutograd would send each operator of a first call through Python, which loses its errors.
+    unchecked = torch._functorch.config.patch(dict.fromkeys(_ALIASING_CHECK, False))
+    try:
+        with overriding(call), settings, unchecked, without_repeated_hooks(call.model):
+            yield
+    except BackendCompilerFailed as failure:
+        if type(failure.inner_exception).__module__ == "regraft":
+            raise failure.inner_exception from None
+        raise
+
+
+@instead_of(convert_frame, "_compile")
+def _compile_frame(theirs: Any, *args: Any, **kwargs: Any) -> Any:
+    """Tracing makes millions of objects that live until its end, so the collector rests."""
+    account, collects = getattr(current_call(), "account", None), gc.isenabled()
+    gc.disable()
+    try:
+        with contextlib.nullcontext() if account is None else account.frame():
+            return theirs(*args, **kwargs)
+    finally:
+        if collects:
+            gc.enable()
+
+
+@instead_of(convert_frame, "get_and_maybe_log_recompilation_reasons")
+def _note_cause(theirs: Any, *args: Any, **kwargs: Any) -> Any:
+    reasons = theirs(*args, **kwargs)
+    if reasons and (account := getattr(current_call(), "account", None)):
+        account.note_cause(readable_guard(reasons[0]))
+    return reasons
+
+
+def readable_guard(failure: str) -> str:
+    """Dynamo names a value by its way from the frame, through the tables of each module."""
+    guard = re.sub(r"^[\d/]+: ", "", first_line(failure)).partition("  #")[0]
+    guard = re.sub(r"\b[LG]\['(\w+)'\]", r"\1", guard)
+    guard = re.sub(r"\._(?:modules|parameters|buffers)\['(\w+)'\]", r".\1", guard)
+    return re.sub(r"\bkwargs\['(\w+)'\]", r"\1", guard)
+
+
+@instead_of(InstructionTranslatorBase, "frame_summary")
+def _without_columns(theirs: Any, tx: Any) -> Any:
+    """Python would parse each line of each node's stack to underline it, an eighth of the time."""
+    summary = theirs(tx)
+    summary.colno = summary.end_colno = None
+    return summary
