@@ -73,7 +73,8 @@ Fingerprint fingerprint(const Graph& graph, bool backward, std::string_view labe
     if (std::string& owner = owners[i++]; owner.empty()) owner = std::move(weight);
   }
   Fingerprint made;
-  for (const NodeId node : graph.nodes()) {
+  for (std::size_t count = 0; const NodeId node : graph.nodes()) {
+    const std::size_t place = count++;
     const Operator& op = graph.op(node);
     if (!op.traits.collective || graph.in_backward(node) != backward) continue;
     const List arguments = graph.arguments(node);
@@ -97,6 +98,7 @@ Fingerprint fingerprint(const Graph& graph, bool backward, std::string_view labe
     for (const Term& argument : arguments) {
       if (!holds_values(argument)) details.push_back(to_string(argument));
     }
+    made.collectives.emplace_back(place, op.traits.reduces);
     made.phrases.push_back(concat(op.name, " of ", names.empty() ? "an activation" : join(names),
                                   label, " (", join(details), ")"));
   }

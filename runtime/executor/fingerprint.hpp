@@ -3,6 +3,7 @@
 
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "ir/graph.hpp"
@@ -12,6 +13,8 @@ namespace regraft::impl::runtime {
 /// Of one direction, with a phrase for each collective.
 struct Fingerprint {
   std::vector<std::string> phrases;
+  /// For each phrase, the node's place in the graph and whether it reduces.
+  std::vector<std::pair<std::size_t, bool>> collectives;
   /// Those that only the ranks which share a batch run together.
   std::vector<std::string> on_activations;
   /// Whether the phrases tell all that is sent, so that a rank with another batch can join in.

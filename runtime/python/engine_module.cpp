@@ -29,10 +29,15 @@ const Graph& graph_named(const Module& module, const std::string& name) {
   return *graph;
 }
 
-py::list nodes_of(const Module& module, const std::string& name) {
+/// Only those of `ops`, if that names any.
+py::list nodes_of(const Module& module, const std::string& name,
+                  const std::vector<std::string>& ops) {
   const Graph& graph = graph_named(module, name);
   py::list nodes;
-  for (const NodeId node : graph.nodes()) nodes.append(node_to_python(graph, node));
+  for (const NodeId node : graph.nodes()) {
+    if (ops.empty() || std::ranges::count(ops, graph.op(node).name) > 0)
+      nodes.append(node_to_python(graph, node));
+  }
   return nodes;
 }
 
@@ -250,7 +255,7 @@ PYBIND11_MODULE(_engine, module) {
       .def("text", [](const Module& self) { return print(self); })
       .def("copy", &Module::copy)
       .def("graphs", graph_names)
-      .def("nodes", nodes_of)
+      .def("nodes", nodes_of, py::arg("graph"), py::arg("ops") = std::vector<std::string>())
       .def("lines", lines_of);
 
   py::class_<Rules>(module, "Rules")

@@ -228,6 +228,7 @@ PYBIND11_MODULE(_runtime, module) {
   py::class_<Fingerprint>(module, "Fingerprint")
       .def(py::init(&make_fingerprint))
       .def_readonly("phrases", &Fingerprint::phrases)
+      .def_readonly("collectives", &Fingerprint::collectives)
       .def_readonly("on_activations", &Fingerprint::on_activations)
       .def_readonly("has_fixed_sizes", &Fingerprint::has_fixed_sizes);
 #ifdef REGRAFT_NCCL

@@ -21,6 +21,7 @@ class NodeTimer:
 
 class Fingerprint:
     phrases: list[str]
+    collectives: list[tuple[int, bool]]
     on_activations: list[str]
     has_fixed_sizes: bool
     def __init__(self, module: Module, graph: str, backward: bool, label: str, /) -> None: ...

@@ -26,7 +26,6 @@ from regraft._backend.uncompiled import at_compiled_code
 from regraft._compat import aot, private
 from regraft._config.dumps import Dumps
 from regraft._config.rule_config import PlanKey
-from regraft._config.rules import check_placements
 from regraft._engine import Module, Rules
 from regraft._fx.executors import RegionCompiler, RegionKernels
 from regraft._fx.fake_types import infer_types
@@ -234,8 +233,9 @@ class Compiler(Tracer):
         if step is None:
             self.compiles.note_stage("tracing backward")
             step = differentiate()
+            step.source.condense(self._rules)
             if entry is not None:
-                entry.save(step, self._rules)
+                entry.save(step)
         return step
 
     def report(self) -> Report:
@@ -265,7 +265,6 @@ class Compiler(Tracer):
                 outcome = plan_key.rules().rewrite(
                     module, layout, oracle, plan_key.conditions(sizes)
                 )
-            check_placements(module.nodes(name))
             log.info("planned %s%s %s: %s", name, label, plan_key, outcome[0])
             return Plan(plan_key, module, name, label, _warn_of_refusals(*outcome), kernels)
 

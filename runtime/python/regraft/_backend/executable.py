@@ -2,8 +2,9 @@
 
 import contextlib
 import functools
+import weakref
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -11,7 +12,9 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from regraft._compat import private
+from regraft._distributed.collective_checker import Answer
 from regraft._distributed.placement import local_part, pad
+from regraft._distributed.turns import Claim, Wish
 from regraft._fx.step import Step
 from regraft._fx.tangents import Tangents
 from regraft._ir.terms import TensorType
@@ -39,6 +42,7 @@ class Executable:
             if "rows" in node.tags and isinstance(node.results[0].type, TensorType)
         }
         self._names = [self._weights.get(i, f"input {i}") for i in self._targets]
+        self._trained = [self._weights[i] for i in self._targets if i in self._weights]
         self._orders, self._gradient_sources = step.tangent_orders, step.gradient_sources
 
     def __call__(self, arguments: Sequence[Any], is_superseded: Callable[[], bool]) -> list[Any]:
@@ -86,12 +90,17 @@ class Executable:
             return [None] * len(placers)
         unused = self._unused(absent := frozenset(missing))
         with self._planner.accumulation.lending_sums(plan.held, plan.finished, unused) as idle:
-            results, idle_everywhere = self._run_backward(plan, inputs, sizes, absent, idle)
+            results, idle_everywhere, turn = self._run_backward(plan, inputs, sizes, absent, idle)
         each = zip(placers, results, plan.gives, self._names, strict=True)
-        return [
-            place(gradient) if given and name not in idle_everywhere else None
+        gradients = {
+            name: place(gradient) if given and name not in idle_everywhere else None
             for place, gradient, given, name in each
-        ]
+        }
+        if turn is not None:
+            means = {name: gradients[name] for name in self._trained}
+            self._planner.joiner.keep(means, turn.wanted)
+            gradients |= dict.fromkeys(means)
+        return list(gradients.values())
 
     def _unused(self, absent: Tangents) -> list[str]:
         """The inputs whose gradients come from absent tangents alone."""
@@ -100,29 +109,42 @@ class Executable:
 
     def _run_backward(
         self, plan: Plan, inputs: list[Any], sizes: Sizes, absent: Tangents, idle: set[str]
-    ) -> tuple[list[Any], set[str]]:
-        """Also gives those of the `idle` inputs that no other rank has a gradient for."""
-        digest = zlib.crc32("\n".join(sorted(idle)).encode())
-        with self._running(plan, sizes, backward=True, remark=digest) as (timer, remarks):
+    ) -> tuple[list[Any], set[str], Claim | None]:
+        """Also gives those of the `idle` inputs that no other rank has a gradient for, and what was
+        agreed if the others have only joined in."""
+        with self._running(plan, sizes, backward=True, idle=idle) as (timer, answer):
             results = plan.backward(inputs, self._planner.comm, timer, absent)
-        if len(set(remarks())) > 1:
-            idle = set.intersection(
-                *self._planner.mesh_info.checker.collect("the unused weights", idle)
-            )
-        return results, idle
+        if answer is not None and (turn := answer.turn()) is not None:
+            return results, idle.difference(self._trained), turn.claim
+        if answer is not None and len(set(answer.by_rank()[:, -1])) > 1:
+            checker = self._planner.mesh_info.checker
+            idle = set.intersection(*checker.collect("the unused weights", idle))
+        return results, idle, None
 
     @contextlib.contextmanager
     def _running(
-        self, plan: Plan, sizes: Sizes, backward: bool, remark: int = 0
-    ) -> Iterator[tuple[NodeTimer | None, Callable[[], list[float]]]]:
+        self, plan: Plan, sizes: Sizes, backward: bool, idle: Collection[str] = ()
+    ) -> Iterator[tuple[NodeTimer | None, Answer | None]]:
         planner, fingerprint = self._planner, plan.fingerprints[backward]
-        stand_in = plan.stand_in(backward, planner.comm)
+        trained = [n for n in self._trained if n not in idle and n not in plan.held] * backward
+        wish = Wish(
+            planner.label,
+            plan.for_others[backward],
+            functools.partial(_claim, weakref.ref(planner.joiner), trained),
+            plan.stand_in(backward, planner.comm),
+        )
+        remark = zlib.crc32("\n".join(sorted(idle)).encode())
         with (
-            planner.mesh_info.checker.running(fingerprint, planner.batch_ranks, stand_in, remark)
+            planner.mesh_info.checker.running(fingerprint, planner.batch_ranks, wish, remark)
             if fingerprint.phrases
-            else nullcontext(list) as remarks,
+            else nullcontext() as answer,
             planner.step_timer.timing(plan, sizes, backward)
             if planner.step_timer
             else nullcontext() as timer,
         ):
-            yield timer, remarks
+            yield timer, answer
+
+
+def _claim(joiner: Callable[[], Any], names: Sequence[str]) -> Claim:
+    """The checker keeps a wish for its predictions, and must not keep the model by it."""
+    return joiner().claim(names)  # type: ignore[no-any-return]

@@ -75,7 +75,7 @@ class CacheEntry:
         )
         return step if symbols.assume(stored["guards"]) else None
 
-    def save(self, step: Step, rules: Rules) -> None:
+    def save(self, step: Step) -> None:
         """Unless it holds what only this process has."""
         if self._key is None or step.constants or step.epilogue.views:
             return
@@ -85,7 +85,7 @@ class CacheEntry:
         except KeyError:
             return
         stored = {field: getattr(step, field) for field in _FIELDS} | {
-            "graph": step.source.module(rules).text(),
+            "graph": step.source.text,
             "symbols": symbols,
             "guards": guards,
             "written": step.epilogue.written,

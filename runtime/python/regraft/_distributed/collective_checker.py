@@ -2,11 +2,12 @@
 
 Before a rank starts any collectives, it announces which. It also announces the end of each forward
 and backward pass, and any exception. An announcement is always the same small all-gather, so ranks
-at different points still meet in it, and then all raise.
+at different points still meet in it. If all are in one call of a model, or all in backward, they
+then take turns. Otherwise all raise.
 
 All ranks have heard the same announcements, so all expect the same one next. A rank that comes to
 those very collectives starts them without waiting for the answer. One that comes to anything else
-waits, and if others have gone ahead it stands in for itself, with zeros, so that theirs end.
+waits, and if others have gone ahead it first joins them, so that theirs end.
 """
 
 import contextlib
@@ -16,8 +17,9 @@ import itertools
 import signal
 import threading
 import weakref
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import zlib
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -27,6 +29,8 @@ import torch.distributed as dist
 
 from regraft._compat import private
 from regraft._distributed.deadlocks import DeadlockWatch
+from regraft._distributed.disagreements import FAILURE, disagreement, has_left_out_backward
+from regraft._distributed.turns import Excerpt, Gradients, Joiner, Place, Turn, Wish, next_turn
 from regraft._support.errors import Error, first_line
 
 T = TypeVar("T")
@@ -37,18 +41,6 @@ Figures = npt.NDArray[np.float64]
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 
 _MOST_NUMBERS = 6
-_MOST_RANKS_NAMED = 8
-_MOST_SIDES_NAMED = 4
-_ADVICE = (
-    "\nAll must compile the same model with the same rules and options, call the same modules, "
-    "run the same backward passes, and break the graph at the same places. "
-    "regraft.report tells why code was not compiled. All must also read or write a sharded tensor "
-    "if one does, as by saving it or printing its norm."
-)
-_LEFT_OUT = (
-    "\nA rank has left out this backward pass, as when its loss raises, and waits in its next call "
-    "of the model. To go on, call zero_grad and take the next batch."
-)
 _LOST = "another rank has died"
 
 
@@ -64,7 +56,7 @@ class CollectiveFingerprint:
 
 
 _FAILURE, _END_OF_BACKWARD = (
-    CollectiveFingerprint("an exception"),
+    CollectiveFingerprint(FAILURE),
     CollectiveFingerprint("the end of backward"),
 )
 
@@ -72,13 +64,18 @@ _FAILURE, _END_OF_BACKWARD = (
 class Answer:
     """What the ranks have said in one announcement. Reading it waits for them."""
 
-    def __init__(self, receive: Callable[[], Figures | Error]) -> None:
+    def __init__(self, receive: Callable[[], Figures | Turn | Error]) -> None:
         self.outcome = functools.cache(receive)
 
-    def by_rank(self) -> Figures:
+    def turn(self) -> Turn | None:
+        """This rank's, if not all have come to the same."""
         if isinstance(outcome := self.outcome(), Error):
             raise Error(str(outcome))
-        return outcome
+        return outcome if isinstance(outcome, Turn) else None
+
+    def by_rank(self) -> Figures:
+        assert self.turn() is None
+        return self.outcome()  # type: ignore[return-value]
 
     def maxima(self) -> list[float]:
         return self.by_rank().max(0).tolist()  # type: ignore[no-any-return]
@@ -88,15 +85,16 @@ class _Prediction(NamedTuple):
     """The collectives that followed an announcement the last time."""
 
     digest: int
-    stand_in: Callable[[], None]
+    wish: Wish
 
 
-class _Place(NamedTuple):
-    """Where a rank is when the ranks disagree."""
-
-    phrases: Sequence[str]
-    in_backward: bool
-    may_wait: bool
+class _Announcement(NamedTuple):
+    fingerprint: CollectiveFingerprint
+    numbers: Sequence[float]
+    shown: Sequence[str]
+    wish: Wish | None = None
+    goes_ahead: bool = False
+    is_optional: bool = False
 
 
 class CollectiveChecker:
@@ -119,7 +117,9 @@ class CollectiveChecker:
         self._unread: Answer | None = None
         self._last = self._before_last = 0
         self._predictions: dict[int, _Prediction] = {}
-        self._calls = 0
+        self._calls: list[int] = []
+        """For each call of a model that is under way, what ranks must share to take turns in it."""
+        self.joiners: weakref.WeakSet[Joiner] = weakref.WeakSet()
         self._after_backward: dict[Callable[[], None], None] = {}
 
     def announce(
@@ -128,11 +128,18 @@ class CollectiveChecker:
         """Gives each number's maximum over the ranks."""
         return self.post(fingerprint, numbers).maxima()
 
-    def post(self, fingerprint: CollectiveFingerprint, numbers: Sequence[float] = ()) -> Answer:
-        """Announces without waiting. The next announcement reads the answer, if nothing has."""
+    def post(
+        self,
+        fingerprint: CollectiveFingerprint,
+        numbers: Sequence[float] = (),
+        is_optional: bool = False,
+    ) -> Answer:
+        """Announces without waiting. The next announcement reads the answer, if nothing has. An
+        optional one has a turn for its answer if other ranks go on without it."""
         with self._lock:
             self._catch_up(fingerprint)
-            return self._post(fingerprint, numbers, fingerprint.phrases)
+            shown = fingerprint.phrases
+            return self._post(_Announcement(fingerprint, numbers, shown, is_optional=is_optional))
 
     def forget_predictions(self) -> None:
         """They hold programs, which may be those of models that are gone."""
@@ -144,15 +151,16 @@ class CollectiveChecker:
             self._after_backward[work] = None
 
     @contextlib.contextmanager
-    def calling_model(self) -> Iterator[None]:
+    def calling_model(self, setting: CollectiveFingerprint) -> Iterator[None]:
         """As `telling_of_failure`. If other ranks are in a backward pass that this one has left
-        out, as when its loss has raised, they raise and this one waits for their next call."""
-        self._calls += 1
+        out, as when its loss has raised, they raise and this one waits for their next call.
+        Ranks whose calls have the same `setting` may take turns."""
+        self._calls.append(setting.digest)
         try:
             with self.telling_of_failure():
                 yield
         finally:
-            self._calls -= 1
+            self._calls.pop()
 
     def rank(self) -> int:
         return 0 if self._group is None else self._group.rank()
@@ -189,34 +197,33 @@ class CollectiveChecker:
         self,
         fingerprint: CollectiveFingerprint,
         sharing: Sequence[int] = (),
-        stand_in: Callable[[], None] | None = None,
+        wish: Wish | None = None,
         remark: int = 0,
-    ) -> Iterator[Callable[[], list[float]]]:
-        """Around the collectives of the fingerprint. `sharing` are the ranks with this batch.
-        `stand_in` runs those collectives alone, and the block's results may come from another
-        rank's doing so. Then this raises at its end. Gives what reads each rank's `remark`."""
+    ) -> Iterator[Answer]:
+        """Around the collectives of the fingerprint. `sharing` are the ranks with this batch. The
+        block's results may come from ranks that only stood in, and then this raises at its end.
+        The last of the answer's numbers is each rank's `remark`."""
         if private.in_backward():
             self._watch_pass()
         with self.telling_of_failure(), self._deferring_interrupts():
             with self._lock:
                 self._catch_up(fingerprint)
-                prediction, own = (
-                    self._predictions.get(self._last),
-                    fingerprint.own or CollectiveFingerprint(),
-                )
+                prediction = self._predictions.get(self._last)
+                own = fingerprint.own or CollectiveFingerprint()
                 goes_ahead = prediction is not None and prediction.digest == fingerprint.digest
-                numbers = [min(sharing, default=0), own.digest, stand_in is not None, remark]
-                answer = self._post(fingerprint, numbers, fingerprint.phrases, goes_ahead)
-                if not goes_ahead:
+                can_stand_in = wish is not None and wish.stand_in is not None
+                numbers = [min(sharing, default=0), own.digest, can_stand_in, remark]
+                shown = fingerprint.phrases
+                answer = self._post(_Announcement(fingerprint, numbers, shown, wish, goes_ahead))
+                if not goes_ahead and answer.turn() is None:
                     if differing_groups(answer.by_rank()[:, :2]):
                         self._compare_within(tuple(sharing), own)
                     self._predictions.pop(self._before_last, None)
-                    if stand_in and self._group and answer.by_rank()[:, 2].all():
-                        self._predictions[self._before_last] = _Prediction(
-                            fingerprint.digest, stand_in
-                        )
-            yield lambda: answer.by_rank()[:, 3].tolist()
-            answer.by_rank()
+                    if wish and self._before_last and answer.by_rank()[:, 2].all():
+                        made = _Prediction(fingerprint.digest, wish)
+                        self._predictions[self._before_last] = made
+            yield answer
+            answer.turn()
 
     @contextlib.contextmanager
     def _deferring_interrupts(self) -> Iterator[None]:
@@ -243,7 +250,7 @@ class CollectiveChecker:
             }
             if len(set(theirs.values())) > 1:
                 self._count_fault()
-                raise Error(_disagreement(theirs))
+                raise Error(disagreement(theirs))
 
     @contextlib.contextmanager
     def telling_of_failure(self) -> Iterator[None]:
@@ -267,7 +274,7 @@ class CollectiveChecker:
             with self._lock:
                 self._read_last()
                 self._count_fault()
-                self._post(_FAILURE, (), [f"an exception ({failure})"]).by_rank()
+                self._post(_Announcement(_FAILURE, (), [f"{FAILURE} ({failure})"])).by_rank()
         except Error as error:
             return str(error).startswith(_LOST)
         return False
@@ -281,14 +288,25 @@ class CollectiveChecker:
         @private.never_compiled
         def finish() -> None:
             if self._open_pass is mark:
-                self._open_pass = None
-                self.announce(_END_OF_BACKWARD)
+                self._end_pass()
                 due, self._after_backward = self._after_backward, {}
                 for work in due:
                     work()
 
         weakref.finalize(finish, self._abandon_pass, mark).atexit = False  # type: ignore[misc]
         private.after_backward(finish)
+
+    def _end_pass(self) -> None:
+        """Ranks that took different ways in an accumulation may hold sums of different weights."""
+        self._open_pass = None
+        digests = self.post(_END_OF_BACKWARD, [zlib.crc32(str(self._own_sums()).encode())])
+        if len(set(digests.by_rank()[:, 0])) > 1:
+            held = set().union(*self._gather(self._own_sums()))
+            for joiner in self.joiners:
+                joiner.add_own_sums({name for label, name in held if label == joiner.label})
+
+    def _own_sums(self) -> list[tuple[str, str]]:
+        return sorted((joiner.label, name) for joiner in self.joiners for name in joiner.own_sums())
 
     def _abandon_pass(self, mark: object) -> None:
         with self._lock:
@@ -307,60 +325,106 @@ class CollectiveChecker:
 
     def _read_last(self) -> None:
         if self._unread is not None:
-            self._unread.by_rank()
+            self._unread.turn()
 
-    def _post(
-        self,
-        fingerprint: CollectiveFingerprint,
-        numbers: Sequence[float],
-        shown: Sequence[str],
-        goes_ahead: bool = False,
-    ) -> Answer:
-        if self._group is None or not fingerprint.phrases:
-            return Answer(lambda: np.array([numbers], np.float64))
-        padding = [0.0] * (_MOST_NUMBERS - len(numbers))
-        figures = [fingerprint.digest, goes_ahead, *numbers, *padding]
-        sent = torch.tensor([figures], dtype=torch.float64, device=self._device)
-        received = sent.new_empty(self._group.size(), len(figures))
-        work: Any = _all_gather(received, sent, self._group, async_op=True)
+    def _post(self, said: _Announcement) -> Answer:
+        if self._group is None or not said.fingerprint.phrases:
+            return Answer(lambda: np.array([said.numbers], np.float64))
+        in_backward, fails = private.in_backward(), said.fingerprint is _FAILURE
+        setting = 0 if fails else _END_OF_BACKWARD.digest if in_backward else [0, *self._calls][-1]
+        may_wait = bool(self._calls) and not (in_backward or said.goes_ahead or fails)
+        work, received = self._send(said, setting)
 
-        if self._watch is not None:
-            self._watch.note(work, shown[0])
-        in_backward = private.in_backward()
-        may_wait = self._calls > 0 and not (in_backward or goes_ahead or fingerprint is _FAILURE)
-
-        def receive() -> Figures | Error:
+        def receive() -> Figures | Turn | Error:
+            nonlocal work, received
             self._unread = None
             try:
-                with self._deferring_interrupts():
-                    if self._watch is None:
-                        work.wait()
-                    elif deadlock := self._watch.wait(work):
-                        self._raised += 1
-                        self._unread = Answer(receive)  # the others may yet come to something
-                        return Error(deadlock)
-                    rows: Figures = received.numpy(force=True)
-                    if (rows[:, 0] == fingerprint.digest).all():
-                        self._before_last, self._last = self._last, fingerprint.digest
-                        return rows[:, 2 : 2 + len(numbers)]
-                    if rows[:, 1].any() and not goes_ahead:
-                        self._predictions[self._last].stand_in()
-                    self._last = 0
-                    places = self._gather(_Place(shown, in_backward, may_wait))
+                while True:
+                    with self._deferring_interrupts():
+                        if self._watch is None:
+                            work.wait()
+                        elif deadlock := self._watch.wait(work):
+                            self._raised += 1
+                            self._unread = Answer(receive)  # the others may yet come to something
+                            return Error(deadlock)
+                        rows: Figures = received.numpy(force=True)
+                        if (rows[:, 0] == said.fingerprint.digest).all():
+                            self._before_last, self._last = self._last, said.fingerprint.digest
+                            return rows[:, 3 : 3 + len(said.numbers)]
+                        outcome = self._differ(said, rows, in_backward, may_wait)
+                        if outcome is not None:
+                            break
+                        work, received = self._send(said, setting)
             except RuntimeError as error:
-                message = f"{_LOST}, or has not come to {shown[0]}: {first_line(error)}"
-            else:
-                left_out = _has_left_out_backward(places)
-                message = _disagreement(dict(enumerate(p.phrases for p in places)), left_out)
-                if left_out and may_wait:
-                    self.faults += 1
-                    return self._post(fingerprint, numbers, shown).outcome()
-            if fingerprint is not _FAILURE:
+                outcome = Error(f"{_LOST}, or has not come to {said.shown[0]}: {first_line(error)}")
+            if isinstance(outcome, Error) and not fails:
                 self._count_fault()
-            return Error(message)
+            return outcome
 
         self._unread = Answer(receive)
         return self._unread
+
+    def _send(self, said: _Announcement, setting: int) -> tuple[Any, torch.Tensor]:
+        assert self._group is not None
+        padding = [0.0] * (_MOST_NUMBERS - len(said.numbers))
+        figures = [said.fingerprint.digest, said.goes_ahead, setting, *said.numbers, *padding]
+        sent = torch.tensor([figures], dtype=torch.float64, device=self._device)
+        received = sent.new_empty(self._group.size(), len(figures))
+        work = _all_gather(received, sent, self._group, async_op=True)
+        if self._watch is not None:
+            self._watch.note(work, said.shown[0])
+        return work, received
+
+    def _differ(
+        self, said: _Announcement, rows: Figures, in_backward: bool, may_wait: bool
+    ) -> Turn | Error | None:
+        """Gives nothing if this rank is to announce the same again."""
+        in_one_pass = bool(rows[0, 2]) and (rows[:, 2] == rows[0, 2]).all()
+        follows = rows[:, 1].any() and not said.goes_ahead
+        joined = self._follow(self._predictions[self._last], in_one_pass) if follows else None
+        self._last, wish = 0, said.wish
+        claim = wish.claim() if wish and in_one_pass and self._excerpt_of(wish) else None
+        flags = in_backward, may_wait, said.goes_ahead, said.is_optional
+        place = Place(said.fingerprint.digest, said.shown, *flags, claim, [*self._joiners()])
+        places = self._gather(place)
+        turn = next_turn(places) if in_one_pass else None
+        if turn is not None and turn.claim and turn.claim.objection:
+            return Error(f"the ranks have taken different ways, and {turn.claim.objection}")
+        if turn is not None:
+            self._take(turn, wish, any(place.is_ahead for place in places), joined)
+            return turn if self.rank() in turn.ranks else None
+        if (left_out := has_left_out_backward(places)) and may_wait:
+            self.faults += 1
+            return None
+        return Error(disagreement(dict(enumerate(place.phrases for place in places)), left_out))
+
+    def _follow(self, prediction: _Prediction, in_one_pass: bool) -> Gradients | None:
+        """Joins the ranks that have gone ahead."""
+        wish = prediction.wish
+        if in_one_pass and (excerpt := self._excerpt_of(wish)):
+            return self._joiners()[wish.label].join(excerpt, ())
+        assert wish.stand_in is not None
+        return wish.stand_in()
+
+    def _take(self, turn: Turn, wish: Wish | None, has_run: bool, joined: Gradients | None) -> None:
+        if turn.claim is None:
+            return
+        excerpt = [wish.excerpt() if wish and self.rank() == turn.ranks[0] else None]
+        if not has_run:
+            dist.broadcast_object_list(excerpt, group=self._group, group_src=turn.ranks[0])
+        if self.rank() not in turn.ranks:
+            joiner = self._joiners()[turn.claim.label]
+            joined = joiner.join(excerpt[0], turn.claim.wanted) if joined is None else joined  # type: ignore[arg-type]
+            joiner.keep(joined, turn.claim.wanted)
+
+    def _excerpt_of(self, wish: Wish) -> Excerpt | None:
+        joiner, excerpt = self._joiners().get(wish.label), wish.excerpt()
+        return excerpt if joiner and excerpt and joiner.can_join(excerpt) else None
+
+    def _joiners(self) -> dict[str, Joiner]:
+        """Several copies of a model cannot be told apart."""
+        counts = Counter(joiner.label for joiner in self.joiners)
+        return {joiner.label: joiner for joiner in self.joiners if counts[joiner.label] == 1}
 
     def _gather(self, own: Any) -> list[Any]:
         if self._group is None:
@@ -374,30 +438,3 @@ def differing_groups(figures: Figures) -> list[int]:
     """Each row is a group's number and then digests. Gives the groups whose rows are not alike."""
     groups, counts = np.unique(np.unique(figures, axis=0)[:, 0], return_counts=True)
     return [int(group) for group in groups[counts > 1]]
-
-
-def _has_left_out_backward(places: Sequence[_Place]) -> bool:
-    """Whether some ranks call a model, and all others are in backward."""
-    kinds = {(place.in_backward, place.may_wait) for place in places}
-    return kinds == {(True, False), (False, True)}
-
-
-def _disagreement(by_rank: Mapping[int, Sequence[str]], left_out: bool = False) -> str:
-    steps = itertools.zip_longest(*by_rank.values(), fillvalue="nothing more at this point")
-    sides = defaultdict(list)
-    for rank, phrase in zip(
-        by_rank, next(step for step in steps if len(set(step)) > 1), strict=True
-    ):
-        sides[phrase].append(rank)
-    lines = [f"\n  {_ranks(ranks)} to {phrase}" for phrase, ranks in sides.items()]
-    raised = any(phrase.startswith(_FAILURE.phrases) for phrase in sides)
-    advice = _LEFT_OUT if left_out else _ADVICE * (not raised)
-    return "the ranks disagree:" + "".join(lines[:_MOST_SIDES_NAMED]) + advice
-
-
-def _ranks(ranks: Sequence[int]) -> str:
-    if len(ranks) == 1:
-        return f"rank {ranks[0]} comes"
-    others = len(ranks) - _MOST_RANKS_NAMED
-    named = ", ".join(map(str, ranks[:_MOST_RANKS_NAMED]))
-    return f"ranks {named}{f' and {others} more' * (others > 0)} come"

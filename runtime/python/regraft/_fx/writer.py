@@ -159,17 +159,19 @@ class Source:
     """A module as it was traced. Each rule set has dialects of its own, and so builds its own."""
 
     def __init__(self, graphs: Sequence[GraphWriter] = (), text: str = "") -> None:
-        self.graphs, self._text = list(graphs), text
+        self.graphs, self.text = list(graphs), text
         self.declarations: dict[str, None] = {}
         self._built: WeakKeyDictionary[Rules, Module] = WeakKeyDictionary()
 
     def module(self, rules: Rules) -> Module:
         """A copy, which the caller may rewrite."""
         if rules not in self._built:
-            self._built[rules] = (
-                rules.read("step", self._text) if self._text else self._build(rules)
-            )
+            self._built[rules] = rules.read("step", self.text) if self.text else self._build(rules)
         return self._built[rules].copy()
+
+    def condense(self, rules: Rules) -> None:
+        """Keeps its text, in the place of the many objects that its nodes are."""
+        self.text, self.graphs = self.module(rules).text(), []
 
     def _build(self, rules: Rules) -> Module:
         builder = rules.builder(self.graphs[0].header)

@@ -6,7 +6,7 @@ Between backward passes a sum is its parameter's `grad`, as a DTensor that is `P
 """
 
 import contextlib
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import TypeGuard
 
 import torch
@@ -19,6 +19,7 @@ from regraft._distributed.placement import (
     is_sharded,
     local_part,
     padded_rows,
+    part_shape,
     shard_position,
     stamp,
 )
@@ -35,6 +36,8 @@ class Accumulation:
         self._used = False
         self._sums: dict[str, torch.Tensor] | None = None
         """During a backward pass, in which autograd must not add to them."""
+        self._means: dict[str, torch.Tensor] = {}
+        """What that pass has given in the ranks' turns, which all add up in the same order."""
         self._stamps: list[tuple[int, int]] = []
 
     @contextlib.contextmanager
@@ -52,9 +55,9 @@ class Accumulation:
 
     def begin_step(self) -> str | None:
         """The step's part in an accumulation, as the no_sync set names it."""
+        self._sums, self._means = None, {}  # any are from a backward pass that raised
         if not self._used:
             return None
-        self._sums = None  # any are from a backward pass that raised
         parameters = self._parameters().values()
         # A hook on a gradient must see each step's mean, as it does without no_sync.
         if self._depth == 0 or any(map(private.has_gradient_hooks, parameters)):
@@ -79,10 +82,7 @@ class Accumulation:
         if not self._used:
             yield set(unused)
             return
-        if self._sums is None:
-            self._sums = {}
-            private.after_backward(self._publish)
-        parameters, sums = self._parameters(), self._sums
+        parameters, sums = self._parameters(), self._open_sums()
         fates = {name: private.fate_of_gradient(parameters[name]) for name in [*held, *finished]}
         if any(fates[name] == "returned" for name in held):
             raise Error(
@@ -105,11 +105,60 @@ class Accumulation:
             left = self._comm.exchange_deferred({})
         sums |= {name: left[name] for name in wanted if name in left.keys() - without_gradient}
 
+    @contextlib.contextmanager
+    def lending_to_others(self, names: Collection[str]) -> Iterator[None]:
+        """While this rank joins in another's backward, which takes the sums of these weights. Its
+        own may be about to run, with sums lent to it, and must then get those back."""
+        parameters, sums = self._parameters(), self._open_sums()
+        for name in names:
+            if _is_own_sum(own := parameters[name].grad):
+                sums[name], parameters[name].grad = local_part(own), None
+        waiting = self._comm.exchange_deferred({})
+        lent = {name: own.pop(name) for own in (sums, waiting) for name in names if name in own}
+        self._comm.exchange_deferred(lent)
+        try:
+            yield
+        finally:
+            self._comm.exchange_deferred(waiting)
+
+    def add_means(self, means: Mapping[str, torch.Tensor]) -> None:
+        self._open_sums()
+        for name, mean in means.items():
+            if self._means.setdefault(name, mean) is not mean:
+                local_part(self._means[name]).add_(local_part(mean))
+
+    def own_sums(self) -> list[str]:
+        """The weights that still have one when an accumulation has ended."""
+        if not self._used or self.is_holding():
+            return []
+        held = (name for name, p in self._parameters().items() if _is_own_sum(p.grad))
+        return [*{*held, *(self._sums or ())}]
+
+    def add_own_sums(self, names: Collection[str]) -> None:
+        """Of zeros, where this rank has none."""
+        parameters, sums = self._parameters(), self._open_sums()
+        for name in names:
+            if name not in sums and not _is_own_sum(parameters[name].grad):
+                sums[name] = local_part(parameters[name]).new_zeros(part_shape(parameters[name]))
+
+    def _open_sums(self) -> dict[str, torch.Tensor]:
+        if self._sums is None:
+            self._sums = {}
+            private.after_backward(self._publish)
+        return self._sums
+
     @torch.no_grad()
     @private.never_compiled
     def _publish(self) -> None:
-        sums, self._sums = self._sums or {}, None
+        sums, means, self._sums, self._means = self._sums or {}, self._means, None, {}
         parameters = self._parameters()
+        for name, mean in means.items():
+            if (gradient := parameters[name].grad) is None:
+                parameters[name].grad = mean
+            elif _is_own_sum(gradient):
+                _add_mean(local_part(gradient), mean)
+            else:
+                local_part(gradient).add_(local_part(mean))
         for name, own in sums.items():
             parameter = parameters[name]
             if parameter.grad is not None:

@@ -1,6 +1,7 @@
 """What the rules make of one parameter alone, which is how uncompiled code gets it."""
 
 import functools
+import weakref
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -11,14 +12,16 @@ from torch.distributed.tensor import DTensor
 from regraft._compat import private
 from regraft._config.layouts import Layout
 from regraft._config.rule_config import PlanKey
-from regraft._config.rules import check_placements, type_of
+from regraft._config.rules import type_of
+from regraft._distributed.collective_checker import Answer
 from regraft._distributed.mesh_info import MeshInfo
 from regraft._distributed.placement import local_part, padded_shape
+from regraft._distributed.turns import Excerpt, Wish
 from regraft._distributed.unshard import UNCOMPILED
 from regraft._fx.fake_types import infer_types
 from regraft._fx.writer import Call, GraphWriter, Source, Types
+from regraft._planning.joiner import Joiner, placed
 from regraft._planning.plan import Plan
-from regraft._runtime import CommContext
 
 _GRAPH = "uncompiled"
 
@@ -29,14 +32,13 @@ class Gathers:
         plan_key: PlanKey,
         layout: Layout,
         mesh_info: MeshInfo,
-        comm: CommContext,
+        joiner: Joiner,
         batch_ranks: Sequence[int],
-        label: str,
     ) -> None:
-        self._plan_key, self._layout, self._label = plan_key, layout, label + UNCOMPILED
+        self._plan_key, self._layout, self._label = plan_key, layout, joiner.label + UNCOMPILED
         self._device = mesh_info.device
         self._running = functools.partial(mesh_info.checker.running, sharing=batch_ranks)
-        self._comm = comm
+        self._joiner = joiner
         self._plans: dict[tuple[str, object], Plan | None] = {}
 
     def of(self, name: str, parameter: torch.Tensor) -> "PlannedGather | None":
@@ -47,7 +49,11 @@ class Gathers:
             with private.as_plain_tensors():
                 self._plans[key] = self._plan(name, parameter)
         plan = self._plans[key]
-        return None if plan is None else PlannedGather(plan, self._comm, self._running)
+        return (
+            None
+            if plan is None
+            else PlannedGather(plan, self._joiner, self._running, name, parameter)
+        )
 
     def _plan(self, name: str, parameter: DTensor) -> Plan | None:
         type = type_of(parameter, str(local_part(parameter).device))
@@ -62,7 +68,6 @@ class Gathers:
         rules, oracle = self._plan_key.rules(), functools.partial(infer_types, Types())
         module = Source([writer]).module(rules)
         fired, _ = rules.rewrite(module, self._layout.module, oracle, self._plan_key.conditions())
-        check_placements(module.nodes(_GRAPH))
         plan = Plan(self._plan_key, module, _GRAPH, self._label, fired, None)
         taken: Any = plan.inputs[0].results[0].type
         return plan if taken.shape == padded_shape(parameter) else None
@@ -71,21 +76,34 @@ class Gathers:
 class PlannedGather:
     """One run of a plan, forward and then backward."""
 
-    def __init__(self, plan: Plan, comm: CommContext, running: Any) -> None:
-        self._plan, self._comm, self._running = plan, comm, running
+    def __init__(
+        self, plan: Plan, joiner: Joiner, running: Any, name: str, parameter: DTensor
+    ) -> None:
+        self._plan, self._joiner, self._running = plan, joiner, running
+        self._name, self._parameter = name, weakref.ref(parameter)
         self._saved: list[Any] = []
 
     def gather(self, part: torch.Tensor) -> torch.Tensor:
         with self._announced(backward=False):
-            whole, *self._saved = self._plan.forward([part.contiguous()], self._comm, None)
+            whole, *self._saved = self._plan.forward([part.contiguous()], self._joiner.comm, None)
         return whole.detach()  # type: ignore[no-any-return]
 
     def reduce(self, gradient: torch.Tensor) -> torch.Tensor:
         given = [*self._saved, gradient]
-        with self._announced(backward=True):
-            (mean,) = self._plan.backward(given, self._comm, None, frozenset())
-        return mean.contiguous()  # type: ignore[no-any-return]
+        with self._announced(backward=True) as answer:
+            (mean,) = self._plan.backward(given, self._joiner.comm, None, frozenset())
+        if answer is None or (turn := answer.turn()) is None or turn.claim is None:
+            return mean.contiguous()  # type: ignore[no-any-return]
+        self._joiner.keep({self._name: placed(self._parameter(), mean)}, turn.claim.wanted)
+        return torch.zeros_like(mean, memory_format=torch.contiguous_format)
 
-    def _announced(self, backward: bool) -> AbstractContextManager[object]:
-        fingerprint = self._plan.fingerprints[backward]
-        return self._running(fingerprint) if fingerprint.phrases else nullcontext()
+    def _announced(self, backward: bool) -> AbstractContextManager[Answer | None]:
+        """The others could join in only with the model's own parameter."""
+
+        def excerpt() -> Excerpt | None:
+            is_own = self._joiner.parameters().get(self._name) is self._parameter()
+            return self._plan.for_others[backward]() if is_own else None
+
+        fingerprint, names = self._plan.fingerprints[backward], [self._name] * backward
+        wish = Wish(self._joiner.label, excerpt, functools.partial(self._joiner.claim, names))
+        return self._running(fingerprint, wish=wish) if fingerprint.phrases else nullcontext()

@@ -15,6 +15,7 @@ from regraft._support.errors import Error
 _AGREEMENT = CollectiveFingerprint(
     "the agreement on memory, which a training step makes unless memory_budget is min"
 )
+_EARLY_AGREEMENT = CollectiveFingerprint("the agreement on memory before a whole step's graph")
 
 
 class _Need(NamedTuple):
@@ -52,8 +53,9 @@ class MemoryAgreement:
         need = _Need(peak, stats.reserved, stats.weights, stats.pace, effort)
         self._own = _Need(*map(max, self._own, need))
 
-    def propose(self, doubt: bool = False) -> Answer:
-        return self._checker.post(_AGREEMENT, [doubt, *self._own])
+    def propose(self, doubt: bool = False, is_optional: bool = False) -> Answer:
+        fingerprint = _EARLY_AGREEMENT if is_optional else _AGREEMENT
+        return self._checker.post(fingerprint, [doubt, *self._own], is_optional)
 
     def settle(self, proposal: Answer | None = None) -> bool:
         """Whether any rank has a doubt. Raises on all of them if one cannot keep the budget."""

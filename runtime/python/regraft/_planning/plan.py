@@ -6,18 +6,21 @@ from typing import Any
 
 from regraft._compat import private
 from regraft._config.rule_config import PlanKey
+from regraft._config.rules import check_placements
 from regraft._distributed.axes import Groups
 from regraft._distributed.collective_checker import CollectiveFingerprint
 from regraft._engine import Footprint, Module
 from regraft._fx.executors import Kernel, RegionKernels, compilable
 from regraft._fx.tangents import Tangents
 from regraft._fx.writer import Source
+from regraft._planning.excerpts import excerpt_for_others
 from regraft._runtime import CommContext, Fingerprint, NodeTimer, Program, values_to_clear
 
 Sizes = tuple[int, ...]
 """The numbers that a graph's symbols stand for in one call."""
 
 _REMEMBERED_SIZES = 1024
+_AT_THE_EDGES = ("param", "input", "grad", "comm.defer", "comm.add_deferred")
 
 
 class Plan:
@@ -31,7 +34,8 @@ class Plan:
         region_kernels: RegionKernels | None,
     ) -> None:
         self.module, self.fired = module, fired
-        nodes = module.nodes(name)
+        nodes = module.nodes(name, () if region_kernels else _AT_THE_EDGES)
+        check_placements(nodes)
         marks = list(compilable(nodes)) if region_kernels else []
         with private.real_tensors():
             self._program = Program(module, name, False, compilable=marks)
@@ -49,6 +53,13 @@ class Plan:
             for f in both
         ]
         self._is_fixed = all(each.has_fixed_sizes for each in both)
+        self.for_others = [
+            functools.cache(functools.partial(excerpt_for_others, module, name, backward, each))
+            if not splits
+            else lambda: None
+            for backward, each in enumerate(both)
+        ]
+        """For each direction, what gives the graph by which other ranks join in."""
         self.saved_count = len(self._program.saved())
         held = {
             node.results[0].name: node.arguments[1] for node in nodes if node.op == "comm.defer"
@@ -76,8 +87,9 @@ class Plan:
         return self._program.backward(inputs, comm, timer, cleared, self._kernels(True, cleared))
 
     def stand_in(self, backward: bool, comm: CommContext) -> Callable[[], None] | None:
-        """What runs only its collectives, if they are the same for every batch."""
-        return functools.partial(self._program.stand_in, backward, comm) if self._is_fixed else None
+        """What runs only its collectives, if they are the same for every batch and take no sums."""
+        is_alike = self._is_fixed and not (backward and self.finished)
+        return functools.partial(self._program.stand_in, backward, comm) if is_alike else None
 
     def sizes(self, inputs: Sequence[Any]) -> Sizes:
         return tuple(

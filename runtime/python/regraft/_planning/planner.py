@@ -7,6 +7,7 @@ what it needed, and later steps save no more than they must, or spend the rest o
 import contextlib
 import dataclasses
 import weakref
+import zlib
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
@@ -26,6 +27,7 @@ from regraft._model.modules import stored_parameters
 from regraft._model.offload import OffloadManager
 from regraft._planning.accumulation import Accumulation
 from regraft._planning.gathers import Gathers
+from regraft._planning.joiner import Joiner
 from regraft._planning.memory_stats import Batches, MemoryAgreement, describe_batch
 from regraft._planning.plan import Plans, Sizes
 from regraft._planning.step_memory import StepMemory
@@ -60,6 +62,10 @@ class Planner:
         )
         number = next(mesh_info.checker.models) if label is None else 0
         self.label = label or f" in model {number}" * (number > 1)
+        self.joiner = Joiner(
+            self.label, self.comm, mesh_info.device, self.accumulation, self.parameters
+        )
+        mesh_info.checker.joiners.add(self.joiner)
         self._buffers = Buffers(mesh_info, self._model)
         self._faults = mesh_info.checker.faults
         self.step_timer: StepTimer | None = None
@@ -88,9 +94,10 @@ class Planner:
         """Those that share the work on this rank's batch."""
         self._shares_batch = len(self.batch_ranks) > 1
         self._shared_batch = SharedBatch(self.mesh_info, self.batch_ranks)
-        self.gathers = Gathers(
-            baseline, layout, self.mesh_info, self.comm, self.batch_ranks, self.label
-        )
+        self.joiner.rules = config.given
+        self.gathers = Gathers(baseline, layout, self.mesh_info, self.joiner, self.batch_ranks)
+        options = config.given.options() | {"offload_dir": None}
+        self._setting = f"{self.label} {zlib.crc32(config.given.contents())} {options}"
         self._batches = Batches()
         self._plan_key = self._last = self._agreed()
         self._arrange()
@@ -133,8 +140,10 @@ class Planner:
             n in plans.parameters for n, p in self.parameters().items() if p.requires_grad
         ):
             self._note_need()
-            self._agreement.settle()
-            self._follow(self._agreed())
+            proposal = self._agreement.propose(is_optional=True)
+            if proposal.turn() is None:  # or else another rank's graph breaks
+                self._agreement.settle(proposal)
+                self._follow(self._agreed())
         return self._plan_key
 
     @contextlib.contextmanager
@@ -148,7 +157,8 @@ class Planner:
         one_batch = self._shares_batch and (trains or bool(self.layout().splits))
         parameters = self.parameters()
         shared = (trains and reduces) or one_batch or any(map(is_spread, parameters.values()))
-        with checker.calling_model() if shared else contextlib.nullcontext():
+        setting = CollectiveFingerprint(self._setting, str(self.accumulation.is_holding()))
+        with checker.calling_model(setting) if shared else contextlib.nullcontext():
             if shared and not model.training and not private.in_backward():
                 self._buffers.share()
             checks = one_batch and not private.in_backward()
