@@ -1,7 +1,7 @@
 regraft_library(streams streams regraft_syntax regraft_libtorch)
 regraft_library(comm comm regraft_streams regraft_kernels)
 regraft_library(ops ops regraft_comm)
-regraft_library(executor executor regraft_ops)
+regraft_library(executor executor regraft_ops regraft_analysis)
 
 # Whoever links this also links NCCL, or in tests its double.
 if(REGRAFT_HAS_NCCL)

@@ -30,6 +30,7 @@ std::set<std::string> values_to_clear(const Graph& graph, const std::set<std::si
       if (source == Source::given && sources[value.index] == Source::absent &&
           graph.op(graph.definition(value)).role != Role::input)
         cleared.emplace(graph.name(value));
+      if (source == Source::given && op.mutates()) sources[value.index] = source;
     }
     for (const ValueId result : graph.results(node)) {
       if (graph.type(result).is<TensorType>()) sources[result.index] = source;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "analysis/alias_analysis.hpp"
 #include "executor/pass.hpp"
 #include "executor/regions.hpp"
 #include "ir/text.hpp"
@@ -30,6 +31,7 @@ class Assembler {
       : module_(module),
         graph_(graph),
         options_(options),
+        aliasing_(graph),
         replaced_(options.device && uses_gpu(graph) ? "cuda" : "cpu") {}
 
   std::shared_ptr<const Routine> assemble(bool backward) const {
@@ -187,12 +189,22 @@ class Assembler {
     for (const auto find : {comm_kernel, device_kernel, random_kernel, sym_kernel}) {
       if (Kernel found = find(op.name)) return found;
     }
-    if (Kernel found = dispatcher_kernel(op)) return found;
+    if (Kernel found = dispatcher_kernel(called_for(node))) return found;
     if (graph_.header().stage == Stage::capture)
       throw Error({.message = "a graph of the capture stage cannot be run"});
     throw Error(
         {.message = concat("the runtime has no kernel for ", op.name),
          .hint = "register it with torch.library, in a module that is given with --import"});
+  }
+
+  /// Some of PyTorch's kernels lay their result out otherwise than it was traced. So a view that is
+  /// only read copies where it must.
+  Operator called_for(NodeId node) const {
+    Operator op = graph_.op(node);
+    const bool is_view = op.name == "aten.view" || op.name == "aten._unsafe_view";
+    if (is_view && !options_.check_results && aliasing_.writes(graph_.result(node)).empty())
+      op.name = "aten.reshape";
+    return op;
   }
 
   /// Each run gets a copy, which the graph or its caller may then write.
@@ -238,6 +250,7 @@ class Assembler {
   const Module& module_;
   const Graph& graph_;
   const ProgramOptions& options_;
+  mutable AliasAnalysis aliasing_;
   /// The kind of device that the options' own stands for.
   std::string_view replaced_;
 };

@@ -1,10 +1,7 @@
-"""The time to the first step beside `aot_eager`, and resident memory over a long job."""
+"""Resident memory over a long job."""
 
 import ctypes
 import gc
-import subprocess
-import sys
-import time
 
 import torch
 from systems import SETS, VOCABULARY, llama
@@ -25,16 +22,6 @@ def stepper(model):
     return step
 
 
-def first_step(system):
-    model, start = llama(), time.perf_counter()
-    stepper(
-        regraft.compile(model, SETS)
-        if system == "regraft"
-        else torch.compile(model, backend=system)
-    )()
-    return time.perf_counter() - start
-
-
 def resident_mebibytes():
     gc.collect()
     ctypes.CDLL(None).malloc_trim(0)
@@ -42,11 +29,6 @@ def resident_mebibytes():
 
 
 def report():
-    def in_new_process(system):
-        return float(subprocess.check_output([sys.executable, __file__, system]))
-
-    ours, theirs = map(in_new_process, ("regraft", "aot_eager"))
-    print(f"\nThe first step ends after {ours:.1f} s, {ours / theirs:.2f} of aot_eager's time.")
     torch.set_num_threads(1)
     step, levels = stepper(regraft.compile(llama(64, 176, heads=(1, 1)), SETS)), []
     for count in range(1, 501):
@@ -60,7 +42,3 @@ def report():
         stepper(regraft.compile(llama(256, 704, heads=(4, 4)), SETS))(8)
         levels.append(resident_mebibytes())
     print(f"Resident MiB at first, and after each of five models is deleted: {levels}")
-
-
-if __name__ == "__main__":
-    print(first_step(sys.argv[1]))

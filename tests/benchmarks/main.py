@@ -4,15 +4,18 @@ import argparse
 import tempfile
 from pathlib import Path
 
+import architectures
 import kernel_times
 import large_model
 import long_jobs
 import rewriting
 import saving
 import scaling
+import starting
 import training
 
 PARTS = ("rewriting", "scaling", "large_model", "kernels", "training", "saving", "long_jobs")
+PARTS += ("starting", "architectures")
 
 
 def main():
@@ -22,6 +25,8 @@ def main():
     choices = list(training.WORKLOADS)
     parser.add_argument("--workload", action="append", choices=choices, help="of training")
     parser.add_argument("--task", action="append", choices=["time", "memory"], help="of training")
+    parser.add_argument("--model", action="append", default=[], help="a model_type, of the sweep")
+    parser.add_argument("--ranks", type=int, default=2, help="of the sweep")
     arguments = parser.parse_args()
     parts = arguments.parts or PARTS
     with tempfile.TemporaryDirectory() as name:
@@ -39,6 +44,10 @@ def main():
             saving.report(Path(name))
         if "long_jobs" in parts:
             long_jobs.report()
+        if "starting" in parts:
+            starting.report()
+        if "architectures" in parts:
+            architectures.report(arguments.model, arguments.ranks)
 
 
 if __name__ == "__main__":

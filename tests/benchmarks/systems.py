@@ -1,14 +1,15 @@
-"""One Llama under regraft and under each of its peers, all with fused AdamW.
+"""One model under regraft and under each of its peers, all with fused AdamW.
 
 A system's name is "DDP", "FSDP2", "DeepSpeed" or "regraft", and then words. A peer may be
-"compiled" or "checkpointed". regraft takes its budget, further sets, and perhaps "autocast".
+"compiled" or "checkpointed". regraft takes its budget, further sets, and perhaps "autocast" or
+"static".
 """
 
 import os
 
 import torch
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from transformers import LlamaConfig, LlamaForCausalLM
+from transformers import LlamaConfig, LlamaForCausalLM, Qwen3MoeConfig, Qwen3MoeForCausalLM
 
 import regraft
 
@@ -28,6 +29,23 @@ def llama(width=512, inner=1408, layers=10, heads=(8, 8), vocabulary=VOCABULARY)
         use_cache=False,
     )
     return LlamaForCausalLM(config)
+
+
+def mixture_of_experts():
+    """Of about the Llama's size."""
+    torch.manual_seed(0)
+    config = Qwen3MoeConfig(
+        vocab_size=VOCABULARY,
+        hidden_size=512,
+        moe_intermediate_size=256,
+        num_experts=8,
+        num_experts_per_tok=2,
+        num_hidden_layers=8,
+        num_attention_heads=8,
+        num_key_value_heads=4,
+        use_cache=False,
+    )
+    return Qwen3MoeForCausalLM(config)
 
 
 class System:
@@ -51,9 +69,9 @@ class System:
             for part in (*model.model.layers, model):
                 fully_shard(part, mesh=mesh, mp_policy=policy)
         elif kind == "regraft":
-            budget, *more = (word for word in words if word != "autocast")
+            budget, *more = (word for word in words if word not in ("autocast", "static"))
             options = {"memory_budget": budget} | ({"param_dtype": "bf16"} if narrow else {})
-            regraft.compile(model, SETS + more, mesh, options)
+            regraft.compile(model, SETS + more, mesh, options, dynamic="static" not in words)
         self.model = model
         self.optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
         if "offload_optimizer" in words:

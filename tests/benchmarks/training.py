@@ -1,4 +1,4 @@
-"""Trains one Llama on two Gloo ranks with regraft and with its peers, for step time and memory."""
+"""Trains one model on two Gloo ranks with regraft and with its peers, for step time and memory."""
 
 import copy
 import gc
@@ -12,12 +12,13 @@ import subprocess
 import sys
 import time
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from systems import SETS, VOCABULARY, System, llama
+from systems import SETS, VOCABULARY, System, llama, mixture_of_experts
 
 import regraft
 
@@ -33,6 +34,7 @@ class Workload:
     length: int = 128
     bf16: bool = False
     timed_steps: int = 15
+    build: Callable[[], torch.nn.Module] = llama
 
 
 WORKLOADS = {
@@ -40,6 +42,8 @@ WORKLOADS = {
     "bf16": Workload((*PEERS, *OURS, "regraft min fuse autocast"), bf16=True),
     "long": Workload((*PEERS, *OURS), length=1024, timed_steps=5),
     "slow_link": Workload((*PEERS, *OURS)),
+    "experts": Workload(("FSDP2", *OURS), build=mixture_of_experts),
+    "symbolic": Workload(("regraft auto fuse static", "regraft auto fuse")),
     "predictions": Workload(PLANNED),
 }
 # With this threshold the allocator returns what is freed.
@@ -88,7 +92,7 @@ def captured():
 
 def measure_times(folder, workload, names):
     """The systems take turns, so that the machine's noise hits all alike."""
-    model = llama()
+    model = workload.build()
     trainers = {name: Trainer(name, copy.deepcopy(model), workload) for name in names}
     seconds = defaultdict(list)
     for _ in range(SKIPPED_STEPS + workload.timed_steps):
@@ -181,7 +185,7 @@ def report(folder, workload, tasks=("time", "memory")):
     elif "time" in tasks:
         times = on_two_ranks(folder, "time", workload, names, prefix)
         table(f"Step, {workload}", times, "seconds", 1e-3, "ms")
-    if "memory" in tasks and workload != "slow_link":
+    if "memory" in tasks and workload not in ("slow_link", "experts", "symbolic"):
         memory = {name: on_two_ranks(folder, "memory", workload, [name]) for name in names}
         for name in (name for name in names if name in PLANNED):
             memory[name]["forecast"] = (

@@ -28,6 +28,12 @@ def pytest_collection_finish():
     gc.freeze()  # as preload.py does for the ranks
 
 
+@pytest.fixture(scope="session", autouse=True)
+def graph_cache(tmp_path_factory):
+    """The tests share one, which is neither the user's nor that of an earlier run."""
+    os.environ["REGRAFT_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
 def slow(*arguments):
     """A case of a parametrized test that is left to `--slow`."""
     return pytest.param(*arguments, marks=pytest.mark.slow)

@@ -63,6 +63,32 @@ class Pair(nn.Module):
         return self.function(self, x)
 
 
+class Block(nn.Module):
+    """It is long enough to be traced once for all its like."""
+
+    def __init__(self, scale=1.0):
+        super().__init__()
+        self.inner, self.outer = nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH)
+        self.scale = scale
+        self.register_buffer("shift", torch.randn(WIDTH))
+
+    def forward(self, x):
+        y = self.inner(x)
+        for _ in range(7):
+            y = y.tanh() * self.scale + self.shift
+        return x + self.outer(y)
+
+
+def in_order(model, x):
+    for block in model.blocks:
+        x = block(x)
+    return model.b(x)
+
+
+def stack(function=in_order, count=3, block=Block):
+    return Pair(function, blocks=nn.ModuleList(block() for _ in range(count)))
+
+
 def squared(model, generator):
     output = model(torch.randn(4, WIDTH, generator=generator).to(device_of(model)))
     return sum(part.square().mean() for part in (output if isinstance(output, tuple) else [output]))

@@ -1,5 +1,8 @@
 """Many kinds of model train as one process does."""
 
+import copy
+
+import peft
 import pytest
 import torch
 import transformers as hf
@@ -7,7 +10,7 @@ from torch import nn
 
 import regraft
 from conftest import slow
-from models import VOCABULARY
+from models import VOCABULARY, llama
 from ranks import on_ranks, train_like_one_process
 
 SIZES = {"vocab_size": VOCABULARY, "hidden_size": 16, "intermediate_size": 24}
@@ -46,6 +49,20 @@ def t5():
     return hf.T5ForConditionalGeneration(config)
 
 
+def experts(dtype=torch.float32):
+    sizes = {"moe_intermediate_size": 8, "num_experts": 4, "num_experts_per_tok": 2}
+    config = hf.Qwen3MoeConfig(**DECODER | sizes, output_router_logits=True)
+    return hf.Qwen3MoeForCausalLM(config).to(dtype)
+
+
+def checkpointed_lora():
+    """As trainers prepare it: the embedding's result is made to need a gradient."""
+    model = llama()
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    model.enable_input_require_grads()
+    return peft.get_peft_model(model, peft.LoraConfig(r=2, init_lora_weights=False)).train()
+
+
 def layers():
     return nn.Sequential(
         nn.Conv1d(2, 4, 3, padding=1),
@@ -68,6 +85,10 @@ MODELS = {
         lambda: hf.MixtralForCausalLM(hf.MixtralConfig(num_local_experts=3, **DECODER)),
         tokens,
     ),
+    "experts": (experts, tokens),
+    "opt": (lambda: hf.OPTForCausalLM(hf.OPTConfig(ffn_dim=24, dropout=0.0, **SIZES)), tokens),
+    "mamba": (lambda: hf.MambaForCausalLM(hf.MambaConfig(use_cache=False, **SIZES)), tokens),
+    "lora": (checkpointed_lora, tokens),
     "vit": (
         lambda: hf.ViTForImageClassification(hf.ViTConfig(image_size=8, patch_size=4, **SIZES)),
         pixels,
@@ -82,16 +103,32 @@ MODELS = {
     "lstm": (lambda: nn.Sequential(nn.Linear(8, 8), nn.LSTM(8, 5)), sequence),
     "transformer": (lambda: nn.Transformer(8, 2, 1, 1, 12, 0.0), sequence),
 }
-QUICK = ("bert", "layers", "lstm")
+QUICK = ("bert", "experts", "opt", "mamba", "lora", "layers", "lstm")
 
 
 def train(name):
     model = train_like_one_process(*MODELS[name], ["zero3", "schedule"])
-    compiled = any("comm.reduce_scatter" in graph for graph in regraft.report(model).graphs)
-    assert compiled == (name != "lstm")  # which Dynamo does not trace
-    assert compiled or "LSTM" in regraft.report(model).uncompiled[0]
+    told = regraft.report(model)
+    if name == "lstm":  # which Dynamo does not trace
+        assert "LSTM" in told.uncompiled[0]
+    else:
+        assert (told.uncompiled, len(told.compiles)) == ([], 1)
+        assert "comm.reduce_scatter" in told.graphs[0]
 
 
 @pytest.mark.parametrize("name", [name if name in QUICK else slow(name) for name in MODELS])
 def test_it_trains_like_one_process(name):
     on_ranks(2, train, name)
+
+
+@pytest.mark.parametrize("narrow", [slow("weights"), "autocast"])
+def test_experts_in_bf16(narrow):
+    torch.manual_seed(0)
+    plain = experts(torch.bfloat16 if narrow == "weights" else torch.float32)
+    model, found = regraft.compile(copy.deepcopy(plain), ["fuse"]), []
+    for each in (model, plain):
+        with torch.autocast("cpu", enabled=narrow == "autocast"):
+            loss = tokens(each, torch.Generator().manual_seed(0))
+        found.append([loss, *torch.autograd.grad(loss, list(each.parameters()))])
+    torch.testing.assert_close(*found, atol=5e-3, rtol=2e-2)
+    assert not regraft.report(model).uncompiled

@@ -3,7 +3,6 @@
 import contextlib
 import io
 import os
-import re
 import signal
 import time
 import types
@@ -26,7 +25,7 @@ from ranks import (
     train_like_one_process,
     whole,
 )
-from regraft._backend import entry, executable
+from regraft._backend import executable
 from regraft._distributed import collective_checker, deadlocks
 
 SCHEDULED = ["zero3", "schedule"]
@@ -79,48 +78,13 @@ def test_other_rules_options_or_parameters(tmp_path):
     on_ranks(3, disagree_at_compile, tmp_path)
 
 
-def branch():
-    uncompiled = torch.compiler.disable
-    forwards = {
-        "equal shapes": lambda m, x: m.a(x) if m.odd else m.b(x),
-        "uncompiled": uncompiled(lambda m, x: m.a(x) if m.odd else m.b(x)),
-        "one layer more": uncompiled(lambda m, x: m.b(m.a(x)) if m.odd else m.a(x)),
-        "one rank falls back": lambda m, x: uncompiled(m.b)(m.a(x)) if m.odd else m.b(m.a(x)),
-    }
-    for rules in (["zero3"], ["ddp"]):
-        for forward in forwards.values():
-            model = compiled(Pair(forward, odd=odd()), rules)
-            all_raise(lambda model=model: step(model), "rank 0", "rank 1", "comm.", " b.")
-            model.odd = False
-            model.zero_grad()
-            model(torch.full((1, WIDTH), 1.0 + dist.get_rank())).sum().backward()
-            assert any(whole(p.grad).any() for p in model.parameters() if p.grad is not None)
-
+def call_other_models():
     first, second = compiled(Pair()), compiled(Pair())
     all_raise(lambda: step(first if odd() else second), "a.weight in model")
 
 
-def test_other_branches_and_other_models():
-    on_ranks(2, branch)
-
-
-def past_the_limit():
-    entry._COMPILATIONS_PER_MODULE = 1
-    model = compiled(Pair(lambda m, x: m.a(x) * len(m.word), word="a"))
-
-    def grow():
-        for _ in range(5):
-            model.word += "a" * odd()
-            step(model)
-
-    all_raise(grow, "rank 1 comes to comm.all_gather of a.weight in uncompiled code")
-    notes = [note for note in regraft.report(model).uncompiled if "recompile_limit" in note]
-    assert bool(notes) == odd()
-    assert all(re.match(r"the model's call: |\w+\.py:\d+: in \S+: ", note) for note in notes), notes
-
-
-def test_one_rank_past_the_recompile_limit():
-    on_ranks(2, past_the_limit)
+def test_other_models():
+    on_ranks(2, call_other_models)
 
 
 class Lookup(nn.Module):
@@ -193,14 +157,13 @@ def deviate_in_a_steady_job(rules, device="cpu", transport="torch"):
         return [whole(parameter.grad) for parameter in model.parameters()]
 
     options = {"memory_budget": "min"} | SHARD_ALL if "zero3" in rules else {}
-    pair = Pair(lambda m, x: m.b(m.a(x)) if m.steady else m.a(x), steady=True).to(device)
-    model = regraft.compile(pair, rules, options=options, transport=transport)
-    for deviation in ("another graph", "no backward"):
+    model = regraft.compile(Pair().to(device), rules, options=options, transport=transport)
+    other = regraft.compile(Pair().to(device), rules, options=options, transport=transport)
+    for deviation in ("another model", "no backward"):
         expected = [gradients(model) for _ in range(3)][-1]
-        if deviation == "another graph":
-            model.steady = not odd()
-            all_raise(lambda: gradients(model), "rank 1 comes to", "comm.", device=device)
-            model.steady = True
+        if deviation == "another model":
+            own = other if odd() else model
+            all_raise(lambda own=own: gradients(own), "rank 1 comes to", "comm.", device=device)
         else:
             loss = squared(model, None)
             if not odd():  # whose loss has raised, say, and which goes on to the next batch

@@ -165,3 +165,26 @@ def test_derivatives_that_are_not_there_are_errors():
     for result in (gradient, ops.pack([x], 1, x.dtype)):
         with pytest.raises(RuntimeError, match="is not implemented"):
             result.sum().backward()
+
+
+@pytest.mark.parametrize("ends", [[2, 2, 7], [0, 3, 5], [0, 0, 0]], ids=str)
+def test_grouped_products(ends):
+    """A group may be empty, and rows may be in none."""
+    x, weights = (torch.randn(s, dtype=torch.float64).requires_grad_() for s in ((7, 3), (3, 3, 4)))
+    groups = torch.bucketize(torch.arange(7), torch.tensor(ends), right=True)
+    each = torch.cat([weights, torch.zeros(1, 3, 4)])[groups]
+    given = x, weights, torch.tensor(ends, dtype=torch.int32)
+    torch.testing.assert_close(ops.grouped_mm(*given), torch.einsum("ri,rio->ro", x, each))
+    assert torch.autograd.gradcheck(ops.grouped_mm, given)
+    with pytest.raises(RuntimeError, match="group 1 cannot end at row 1"):
+        ops.grouped_mm(x, weights, torch.tensor([2, 1, 7]))
+
+
+@pytest.mark.parametrize("length", [1, 5])
+def test_linear_scan(length):
+    a, b = torch.randn(2, 3, length, 2, dtype=torch.float64).requires_grad_()
+    states = [b[:, 0]]
+    for i in range(1, length):
+        states.append(a[:, i] * states[-1] + b[:, i])
+    torch.testing.assert_close(ops.linear_scan(a, b, 1), torch.stack(states, 1))
+    assert torch.autograd.gradcheck(ops.linear_scan, (a, b, -2))

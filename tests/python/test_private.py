@@ -17,7 +17,7 @@ import regraft
 import regraft._distributed.unshard  # registers an operator
 from ranks import on_ranks
 from regraft._compat import aot, private
-from regraft._model import tracing
+from regraft._tracing import dynamo, overrides
 
 
 def traced(function, *inputs, **options):
@@ -30,7 +30,8 @@ def traced(function, *inputs, **options):
 def test_no_other_module_reaches_into_pytorch():
     reaching = re.compile(r"torch[\w.]*\._(?!_)|\b(?!self|regraft)\w+\._(?!_|regraft)\w")
     for file in Path(regraft.__file__).resolve().parent.rglob("*.py"):
-        is_allowed = file.name in ("aot.py", "private.py", "tracing.py", "rule_set.py")
+        is_allowed = file.name in ("aot.py", "private.py", "symbols.py", "rule_set.py")
+        is_allowed |= file.parent.name == "_tracing"
         assert is_allowed or not reaching.search(file.read_text()), file.name
 
 
@@ -120,10 +121,11 @@ def test_dynamo_settings_last_for_one_call():
     def failing(graph, inputs):
         raise regraft.Error("ours")
 
-    with tracing.dynamo_settings(8):
+    call = overrides.ModelCall(nn.Module(), (), False, False, None)
+    with dynamo.tracing(call):
         assert len(traced(function, torch.ones(2))) == 1
     assert len(traced(function, torch.ones(2))) == 2
-    with pytest.raises(regraft.Error, match="ours"), tracing.dynamo_settings(8):
+    with pytest.raises(regraft.Error, match="ours"), dynamo.tracing(call):
         torch.compile(lambda x: x + 1, backend=failing)(torch.ones(2))
 
 

@@ -38,6 +38,7 @@ from regraft._fx.stamps import Kinds, differentiate_with_stamps
 from regraft._fx.step import Names, Step
 from regraft._fx.translate import translate
 from regraft._fx.writer import Source
+from regraft._fx.writes import unwrap_writes
 from regraft._model.modules import stored_parameters
 from regraft._planning.plan import Plan, Plans
 from regraft._planning.planner import Planner
@@ -102,6 +103,8 @@ class Tracer:
             halves = aot.differentiate(graph, inputs, partition)
         if halves.backward is not None:
             save_copies(halves, halves.backward)
+        for half in filter(None, (halves.forward, halves.backward)):
+            unwrap_writes(half)
         return halves
 
     def _bound(self, graph: GraphModule, inputs: Sequence[object]) -> tuple[Names, Boundary]:
@@ -182,12 +185,12 @@ class Compiler(Tracer):
             self._partition = partition
         self.__name__ = "regraft"
         self.planner = planner
-        self.compiles = Compiles(planner.claim_progress)
         self.has_blocks = allows_blocks(planner.config.given)
         self._is_cached = False
         self._executables: list[Executable] = []
         self._uncompiled: dict[str, None] = {}
         self.note_uncompiled = functools.partial(_note_once, self._uncompiled)
+        self.compiles = Compiles(planner.claim_progress, self.note_uncompiled)
 
     def __call__(
         self, graph: GraphModule, inputs: Sequence[object], **settings: object
@@ -248,11 +251,8 @@ class Compiler(Tracer):
     def _plans(self, step: Step) -> Plans:
         source, name, types, traced_in = step.source, step.name, step.types, private.fake_mode()
         dumps, layouts, label = self._dumps, self.planner.layouts, self.planner.label
-        planning = self.compiles.planning
-
-        kernels = (
-            RegionKernels(other, types, traced_in) if (other := self.region_compiler) else None
-        )
+        planning, other = self.compiles.planning, self.region_compiler
+        kernels = RegionKernels(other, types, traced_in, self.compiles.graph) if other else None
 
         def oracle(op: str, arguments: list[Any]) -> Sequence[object] | str | None:
             with traced_in:  # a later plan is made when tracing is long over

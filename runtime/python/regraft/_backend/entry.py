@@ -29,8 +29,6 @@ from regraft._tracing.overrides import ModelCall
 from regraft._tracing.restarts import restart
 from regraft._tracing.twins import NO_BLOCKS
 
-_COMPILATIONS_PER_MODULE = 8
-
 _copies = itertools.count()
 
 
@@ -61,10 +59,8 @@ class Entry:
         self._structure = _structure(model)
         self._called: set[int] = set()
         """The modules that were called directly since the structure was last compared."""
-        # Each module of a class compiles that class's code anew, as its parameters are its own.
-        self._limit = _COMPILATIONS_PER_MODULE * len(list(model.modules()))
         frame = _own_copy(modules.call_plainly)
-        self._call = compile_apart(frame, _weak_backend(weakref.ref(self)), self._limit)
+        self._call = compile_apart(frame, _weak_backend(weakref.ref(self)))
         weakref.finalize(self, private.forget_compilations, frame).atexit = False  # type: ignore[misc]
 
     def for_call(self, model: nn.Module) -> Callable[..., Any]:
@@ -114,9 +110,11 @@ class Entry:
         traced, left = private.frames_traced(), LeftByDynamo()
         has_blocks = getattr(self.backend, "has_blocks", False)
         account = compiler.compiles if compiler else None
+        if account is not None:
+            account.call_count += 1
         call = ModelCall(model, (args, kwargs), self._is_dynamic, has_blocks, account)
         try:
-            with step, tracing(call, self._limit):
+            with step, tracing(call):
                 return self._call(model, *args, **kwargs)
         except Exception:
             if left.frames():  # and the other ranks may not have

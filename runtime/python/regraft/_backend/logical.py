@@ -12,10 +12,11 @@ from torch.distributed.tensor import DTensor
 from torch.fx import GraphModule, Node
 
 from regraft._compat import private
-from regraft._compat.functions import is_in_place, name_of
+from regraft._compat.functions import name_of
 from regraft._distributed.placement import laid_out
 from regraft._distributed.unshard import unsharded
 from regraft._fx.nodes import bodies, example, outputs, placeholders, storage
+from regraft._fx.writes import written_by
 from regraft._support.errors import Unsupported
 
 _CHANGES_OF_STORAGE = ("set_", "shallow_copy_data_")
@@ -57,7 +58,7 @@ def _check_checkpoint(body: GraphModule) -> None:
     results = private.tree_leaves([example(node) for node in outputs(body)])
     if any(getattr(result, "requires_grad", False) for result in results):
         for node in body.graph.nodes:
-            if is_in_place(node.target) and node.args and storage(node.args[0]) in given:
+            if not given.isdisjoint(map(storage, written_by(node))):
                 raise Unsupported("a checkpoint writes a buffer, which backward must do again")
 
 

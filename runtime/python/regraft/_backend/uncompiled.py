@@ -1,6 +1,8 @@
 """Says which code runs uncompiled, and why."""
 
+import re
 import time
+import types
 from pathlib import PurePath
 from traceback import FrameSummary
 
@@ -13,8 +15,10 @@ from regraft._support.installation import PACKAGE
 def at_compiled_code(reason: str) -> str:
     """With the place of the function that Dynamo is compiling."""
     code = private.code_being_compiled()
-    if code is None:
-        return reason
+    return reason if code is None else at_code(code, reason)
+
+
+def at_code(code: types.CodeType, reason: str) -> str:
     return _note(FrameSummary(code.co_filename, code.co_firstlineno, code.co_name), reason)
 
 
@@ -38,7 +42,7 @@ class LeftByDynamo:
                 note = _note(frame, f"the graph breaks: {_explanation(cause.reason)}")
                 notes.setdefault((frame.filename, frame.lineno), note)
         for frame, why in self.frames():
-            if not (notes and _is_ours(frame)):
+            if not (notes and _is_ours(frame)) and "recompile_limit" not in why:
                 note = _note(frame, f"only what it calls is compiled: {_explanation(why)}")
                 notes.setdefault((frame.filename, frame.lineno), note)
         return list(notes.values())
@@ -46,7 +50,8 @@ class LeftByDynamo:
 
 def _explanation(reason: str) -> str:
     """Dynamo's first line is often only its own name for the cause."""
-    return first_line(reason.partition("Explanation: ")[2] or reason).partition(". ")[0]
+    line = first_line(reason.partition("Explanation: ")[2] or reason)
+    return re.split(r"(?<!e\.g|i\.e)\. ", line)[0]
 
 
 def _is_ours(frame: FrameSummary) -> bool:

@@ -94,7 +94,8 @@ def differentiate(graph: GraphModule, inputs: Sequence[object], partition: Parti
     def stop(forward: GraphModule, examples: object) -> NoReturn:
         raise _Traced(forward, _epilogue(torch._guards.TracingContext.get().fw_metadata))
 
-    with torch._functorch.config.patch(changed), inductor.patch(fallback_random=True):
+    plain = inductor.patch(fallback_random=True, enable_auto_functionalized_v2=False)
+    with torch._functorch.config.patch(changed), plain:
         try:
             aot_autograd(fw_compiler=stop, partition_fn=split)(graph, inputs)
         except _Traced as traced:

@@ -1,4 +1,4 @@
-"""PyTorch's private interfaces, except AOTAutograd's in aot.py and Dynamo's in _model/tracing.py.
+"""PyTorch's private interfaces, except AOTAutograd's in aot.py and Dynamo's in _tracing.
 
 tests/python/test_private.py checks each one.
 """
@@ -12,7 +12,7 @@ import re
 import traceback
 import types
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal, TypeVar
 from unittest import mock
 
@@ -101,6 +101,23 @@ def is_custom_operator(target: object) -> bool:
         return not target._qualified_op_name.startswith(("aten::", "prims::"))
     return isinstance(target, Operator) and target.namespace not in ("aten", "prims")
 
+
+def written_parameters(op: Operator) -> list[str]:
+    return [a.name for a in op._schema.arguments if a.alias_info and a.alias_info.is_write]
+
+
+def written_arguments(target: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    """Those that any of the operator's overloads would write."""
+    is_one = isinstance(target, Operator)
+    found = []
+    for op in [target] if is_one else (getattr(target, name) for name in target.overloads()):
+        given = {a.name: value for a, value in zip(op._schema.arguments, args, strict=False)}
+        found += [{**given, **kwargs}.get(name) for name in written_parameters(op)]
+    return found
+
+
+FUNCTIONALIZED = torch.ops.higher_order.auto_functionalized
+"""What AOTAutograd wraps a custom operator in, if that writes an argument."""
 
 # Modules and autograd.
 
@@ -589,6 +606,12 @@ def trace_before_autograd(graph: GraphModule, examples: Sequence[object]) -> Gra
             for e in examples
         ]
         return make_fx(Interpreter(graph).run, pre_dispatch=True)(*inputs)
+
+
+def compile_with_inductor(graph: GraphModule, inputs: Sequence[object]) -> Any:
+    """As Dynamo's backend. It draws PyTorch's own numbers."""
+    inductor: Any = torch._dynamo.lookup_backend("inductor")
+    return inductor(graph, inputs, config_patches={"fallback_random": True})
 
 
 def is_boxed(function: object) -> bool:

@@ -51,6 +51,7 @@ def unsharded(
     """
     if private.is_asked_for_example(unsharded):
         return _example(parameter, dtype or parameter.dtype, strides)
+    name = getattr(parameter, "regraft_name", None) or name  # blocks that repeat share a marker
     return laid_out(gathered(parameter, name, None).to(dtype=dtype), strides)
 
 

@@ -15,7 +15,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from regraft._compat import private
 from regraft._compat.modes import Modes
-from regraft._fx.nodes import example, is_dense, placeholders, storage
+from regraft._fx.nodes import example, is_dense, module_of, placeholders, storage
 
 BLOCK = "regraft_block"
 """The key of a node's meta that holds its `BlockCall` or `Twin`."""
@@ -126,7 +126,7 @@ class _Outliner:
             copies[node] = graph.node_copy(node, copies.__getitem__)
         graph.output(tuple(copies[node] for node in results))
         name = f"regraft_block_{len(self._bodies)}"
-        return _Body(GraphModule(self._old, graph), name, list(own), operands, results)
+        return _Body(module_of(graph, self._old), name, list(own), operands, results)
 
     def build(self) -> GraphModule:
         for node, value in self._given.items():
@@ -145,7 +145,7 @@ class _Outliner:
         bodies = {body.name: body.module for body in self._bodies.values()}
         held = (str(node.target) for node in self._new.find_nodes(op="get_attr"))
         root = {name: bodies.get(name) or operator.attrgetter(name)(self._old) for name in held}
-        return GraphModule(root, self._new)
+        return module_of(self._new, root)
 
     def _add_traced(self, call: BlockCall) -> None:
         body = self._bodies[call]

@@ -9,7 +9,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from regraft._compat import private
-from regraft._fx.nodes import example, rule_tags
+from regraft._fx.nodes import example, is_small_constant, rule_tags
 
 _LITERALS = (
     *(bool, int, float, complex, str, types.NoneType, types.EllipsisType, range),
@@ -63,6 +63,9 @@ class Description:
                 return "slice" + self._term([term.start, term.stop, term.step], numbers)
             case GraphModule():
                 return f"body {self._add(term)}"
+            case torch.Tensor() if is_small_constant(term):
+                with private.real_tensors():
+                    return f"constant {type_text(term)} {term.tolist()}"
         if name := _public_name(term):
             return name
         self.is_closed = False

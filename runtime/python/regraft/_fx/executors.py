@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +21,8 @@ from regraft._support.errors import Error
 
 GraphCompiler = Callable[[GraphModule, list[Any]], Callable[..., Any]]
 Kernel = Callable[[list[Any]], Any]
+Compiling = Callable[[str], AbstractContextManager[object]]
+"""Around a compile of what it is told, which the user is to hear of."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,7 @@ class ComputeRegion:
     kind: str
     """Which graph it is a part of: "forward", "backward" or "inference"."""
     types: Types
+    compiling: Compiling
 
 
 RegionCompiler = Callable[[ComputeRegion], Kernel | None]
@@ -38,7 +42,7 @@ RegionCompiler = Callable[[ComputeRegion], Kernel | None]
 
 class Inductor:
     """It compiles at a region's first run, as a plan may be made when tracing is long over, and
-    once for all the layers and plans that repeat the region. It draws PyTorch's own numbers."""
+    once for all the layers and plans that repeat the region."""
 
     def __init__(self) -> None:
         self._kernels: dict[tuple[str, ...], Kernel] = {}
@@ -51,9 +55,13 @@ class Inductor:
         @functools.cache
         def compiled() -> Callable[..., Any]:
             graph.recompile()  # Dynamo passes over code that FX wrote while it was tracing
-            return torch.compile(graph, backend="inductor", options={"fallback_random": True})
+            return torch.compile(graph, backend=inductor)
 
-        graph = region.graph
+        def inductor(traced: GraphModule, inputs: Sequence[object]) -> Any:
+            with compiling(f"Inductor's code for a part of {kind}"):
+                return private.compile_with_inductor(traced, inputs)
+
+        graph, kind, compiling = region.graph, region.kind, region.compiling
         constants = [[n.arguments, n.results[0].type] for n in region.calls if n.op == "constant"]
         key = graph.code, spell(constants), spell([value.type for value in region.inputs])
         return self._kernels.setdefault(key, lambda inputs: compiled()(*inputs))
@@ -80,13 +88,15 @@ class UsersCompilers:
 
 
 def compilable(nodes: Sequence[Node]) -> Iterator[bool]:
-    """Other compilers know no hidden state, so they get no call under a device guard, and no draw
-    of a graph that saves and restores the generator."""
+    """Other compilers know no hidden state, so they get no call under a device guard, no draw of a
+    graph that saves and restores the generator, and no custom operator that writes."""
     guards, replays = 0, any(node.op.startswith("random.") for node in nodes)
     for node in nodes:
         guards += (node.op == "device.enter") - (node.op == "device.restore")
-        draws = torch.Tag.nondeterministic_seeded in getattr(target_of(node.op), "tags", ())
-        yield can_emit(node) and not guards and not (replays and draws)
+        op: Any = target_of(node.op)
+        draws = torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())
+        writes = private.is_custom_operator(op) and private.written_parameters(op)
+        yield can_emit(node) and not (guards or writes or (replays and draws))
 
 
 @dataclass(frozen=True)
@@ -96,6 +106,7 @@ class RegionKernels:
     compiler: RegionCompiler
     types: Types
     traced_in: private.FakeTensorMode
+    compiling: Compiling
 
     def __call__(
         self, nodes: Sequence[Node], program: Program, backward: bool, cleared: frozenset[str]
@@ -107,6 +118,7 @@ class RegionKernels:
             calls = [nodes[place] for place in outline.places]
             inputs = [values[name] for name in outline.inputs]
             graph = emit(calls, inputs, [values[name] for name in outline.outputs], cleared)
+            region = ComputeRegion(graph, calls, inputs, kind, self.types, self.compiling)
             with self.traced_in, private.without_autocast():
-                kernels.append(self.compiler(ComputeRegion(graph, calls, inputs, kind, self.types)))
+                kernels.append(self.compiler(region))
         return tuple(kernels)

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch.distributed.tensor import DTensor
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
 
 from regraft._compat import private
 from regraft._support.installation import PACKAGE
@@ -42,9 +42,24 @@ def bodies(graph: GraphModule) -> Iterator[GraphModule]:
     return (module for module in graph.modules() if isinstance(module, GraphModule))
 
 
+def module_of(graph: Graph, held: GraphModule | Mapping[str, Any]) -> GraphModule:
+    """With the attributes that the graph reads. AOTAutograd would take a buffer for an input."""
+    made = GraphModule(dict(held) if isinstance(held, Mapping) else held, graph)
+    for name, constant in list(made.named_buffers(recurse=False)):
+        delattr(made, name)
+        setattr(made, name, constant)
+    return made
+
+
 def is_dense(value: object) -> bool:
     is_plain = isinstance(value, torch.Tensor) and not isinstance(value, DTensor)
     return is_plain and value.layout == torch.strided  # type: ignore[attr-defined]
+
+
+def is_small_constant(tensor: torch.Tensor) -> bool:
+    """Whether a graph file would list its elements."""
+    simple = not private.is_fake(tensor) and not tensor.is_complex() and tensor.is_contiguous()
+    return simple and tensor.numel() <= 256
 
 
 def storage(node: object) -> int | None:

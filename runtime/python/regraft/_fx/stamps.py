@@ -20,7 +20,7 @@ from regraft._compat.modes import Modes
 from regraft._fx.blocks import Site, Unfit, site_of
 from regraft._fx.description import Description
 from regraft._fx.guards import has_guards
-from regraft._fx.nodes import bodies, example, outputs, placeholders, storage
+from regraft._fx.nodes import bodies, example, module_of, outputs, placeholders, storage
 from regraft._support.errors import Unsupported, first_line
 
 Differentiate = Callable[[GraphModule, Sequence[object]], aot.Halves]
@@ -71,8 +71,9 @@ class Kinds:
         """Of all calls."""
         calls = [node for node in self._graph.graph.nodes if site_of(node)]
         found = {call: self.of(call) for call in calls}
-        if found:
-            self._graph.delete_all_unused_submodules()
+        held = {node.target for node in self._graph.graph.find_nodes(op="get_attr")}
+        for name in dict(self._graph.named_children()).keys() - held if found else ():
+            delattr(self._graph, name)
         return found
 
 
@@ -80,7 +81,7 @@ def _copied(body: GraphModule) -> GraphModule:
     """With its examples, which a deep copy would copy too."""
     graph = Graph()
     graph.output(graph.graph_copy(body.graph, {}))
-    made = GraphModule(body, graph)
+    made = module_of(graph, body)
     made.meta = copy.copy(body.meta)
     for name, nested in list(made.named_children()):
         if isinstance(nested, GraphModule):
@@ -280,4 +281,4 @@ def _outer_graph(
             copies[node] = outer.call_function(_call_block, (number, *shared, bundle))
         elif node.op != "placeholder" and not (node.op == "get_attr" and node.next in stamps):
             copies[node] = outer.node_copy(node, copies.__getitem__)
-    return GraphModule(graph, outer)
+    return module_of(outer, graph)

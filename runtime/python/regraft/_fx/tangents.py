@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from torch.fx import GraphModule
 
 from regraft._compat import aot, private
+from regraft._fx.calls import target_of
 from regraft._fx.writer import GraphWriter
 from regraft._ir.terms import TensorType, values_in
 
@@ -36,5 +37,8 @@ def sources_of_gradients(writer: GraphWriter) -> list[Tangents]:
             own = frozenset([next(tangents)])
         elif call.op == "grad":
             found.append(own)
+        if private.is_custom_operator(op := target_of(call.op)):
+            written = private.written_arguments(op, call.arguments, call.named)
+            results = [*results, *values_in(written)]
         sources |= {value.name: own for value in results if isinstance(value.type, TensorType)}
     return found

@@ -13,7 +13,7 @@ from torch.fx import GraphModule, Node
 from regraft._compat import aot, private
 from regraft._fx.guards import device_of
 from regraft._fx.importer import FxImporter
-from regraft._fx.nodes import outputs, placeholders, rule_tags
+from regraft._fx.nodes import is_small_constant, outputs, placeholders, rule_tags
 from regraft._fx.replays import unwrap_draws
 from regraft._fx.stamps import BACKWARD, FORWARD, Stamp, Stamps, shared_gradients
 from regraft._fx.step import Names, Step
@@ -22,7 +22,6 @@ from regraft._fx.writer import Call, GraphWriter, Source
 from regraft._ir.terms import GraphName, Value, Word
 from regraft._support.errors import Unsupported
 
-_LARGEST_INLINE_CONSTANT = 256
 _Saved = Mapping[str, Any]
 """By the names that forward and backward both give them."""
 
@@ -150,7 +149,7 @@ class _Body(FxImporter):
         for graph in filter(None, graphs):
             for node in graph.graph.find_nodes(op="get_attr"):
                 held = operator.attrgetter(node.target)(graph)
-                if isinstance(held, torch.Tensor) and not _fits_inline(held):
+                if isinstance(held, torch.Tensor) and not is_small_constant(held):
                     self._step.sources.append(len(self._step.sources))
                     self._step.constants.append(held)
                     types = [self.types.of(held)]
@@ -191,7 +190,7 @@ class _Body(FxImporter):
             nested.writer.add_return(nested.term(outputs(held)))
             self._step.source.graphs.append(nested.writer)
             return GraphName(name)
-        if not isinstance(held, torch.Tensor) or not _fits_inline(held):
+        if not isinstance(held, torch.Tensor) or not is_small_constant(held):
             raise Unsupported(f"a graph file cannot hold this {type(held).__name__} as a constant")
         with private.real_tensors():
             elements = held.flatten().tolist()
@@ -215,8 +214,3 @@ class _Body(FxImporter):
             tags["id"] = len(self._step.origins) + 1
             self._step.origins[tags["id"]] = node
         return tags
-
-
-def _fits_inline(tensor: torch.Tensor) -> bool:
-    simple = not private.is_fake(tensor) and not tensor.is_complex() and tensor.is_contiguous()
-    return simple and tensor.numel() <= _LARGEST_INLINE_CONSTANT

@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import re
+import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -18,30 +19,30 @@ from regraft._tracing import branches, counters, scans, semantics, sizes, twins 
 from regraft._tracing.input_gradients import without_repeated_hooks
 from regraft._tracing.overrides import OWN_BACKEND, ModelCall, current_call, instead_of, overriding
 
-# PyTorch 2.11 has only a global recompile limit, which counts all models together.
+RECOMPILE_LIMIT = 32
+
 _OLD_DYNAMO = torch.__version__ < "2.14"
 _ALIASING_CHECK = [n for n in ["check_custom_op_aliasing"] if hasattr(torch._functorch.config, n)]
+_frames: list[types.CodeType | None] = []
+"""Those that Dynamo is compiling, under its lock. None stands for another backend's."""
 
 
-def compile_apart(
-    function: Callable[..., Any], backend: Callable[..., Any], recompile_limit: int
-) -> Callable[..., Any]:
-    """`torch.compile` with a limit of its own. Call the result under `tracing`."""
+def compile_apart(function: Callable[..., Any], backend: Callable[..., Any]) -> Callable[..., Any]:
+    """`torch.compile`, with graphs that no other model shares. Call the result under `tracing`."""
     backend.__name__ = OWN_BACKEND
-    own: dict[str, Any] = {"recompile_limit": recompile_limit, "isolate_recompiles": True}
+    own: dict[str, Any] = {"recompile_limit": RECOMPILE_LIMIT, "isolate_recompiles": True}
     return torch.compile(function, backend=backend, **({} if _OLD_DYNAMO else own))
 
 
 @contextlib.contextmanager
-def tracing(call: ModelCall, recompile_limit: int) -> Iterator[None]:
+def tracing(call: ModelCall) -> Iterator[None]:
     """Also, NumPy's generator breaks the graph, a new hook is noticed, a device guard keeps its
     region, sizes may depend on the data, and our errors stay our own."""
-    by_version: dict[str, Any] = {"recompile_limit": recompile_limit} if _OLD_DYNAMO else {}
+    by_version: dict[str, Any] = {"recompile_limit": RECOMPILE_LIMIT} if _OLD_DYNAMO else {}
     if private.reorders_guards():
         by_version["canonicalize_output_graph_node_order"] = False
     settings = config.patch(
         use_numpy_random_stream=True,
-        accumulated_recompile_limit=config.accumulated_recompile_limit + 64 * recompile_limit,
         skip_nnmodule_hook_guards=False,
         capture_dynamic_output_shape_ops=True,
         capture_scalar_outputs=True,
@@ -64,12 +65,24 @@ def _compile_frame(theirs: Any, *args: Any, **kwargs: Any) -> Any:
     """Tracing makes millions of objects that live until its end, so the collector rests."""
     account, collects = getattr(current_call(), "account", None), gc.isenabled()
     gc.disable()
+    code, *_, backend = args[:6]
+    _frames.append(code if getattr(backend, "__name__", "") == OWN_BACKEND else None)
     try:
         with contextlib.nullcontext() if account is None else account.frame():
             return theirs(*args, **kwargs)
     finally:
+        _frames.pop()
         if collects:
             gc.enable()
+
+
+@instead_of(convert_frame, "exceeds_recompile_limit")
+def _exceeds_limit(theirs: Any, *args: Any) -> Any:
+    """Dynamo's own count would take each module of a class for a recompile of that class's code."""
+    if (code := _frames[-1]) is None:
+        return theirs(*args)
+    account = getattr(current_call(), "account", None)
+    return account is not None and account.refuses(code), "recompile_limit"
 
 
 @instead_of(convert_frame, "get_and_maybe_log_recompilation_reasons")

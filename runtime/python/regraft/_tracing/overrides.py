@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import threading
+import types
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NoReturn, Protocol, TypeVar
@@ -24,6 +25,7 @@ class Account(Protocol):
 
     def frame(self) -> contextlib.AbstractContextManager[None]: ...
     def note_cause(self, change: str) -> None: ...
+    def refuses(self, code: types.CodeType) -> bool: ...
 
 
 @dataclass(frozen=True)

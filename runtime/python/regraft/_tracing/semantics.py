@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch._dynamo import utils
 from torch._dynamo.side_effects import SideEffects
 from torch._dynamo.source import AttrSource
 from torch._dynamo.utils import get_current_node
@@ -79,6 +80,16 @@ def _call_cached(theirs: Any, wrapper: Any, tx: Any, args: Any, kwargs: Any) -> 
     added = itertools.islice(reversed(graph.nodes), max(len(graph.nodes) - before, 0))
     if hasattr(wrapper.wrapper_obj, "cache_info") and any(is_draw(n.target) for n in added):
         break_graph("a cached function draws random numbers")
+    return result
+
+
+@instead_of(utils, "run_node")
+def _count_writes(theirs: Any, tracer: Any, node: Any, args: Any, kwargs: Any, module: Any) -> Any:
+    """A tensor's version tells that it was written, but a custom operator need not raise it."""
+    result = theirs(tracer, node, args, kwargs, module)
+    if private.is_custom_operator(node.target):
+        written = private.tree_leaves(private.written_arguments(node.target, args, kwargs))
+        torch.autograd.graph.increment_version([t for t in written if isinstance(t, torch.Tensor)])
     return result
 
 
