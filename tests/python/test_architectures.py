@@ -112,7 +112,7 @@ def train(name):
     if name == "lstm":  # which Dynamo does not trace
         assert "LSTM" in told.uncompiled[0]
     else:
-        assert (told.uncompiled, len(told.compiles)) == ([], 1)
+        assert (told.uncompiled, len(told.compiles)) == ([], 1), told
         assert "comm.reduce_scatter" in told.graphs[0]
 
 

@@ -35,9 +35,9 @@ def trains_alike(build, between=lambda model: None):
 
 
 def stamped():
-    model = trains_alike(lambda: stack(count=4, block=Noting))
+    model = trains_alike(lambda: stack(lambda m, x: in_order(m, m.a(x)), 4, Noting))
     (graph,) = regraft.report(model).graphs
-    assert traces.count(True) == 1
+    assert traces.count(True) == 1, traces
     assert all(f'module="blocks.{i}.outer"' in graph for i in range(4))
     assert graph.count("= aten.tanh(") == 4 * 7
 

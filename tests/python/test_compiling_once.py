@@ -79,7 +79,7 @@ def language_model():
         return [parameter.grad for parameter in model.parameters()]
 
     told = regraft.report(like_one_process(llama, loop, ["zero3", "schedule", "fuse"]))
-    assert (told.uncompiled, len(told.compiles)) == ([], 1)
+    assert (told.uncompiled, len(told.compiles)) == ([], 1), told
     assert told.graphs[0].count("= regraft.swiglu(") == 2
 
 

@@ -163,7 +163,7 @@ def deviate_in_a_steady_job(rules, device="cpu", transport="torch"):
         expected = [gradients(model) for _ in range(3)][-1]
         if deviation == "another model":
             own = other if odd() else model
-            all_raise(lambda own=own: gradients(own), "rank 1 comes to", "comm.", device=device)
+            all_raise(lambda own=own: gradients(own), "rank 1 comes to", "model", device=device)
         else:
             loss = squared(model, None)
             if not odd():  # whose loss has raised, say, and which goes on to the next batch

@@ -251,7 +251,7 @@ def test_aot_autograd_tells_which_inputs_are_written_and_which_outputs_have_tang
     function = torch.compile(lambda x, count: (x > 0, x.sin() + count.add_(1)), backend=backend)
     function(torch.ones(1, requires_grad=True), torch.ones(1))
     (halves,) = found
-    assert (halves.epilogue.written, halves.output_count, halves.differentiable) == ([1], 3, [2])
+    assert (halves.epilogue.written, halves.output_count, halves.differentiable) == ((1,), 3, [2])
 
 
 def test_autocast_is_marked_in_a_graph_and_can_be_suspended():

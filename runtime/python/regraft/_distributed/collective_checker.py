@@ -385,7 +385,8 @@ class CollectiveChecker:
         self._last, wish = 0, said.wish
         claim = wish.claim() if wish and in_one_pass and self._excerpt_of(wish) else None
         flags = in_backward, may_wait, said.goes_ahead, said.is_optional
-        place = Place(said.fingerprint.digest, said.shown, *flags, claim, [*self._joiners()])
+        settings = {label: joiner.setting for label, joiner in self._joiners().items()}
+        place = Place(said.fingerprint.digest, said.shown, *flags, claim, settings)
         places = self._gather(place)
         turn = next_turn(places) if in_one_pass else None
         if turn is not None and turn.claim and turn.claim.objection:

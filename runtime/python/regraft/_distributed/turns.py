@@ -30,6 +30,8 @@ class Joiner(Protocol):
     """Of one model."""
 
     label: str
+    setting: str
+    """Its rules and options."""
 
     def can_join(self, excerpt: Excerpt) -> bool: ...
     def join(self, excerpt: Excerpt, wanted: Collection[str]) -> Gradients: ...
@@ -68,8 +70,8 @@ class Place(NamedTuple):
     is_ahead: bool
     is_optional: bool
     claim: Claim | None
-    labels: Collection[str]
-    """Of the models for which it can join in."""
+    settings: Mapping[str, str]
+    """Of the models for which it can join in, by their labels."""
 
 
 class Turn(NamedTuple):
@@ -84,7 +86,7 @@ def next_turn(places: Sequence[Place]) -> Turn | None:
     optional = [rank for rank, place in enumerate(places) if place.is_optional]
     if optional and not ahead:
         return Turn(optional, None)
-    known = set.intersection(*(set(place.labels) for place in places))
+    known = dict(set.intersection(*(set(place.settings.items()) for place in places)))
     ready = (place for place in places if place.claim and place.claim.label in known)
     wishes = Counter(place.digest for place in ready if place.is_ahead or not ahead)
     if not wishes:

@@ -64,6 +64,7 @@ def _replace(item: Node, new: Any) -> None:
     """`new` is a node, or a list of them."""
     if isinstance(new, Node):
         item.replace_all_uses_with(new)
+        new.name = item.name  # by which backward takes it
     for part in list(item.users):
         assert part.target is operator.getitem
         _replace(part, new[part.args[1]])

@@ -38,6 +38,8 @@ class Accumulation:
         """During a backward pass, in which autograd must not add to them."""
         self._means: dict[str, torch.Tensor] = {}
         """What that pass has given in the ranks' turns, which all add up in the same order."""
+        self._lenders: dict[str, nn.Parameter] = {}
+        """All parameters, once that pass has taken their sums."""
         self._stamps: list[tuple[int, int]] = []
 
     @contextlib.contextmanager
@@ -82,14 +84,15 @@ class Accumulation:
         if not self._used:
             yield set(unused)
             return
-        parameters, sums = self._parameters(), self._open_sums()
+        sums, is_first = self._open_sums(), not self._lenders
+        parameters = self._lenders = self._lenders or self._parameters()
         fates = {name: private.fate_of_gradient(parameters[name]) for name in [*held, *finished]}
         if any(fates[name] == "returned" for name in held):
             raise Error(
                 "inside regraft.no_sync, torch.autograd.grad cannot give a parameter's gradient"
             )
         wanted = [name for name, fate in fates.items() if fate == "accumulated"]
-        for name, parameter in parameters.items():
+        for name, parameter in parameters.items() if is_first else ():
             if (
                 _is_own_sum(own := parameter.grad)
                 and private.fate_of_gradient(parameter) == "accumulated"
@@ -143,7 +146,7 @@ class Accumulation:
 
     def _open_sums(self) -> dict[str, torch.Tensor]:
         if self._sums is None:
-            self._sums = {}
+            self._sums, self._lenders = {}, {}
             private.after_backward(self._publish)
         return self._sums
 
@@ -151,7 +154,7 @@ class Accumulation:
     @private.never_compiled
     def _publish(self) -> None:
         sums, means, self._sums, self._means = self._sums or {}, self._means, None, {}
-        parameters = self._parameters()
+        parameters, self._lenders = self._parameters(), {}
         for name, mean in means.items():
             if (gradient := parameters[name].grad) is None:
                 parameters[name].grad = mean

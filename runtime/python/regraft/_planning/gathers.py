@@ -1,9 +1,10 @@
 """What the rules make of one parameter alone, which is how uncompiled code gets it."""
 
+import dataclasses
 import functools
 import weakref
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -39,23 +40,41 @@ class Gathers:
         self._device = mesh_info.device
         self._running = functools.partial(mesh_info.checker.running, sharing=batch_ranks)
         self._joiner = joiner
-        self._plans: dict[tuple[str, object], Plan | None] = {}
+        self._plans: dict[tuple[str, object, str | None], Plan | None] = {}
+        self._part: tuple[str | None, Mapping[str, torch.Tensor]] = None, {}
+
+    @contextmanager
+    def as_part(
+        self, accumulating: str | None, parameters: Mapping[str, torch.Tensor]
+    ) -> Iterator[None]:
+        """Around a call of the model, which has that part in an accumulation."""
+        outer, self._part = self._part, (accumulating, parameters)
+        try:
+            yield
+        finally:
+            self._part = outer
 
     def of(self, name: str, parameter: torch.Tensor) -> "PlannedGather | None":
         """Nothing for one that has changed since the rules placed it."""
         if not isinstance(parameter, DTensor) or local_part(parameter).device.type != self._device:
             return None
-        if (key := (name, private.placing_of(parameter))) not in self._plans:
-            with private.as_plain_tensors():
-                self._plans[key] = self._plan(name, parameter)
-        plan = self._plans[key]
-        return (
-            None
-            if plan is None
-            else PlannedGather(plan, self._joiner, self._running, name, parameter)
-        )
+        if (plan := self._known(name, parameter, None)) is None:
+            return None
+        accumulating, parameters = self._part
+        reducing = self._known(name, parameter, accumulating)
+        is_own = parameters.get(name) is parameter
+        if not is_own or reducing is None or plan.saved_count or reducing.saved_count:
+            reducing = plan
+        return PlannedGather((plan, reducing), self._joiner, self._running, name, parameter)
 
-    def _plan(self, name: str, parameter: DTensor) -> Plan | None:
+    def _known(self, name: str, parameter: DTensor, accumulating: str | None) -> Plan | None:
+        if (key := (name, private.placing_of(parameter), accumulating)) not in self._plans:
+            plan_key = dataclasses.replace(self._plan_key, accumulation=accumulating)
+            with private.as_plain_tensors():
+                self._plans[key] = self._plan(name, parameter, plan_key)
+        return self._plans[key]
+
+    def _plan(self, name: str, parameter: DTensor, plan_key: PlanKey) -> Plan | None:
         type = type_of(parameter, str(local_part(parameter).device))
         if self._layout.shapes.get(name) != type.shape:
             return None
@@ -65,33 +84,38 @@ class Gathers:
         if parameter.is_floating_point() or parameter.is_complex():
             writer.add(Call("backward"))
             writer.add(Call("grad", [weight, *writer.add(Call("input"), "gradient", [type])]))
-        rules, oracle = self._plan_key.rules(), functools.partial(infer_types, Types())
+        rules, oracle = plan_key.rules(), functools.partial(infer_types, Types())
         module = Source([writer]).module(rules)
-        fired, _ = rules.rewrite(module, self._layout.module, oracle, self._plan_key.conditions())
-        plan = Plan(self._plan_key, module, _GRAPH, self._label, fired, None)
+        fired, _ = rules.rewrite(module, self._layout.module, oracle, plan_key.conditions())
+        plan = Plan(plan_key, module, _GRAPH, self._label, fired, None)
         taken: Any = plan.inputs[0].results[0].type
         return plan if taken.shape == padded_shape(parameter) else None
 
 
 class PlannedGather:
-    """One run of a plan, forward and then backward."""
+    """One run of forward and then of backward, each by a plan of its own."""
 
     def __init__(
-        self, plan: Plan, joiner: Joiner, running: Any, name: str, parameter: DTensor
+        self, plans: tuple[Plan, Plan], joiner: Joiner, running: Any, name: str, parameter: DTensor
     ) -> None:
-        self._plan, self._joiner, self._running = plan, joiner, running
+        self._plans, self._joiner, self._running = plans, joiner, running
         self._name, self._parameter = name, weakref.ref(parameter)
         self._saved: list[Any] = []
 
     def gather(self, part: torch.Tensor) -> torch.Tensor:
+        plan, _ = self._plans
         with self._announced(backward=False):
-            whole, *self._saved = self._plan.forward([part.contiguous()], self._joiner.comm, None)
+            whole, *self._saved = plan.forward([part.contiguous()], self._joiner.comm, None)
         return whole.detach()  # type: ignore[no-any-return]
 
     def reduce(self, gradient: torch.Tensor) -> torch.Tensor:
-        given = [*self._saved, gradient]
-        with self._announced(backward=True) as answer:
-            (mean,) = self._plan.backward(given, self._joiner.comm, None, frozenset())
+        (_, plan), given = self._plans, [*self._saved, gradient]
+        lending = self._joiner.accumulation.lending_sums(plan.held, plan.finished, ())
+        has_sum = plan.held or plan.finished
+        with lending if has_sum else nullcontext(), self._announced(backward=True) as answer:
+            (mean,) = plan.backward(given, self._joiner.comm, None, frozenset())
+        if plan.held:
+            return gradient.new_zeros(plan.inputs[0].results[0].type.shape)  # type: ignore[union-attr]
         if answer is None or (turn := answer.turn()) is None or turn.claim is None:
             return mean.contiguous()  # type: ignore[no-any-return]
         self._joiner.keep({self._name: placed(self._parameter(), mean)}, turn.claim.wanted)
@@ -102,8 +126,8 @@ class PlannedGather:
 
         def excerpt() -> Excerpt | None:
             is_own = self._joiner.parameters().get(self._name) is self._parameter()
-            return self._plan.for_others[backward]() if is_own else None
+            return self._plans[backward].for_others[backward]() if is_own else None
 
-        fingerprint, names = self._plan.fingerprints[backward], [self._name] * backward
+        fingerprint, names = self._plans[backward].fingerprints[backward], [self._name] * backward
         wish = Wish(self._joiner.label, excerpt, functools.partial(self._joiner.claim, names))
         return self._running(fingerprint, wish=wish) if fingerprint.phrases else nullcontext()

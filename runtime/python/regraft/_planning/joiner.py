@@ -23,6 +23,7 @@ _REMEMBERED_GRAPHS = 1024
 class Joiner:
     rules: Rules
     """Whose dialects the graphs are in."""
+    setting = ""
 
     def __init__(
         self,
@@ -33,7 +34,7 @@ class Joiner:
         parameters: Callable[[], dict[str, nn.Parameter]],
     ) -> None:
         self.label, self.comm, self.parameters = label, comm, parameters
-        self._accumulation, self._device = accumulation, device
+        self.accumulation, self._device = accumulation, device
         self.own_sums, self.add_own_sums = accumulation.own_sums, accumulation.add_own_sums
         self._program = functools.lru_cache(_REMEMBERED_GRAPHS)(self._assemble)
 
@@ -74,14 +75,14 @@ class Joiner:
         if not excerpt.finished:
             results = program.forward(inputs, self.comm)
         else:
-            with self._accumulation.lending_to_others(excerpt.finished.intersection(wanted)):
+            with self.accumulation.lending_to_others(excerpt.finished.intersection(wanted)):
                 results = program.forward(inputs, self.comm)
         each = zip(excerpt.gradients, results, strict=True)
         return {name: placed(parameters[name], mean) for name, mean in each}
 
     def keep(self, gradients: Mapping[str, Any], wanted: Collection[str]) -> None:
         if means := {n: mean for n, mean in gradients.items() if n in wanted and mean is not None}:
-            self._accumulation.add_means(means)
+            self.accumulation.add_means(means)
 
     def _assemble(self, graph: str) -> Program:
         """Another rank's graph names that rank's GPU."""

@@ -97,7 +97,7 @@ class Planner:
         self.joiner.rules = config.given
         self.gathers = Gathers(baseline, layout, self.mesh_info, self.joiner, self.batch_ranks)
         options = config.given.options() | {"offload_dir": None}
-        self._setting = f"{self.label} {zlib.crc32(config.given.contents())} {options}"
+        self.joiner.setting = f"{self.label} {zlib.crc32(config.given.contents())} {options}"
         self._batches = Batches()
         self._plan_key = self._last = self._agreed()
         self._arrange()
@@ -157,14 +157,17 @@ class Planner:
         one_batch = self._shares_batch and (trains or bool(self.layout().splits))
         parameters = self.parameters()
         shared = (trains and reduces) or one_batch or any(map(is_spread, parameters.values()))
-        setting = CollectiveFingerprint(self._setting, str(self.accumulation.is_holding()))
+        setting = CollectiveFingerprint(self.joiner.setting, str(self.accumulation.is_holding()))
         with checker.calling_model(setting) if shared else contextlib.nullcontext():
             if shared and not model.training and not private.in_backward():
                 self._buffers.share()
             checks = one_batch and not private.in_backward()
             contents = self._shared_batch.begin(model, arguments) if checks else None
             self._arrange()
-            with self._training_step(model, arguments) if trains else contextlib.nullcontext():
+            with (
+                self._training_step(model, arguments) if trains else contextlib.nullcontext(),
+                self.gathers.as_part(self._accumulating if trains else None, parameters),
+            ):
                 yield
                 if shared:
                     self._end_forward(parameters, contents)

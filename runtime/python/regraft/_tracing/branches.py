@@ -2,6 +2,7 @@
 
 A draw may be compared with a bound that it cannot reach, as by a layer drop of 0. Or the condition
 follows from one input of integers, as in "the mask has no padding". That becomes a guard.
+A test of a size needs no guard where the next test is false, as in `length > 1 and mask is None`.
 """
 
 import operator
@@ -9,7 +10,7 @@ from typing import Any
 
 import torch
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase
-from torch._dynamo.variables import ConstantVariable, TensorVariable
+from torch._dynamo.variables import ConstantVariable, SymNodeVariable, TensorVariable
 from torch._guards import TracingContext
 from torch.fx import Graph, GraphModule, Node
 
@@ -24,6 +25,7 @@ _MOST_GUARDS = 2
 _MOST_NODES = 16
 _JUMPS = ("TO_BOOL", "POP_JUMP_IF_FALSE", "POP_JUMP_IF_TRUE")
 _JUMPS += ("POP_JUMP_FORWARD_IF_FALSE", "POP_JUMP_FORWARD_IF_TRUE")
+_GLUE = ("COPY", "TO_BOOL", "POP_TOP", "NOT_TAKEN")
 
 
 @instead_of(InstructionTranslatorBase, "step")
@@ -35,7 +37,24 @@ def _step(theirs: Any, tx: Any) -> Any:
             is_jump = tx.instructions[position].opname != "TO_BOOL"
             if is_jump or tx.instructions[position + 1].opname in _JUMPS:
                 tx.stack[-1] = ConstantVariable.create(way)
+    elif position and tx.instructions[position - 1].opname == "COMPARE_OP" and traced_call(tx):
+        _skip_idle_test(tx, position)
     return theirs(tx)
+
+
+def _skip_idle_test(tx: Any, position: int) -> None:
+    later = (each for each in tx.instructions[position : position + 16] if each.opname not in _GLUE)
+    match [(each.opname.removesuffix("_BORROW"), each) for each in later][:5]:
+        case [
+            (first, jump),
+            ("LOAD_FAST", load),
+            ("LOAD_CONST", none),
+            ("IS_OP", test),
+            (second, again),
+        ] if "_IF_FALSE" in first and first == second and jump.target is again.target:
+            kinds = type(tx.stack[-1]), type(tx.symbolic_locals.get(load.argval))
+            if none.argval is None and not test.arg and kinds == (SymNodeVariable, TensorVariable):
+                tx.stack[-1] = ConstantVariable.create(False)
 
 
 def _decide(condition: Node, tx: Any) -> bool | None:

@@ -15,7 +15,15 @@ from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 
 from regraft._compat import private
 from regraft._support.errors import first_line
-from regraft._tracing import branches, counters, scans, semantics, sizes, twins  # noqa: F401
+from regraft._tracing import (  # noqa: F401
+    branches,
+    counters,
+    first_calls,
+    scans,
+    semantics,
+    sizes,
+    twins,
+)
 from regraft._tracing.input_gradients import without_repeated_hooks
 from regraft._tracing.overrides import OWN_BACKEND, ModelCall, current_call, instead_of, overriding
 
