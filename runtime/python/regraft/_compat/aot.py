@@ -15,8 +15,8 @@ from torch._functorch.partitioners import default_partition
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
-from regraft._compat.private import tree_leaves
-from regraft._support.errors import Unsupported, first_line
+from regraft._compat.private import RestartAnalysis, tree_leaves
+from regraft._support.errors import Error, Unsupported, first_line
 
 __all__ = ["default_partition"]
 
@@ -79,7 +79,7 @@ def differentiate(graph: GraphModule, inputs: Sequence[object], partition: Parti
     inputs cannot be generators. Backward has forward's dtypes, not autocast's."""
     off = ("enable_autograd_cache", "donated_buffer", "graphsafe_rng_functionalization")
     changed = dict.fromkeys(off, False) | {"backward_pass_autocast": "off"}
-    inductor, training = torch._inductor.config, list[Any]()
+    inductor, training, partitioning = torch._inductor.config, list[Any](), list[object]()
 
     # Unused draws must reach the partitioner, whose backward would keep a copy of them in turn.
     @inductor.patch(fallback_random=False)
@@ -87,6 +87,7 @@ def differentiate(graph: GraphModule, inputs: Sequence[object], partition: Parti
         returned = joint.graph.output_node().meta["desc"]
         taken = (node.meta["desc"] for node in joint.graph.find_nodes(op="placeholder"))
         positions = [returned.index(t.output) for t in taken if isinstance(t, TangentAOTInput)]
+        partitioning.append(joint)
         forward, backward = partition(joint, given, num_fwd_outputs=num_fwd_outputs, **options)
         training.extend((backward, num_fwd_outputs, positions))
         return forward, backward
@@ -100,7 +101,12 @@ def differentiate(graph: GraphModule, inputs: Sequence[object], partition: Parti
             aot_autograd(fw_compiler=stop, partition_fn=split)(graph, inputs)
         except _Traced as traced:
             return Halves(*traced.args, *training)
-        except (*exceptions_allowed_to_be_fallback, GuardOnDataDependentSymNode) as error:
+        except (RestartAnalysis, Error):
+            raise
+        except (*exceptions_allowed_to_be_fallback, RuntimeError) as error:
+            if partitioning and not isinstance(error, GuardOnDataDependentSymNode):
+                raise
+            # If the model is at fault, it raises where it would have, once it runs uncompiled.
             raise Unsupported(
                 f"AOTAutograd cannot trace it ({type(error).__name__}: {first_line(error)})"
             ) from error

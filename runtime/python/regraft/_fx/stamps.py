@@ -208,9 +208,9 @@ def differentiate_with_stamps(
         raise Unfit("a device guard is needed")
     try:
         return _differentiate_apart(graph, inputs, parameters, calls, differentiate)
-    except (Unsupported, private.RestartAnalysis):
+    except private.RestartAnalysis:
         raise
-    except RuntimeError as error:  # if the model is at fault, tracing it whole will tell
+    except (Unsupported, RuntimeError) as error:  # tracing it whole will tell whose fault it is
         raise Unfit(first_line(error)) from error
 
 

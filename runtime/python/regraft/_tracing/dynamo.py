@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import torch._functorch.config
 from torch._dynamo import config, convert_frame
-from torch._dynamo.exc import BackendCompilerFailed
+from torch._dynamo.exc import BackendCompilerFailed, InternalTorchDynamoError, Unsupported
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 
 from regraft._compat import private
@@ -78,6 +78,11 @@ def _compile_frame(theirs: Any, *args: Any, **kwargs: Any) -> Any:
     try:
         with contextlib.nullcontext() if account is None else account.frame():
             return theirs(*args, **kwargs)
+    except InternalTorchDynamoError as error:
+        if _frames[-1] is None:
+            raise
+        # Tracing has changed nothing, so the function can still run as it is.
+        raise Unsupported(f"Dynamo has failed: {first_line(error)}") from error
     finally:
         _frames.pop()
         if collects:

@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch._dynamo.side_effects import SideEffects
+from torch._dynamo.source import LocalSource
 from torch._dynamo.variables import (
     ConstantVariable,
     ConstDictVariable,
@@ -31,7 +32,7 @@ from torch._dynamo.variables import (
 )
 from torch._dynamo.variables.base import AttributeMutationNew, MutationType, ValueMutationNew
 from torch._dynamo.variables.builder import VariableBuilder, wrap_fx_proxy
-from torch._guards import TracingContext
+from torch._guards import ChainedSource, TracingContext
 from torch.fx import Node
 
 from regraft._compat import private
@@ -100,7 +101,7 @@ class _Frame:
             return
         self._is_pure, self._last_change, self._changed_at = False, self._last_node(), next(_clock)
         self._prototypes.clear()
-        if item.source is not None:
+        if isinstance(item.source, ChainedSource | LocalSource):  # others need have no name
             self._changed.add(item.source.name)
 
     def _last_node(self) -> Any:
