@@ -3,6 +3,7 @@
 #include <ATen/ops/mm.h>
 #include <ATen/ops/mul.h>
 
+#include <algorithm>
 #include <vector>
 
 namespace regraft::impl::kernels {
@@ -11,17 +12,13 @@ namespace {
 using at::Tensor;
 using Index = std::int64_t;
 
-/// From 0, where the first group starts, to where the last one ends.
-std::vector<Index> group_bounds(const Tensor& ends, Index rows) {
+/// From 0, where the first group starts, to where the last one ends. They count as a slice's do.
+std::vector<Index> group_bounds(const Tensor& ends) {
   TORCH_CHECK(ends.dim() == 1 && at::isIntegralType(ends.scalar_type(), false),
               "the ends of the groups must be a vector of integers");
   const Tensor own = ends.to(at::kCPU, at::kLong).contiguous();
   std::vector<Index> bounds(ends.numel() + 1);
-  for (Index i = 0; i < own.numel(); ++i) {
-    const Index end = bounds[i + 1] = own.const_data_ptr<Index>()[i];
-    TORCH_CHECK(bounds[i] <= end && end <= rows, "group ", i, " cannot end at row ", end,
-                ": it starts at ", bounds[i], ", and there are ", rows);
-  }
+  std::copy_n(own.const_data_ptr<Index>(), own.numel(), bounds.begin() + 1);
   return bounds;
 }
 
@@ -35,20 +32,20 @@ void check_scan(const Tensor& a, const Tensor& b) {
 Tensor grouped_mm(const Tensor& x, const Tensor& weights, const Tensor& ends) {
   TORCH_CHECK(x.dim() == 2 && weights.dim() == 3 && weights.size(0) == ends.numel(),
               "grouped_mm takes a matrix, and another for each group");
-  const std::vector<Index> bounds = group_bounds(ends, x.size(0));
+  const std::vector<Index> bounds = group_bounds(ends);
   Tensor out = x.new_empty({x.size(0), weights.size(2)});
+  out.slice(0, std::ranges::is_sorted(bounds) ? bounds.back() : 0).zero_();
   for (Index i = 0; i < weights.size(0); ++i) {
     Tensor rows = out.slice(0, bounds[i], bounds[i + 1]);
     at::mm_out(rows, x.slice(0, bounds[i], bounds[i + 1]), weights[i]);
   }
-  out.slice(0, bounds.back()).zero_();
   return out;
 }
 
 Tensor grouped_outer(const Tensor& a, const Tensor& b, const Tensor& ends) {
   TORCH_CHECK(a.dim() == 2 && b.dim() == 2 && a.size(0) == b.size(0),
               "grouped_outer takes two matrices with the same rows");
-  const std::vector<Index> bounds = group_bounds(ends, a.size(0));
+  const std::vector<Index> bounds = group_bounds(ends);
   Tensor out = a.new_empty({ends.numel(), a.size(1), b.size(1)});
   for (Index i = 0; i < ends.numel(); ++i) {
     Tensor own = out[i];

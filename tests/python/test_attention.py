@@ -45,8 +45,8 @@ def packed(length):
 
 
 def kernels_after_training(reference, others=lambda length: {}, lengths=(16, 11)):
-    """Each forward kernel's call in the last graph, whose length is symbolic if there are two."""
-    model = regraft.compile(copy.deepcopy(reference), [])
+    """Each forward kernel's call in the graph, whose length is symbolic if there are two."""
+    model = regraft.compile(copy.deepcopy(reference), [], dynamic=len(lengths) > 1)
     for length in lengths:
         ids = torch.randint(VOCABULARY, (2, length), device=DEVICE)
         inputs = others(length)

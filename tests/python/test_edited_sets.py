@@ -63,7 +63,7 @@ def planned_alike(path, executor):
     captured = regraft.capture(Blocks(), x)
     options = {"min_shard_bytes": 0, "memory_budget": 500_000}
     for rules in (["zero3", "recompute"], ["zero3", "recompute", str(path)]):
-        model = regraft.compile(Blocks(), rules, options=options, executor=executor)
+        model = regraft.compile(Blocks(), rules, options=options, executor=executor, dynamic=False)
         for _ in range(2):
             model(x).backward()
             model.zero_grad()

@@ -72,10 +72,10 @@ def test_it_fires_in_every_layer(family, dtype, frozen, checkpointed):
         reference.gradient_checkpointing_enable()
         reference.disable_input_require_grads()
     model = regraft.compile(copy.deepcopy(reference), ["fuse"])
-    for length in (6, 9, 5):  # the second graph has a symbolic length
+    for length in (6, 9, 5):
         assert_same_step(model, reference, length, 1e-5 if dtype == torch.float32 else 0.1)
-    assert_fused(regraft.report(model), 2)
-    assert regraft.report(model).fired.get("read_narrow_logits", 0) == 2 * (dtype != torch.float32)
+    assert_fused(regraft.report(model), 1)
+    assert regraft.report(model).fired.get("read_narrow_logits", 0) == (dtype != torch.float32)
 
 
 def test_it_fires_under_autocast_and_with_every_size_dynamic():

@@ -137,9 +137,9 @@ def test_generate_between_steps():
     on_ranks(2, generate_between_steps)
 
 
-def test_twenty_lengths_compile_twice():
+def test_twenty_lengths_compile_once():
     model = regraft.compile(models.llama(layers=1), ["zero3", "schedule"], options=SHARD_ALL)
     for length in range(4, 24):
         ids = torch.ones(2, length, dtype=torch.int64)
         model(input_ids=ids, labels=ids).loss.backward()
-    assert len(regraft.report(model).graphs) == 2
+    assert len(regraft.report(model).graphs) == 1

@@ -176,8 +176,6 @@ def test_grouped_products(ends):
     given = x, weights, torch.tensor(ends, dtype=torch.int32)
     torch.testing.assert_close(ops.grouped_mm(*given), torch.einsum("ri,rio->ro", x, each))
     assert torch.autograd.gradcheck(ops.grouped_mm, given)
-    with pytest.raises(RuntimeError, match="group 1 cannot end at row 1"):
-        ops.grouped_mm(x, weights, torch.tensor([2, 1, 7]))
 
 
 @pytest.mark.parametrize("length", [1, 5])

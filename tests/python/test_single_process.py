@@ -54,8 +54,8 @@ FEATURES = {
 @pytest.mark.parametrize("feature", FEATURES)
 def test_graphs_hold(feature):
     model = train_like_one_process(FEATURES[feature], varying_batch, ["zero3", "simplify"])
-    assert len(regraft.report(model).graphs) == 2  # one for the first size, and one for all others
-    assert feature in regraft.report(model).graphs[1]
+    (graph,) = regraft.report(model).graphs
+    assert feature in graph
 
 
 def test_a_checkpoint_may_hold_a_batch_norm():

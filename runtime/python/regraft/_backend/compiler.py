@@ -45,6 +45,7 @@ from regraft._planning.planner import Planner
 from regraft._support.errors import Error, Unsupported
 from regraft._support.log import log
 from regraft._support.store import Store
+from regraft._tracing.dynamo import retry_if_sized_by_data
 
 
 @dataclass
@@ -205,6 +206,7 @@ class Compiler(Tracer):
                 compiled = self._compile(graph, inputs)
                 account.cached = self._is_cached
         except Unsupported as reason:
+            retry_if_sized_by_data(graph)
             is_news = not any(note.endswith(str(reason)) for note in self._uncompiled)
             self.note_uncompiled(note := at_compiled_code(str(reason)))
             if is_news:  # and not only its caller's or its callee's turn

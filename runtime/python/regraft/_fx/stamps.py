@@ -98,7 +98,16 @@ class Stamp:
     traced_path: str
     own: dict[int, int]
     """By position among the block's operands, that among the graph's inputs of each parameter that
-    nothing else uses. The operator takes the other operands, and then one number for these."""
+    nothing else uses. The operator takes one number for these, after the others."""
+
+    def others(self) -> dict[int, Node]:
+        """By position, the block's other operands. It may no longer use some, such as a mask."""
+        each = enumerate(placeholders(self.halves.forward))
+        return {i: n for i, n in each if i not in self.own and (n.users or _learns(self.halves, i))}
+
+
+def _learns(halves: aot.Halves, position: int) -> bool:
+    return halves.backward is not None and outputs(halves.backward)[position] is not None
 
 
 @dataclass
@@ -164,8 +173,7 @@ class _Block(torch.autograd.Function):
         stamp = context.stamp = _tracing[-1][number]
         context.number = number
         context.set_materialize_grads(False)
-        taken = [n for i, n in enumerate(placeholders(stamp.halves.forward)) if i not in stamp.own]
-        pairs = list(zip(operands[:-1], taken, strict=True))
+        pairs = list(zip(operands[:-1], stamp.others().values(), strict=True))
         tensors = [_laid_out(value, node) for value, node in pairs if isinstance(value, Tensor)]
         sizes = [value for value, _ in pairs if not isinstance(value, Tensor)]
         *results, saved = FORWARD(number, [*tensors, operands[-1]], sizes)
@@ -177,8 +185,7 @@ class _Block(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, *given: Tensor | None) -> Any:
         stamp: Stamp = context.stamp
-        count = len(placeholders(stamp.halves.forward))
-        places = [position for position in range(count) if position not in stamp.own]
+        places = stamp.others()
         tangents = [given[position] for position in stamp.halves.differentiable]
         if all(tangent is None for tangent in tangents):
             return (None,) * (len(places) + 2)
@@ -277,7 +284,7 @@ def _outer_graph(
     for node in graph.graph.nodes:
         if node in stamps:
             number, bundle = bundles[node]
-            shared = (copies[o] for i, o in enumerate(node.args[1:]) if i not in stamps[node].own)
+            shared = (copies[node.args[1 + position]] for position in stamps[node].others())
             copies[node] = outer.call_function(_call_block, (number, *shared, bundle))
         elif node.op != "placeholder" and not (node.op == "get_attr" and node.next in stamps):
             copies[node] = outer.node_copy(node, copies.__getitem__)

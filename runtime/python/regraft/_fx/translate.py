@@ -129,9 +129,11 @@ class _Body(FxImporter):
 
     def _stamp_forward(self, number: int, tensors: list[Any], sizes: list[Any]) -> list[Any]:
         stamp = self._stamp = self._stamps[number]
-        for i, node in enumerate(placeholders(stamp.halves.forward)):
+        operands = placeholders(stamp.halves.forward)
+        self.values |= {operands[i]: self.inputs[position] for i, position in stamp.own.items()}
+        for node in stamp.others().values():
             given = tensors if isinstance(node.meta.get("val"), torch.Tensor) else sizes
-            self.values[node] = self.inputs[stamp.own[i]] if i in stamp.own else given.pop(0)
+            self.values[node] = given.pop(0)
         results, saved = self.add_forward(stamp.halves)
         self._stamp = None
         return [*results, saved]

@@ -12,8 +12,11 @@ import torch._functorch.config
 from torch._dynamo import config, convert_frame
 from torch._dynamo.exc import BackendCompilerFailed, InternalTorchDynamoError, Unsupported
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase
+from torch.fx import GraphModule
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from regraft._compat import private
+from regraft._fx.nodes import example
 from regraft._support.errors import first_line
 from regraft._tracing import (  # noqa: F401
     branches,
@@ -33,6 +36,21 @@ _OLD_DYNAMO = torch.__version__ < "2.14"
 _ALIASING_CHECK = [n for n in ["check_custom_op_aliasing"] if hasattr(torch._functorch.config, n)]
 _frames: list[types.CodeType | None] = []
 """Those that Dynamo is compiling, under its lock. None stands for another backend's."""
+
+
+class _SizedByData(BaseException):
+    """Dynamo would take an `Exception` for the backend's failure."""
+
+
+_UNDECIDED = (GuardOnDataDependentSymNode, _SizedByData)
+
+
+def retry_if_sized_by_data(graph: GraphModule) -> None:
+    """For one that cannot be compiled."""
+    values = private.tree_leaves([example(node) for node in graph.graph.nodes])
+    is_own = _frames and _frames[-1] is not None and config.capture_scalar_outputs
+    if is_own and any(map(private.depends_on_data, values)):
+        raise _SizedByData
 
 
 def compile_apart(function: Callable[..., Any], backend: Callable[..., Any]) -> Callable[..., Any]:
@@ -70,15 +88,19 @@ def tracing(call: ModelCall) -> Iterator[None]:
 
 @instead_of(convert_frame, "_compile")
 def _compile_frame(theirs: Any, *args: Any, **kwargs: Any) -> Any:
-    """Tracing makes millions of objects that live until its end, so the collector rests."""
+    """Tracing makes millions of objects that live until its end, so the collector rests. Where a
+    size that the data decides cannot be followed, a second trace breaks the graph at its source."""
     account, collects = getattr(current_call(), "account", None), gc.isenabled()
     gc.disable()
     code, *_, backend = args[:6]
     _frames.append(code if getattr(backend, "__name__", "") == OWN_BACKEND else None)
     try:
         with contextlib.nullcontext() if account is None else account.frame():
-            return theirs(*args, **kwargs)
-    except InternalTorchDynamoError as error:
+            with contextlib.suppress(*_UNDECIDED * (_frames[-1] is not None)):
+                return theirs(*args, **kwargs)
+            with config.patch(capture_dynamic_output_shape_ops=False, capture_scalar_outputs=False):
+                return theirs(*args, **kwargs)
+    except (InternalTorchDynamoError, AssertionError, *_UNDECIDED) as error:
         if _frames[-1] is None:
             raise
         # Tracing has changed nothing, so the function can still run as it is.
