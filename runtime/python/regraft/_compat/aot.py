@@ -115,7 +115,7 @@ def differentiate(graph: GraphModule, inputs: Sequence[object], partition: Parti
 
 def settings() -> dict[str, object]:
     """Those that can change what `differentiate` gives."""
-    return torch._functorch.config.save_config_portable()  # type: ignore[attr-defined, no-any-return]
+    return torch._functorch.config.save_config_portable()
 
 
 def tangents_of(backward: GraphModule) -> list[Node]:

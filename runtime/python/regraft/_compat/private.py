@@ -472,11 +472,10 @@ def frames_traced() -> int:
 
 def frames_given_up(since: float) -> list[tuple[traceback.FrameSummary, str]]:
     """Those that Dynamo has left uncompiled after that `time.time()`, with its reasons."""
-    return [
-        (traceback.FrameSummary(m.co_filename or "", m.co_firstlineno, m.co_name or ""), reason)
-        for m in torch._dynamo.utils.get_compilation_metrics()
-        if (reason := m.fail_reason) and (m.start_time_us or 0) >= since * 1e6
-    ]
+    metrics = torch._dynamo.utils.get_compilation_metrics()
+    recent = (m for m in metrics if (m.start_time_us or 0) >= since * 1e6)
+    last = {(m.co_filename or "", m.co_firstlineno, m.co_name or ""): m.fail_reason for m in recent}
+    return [(traceback.FrameSummary(*place), reason) for place, reason in last.items() if reason]
 
 
 def graph_breaks() -> Sequence[Any]:
@@ -582,7 +581,7 @@ def is_known_contiguous(tensor: torch.Tensor) -> bool:
 def depends_on_data(value: object) -> bool:
     """Whether it is a number, or has a size, that the sizes of the inputs do not tell."""
     is_sized = isinstance(value, torch.Tensor | torch.SymInt | torch.SymBool)
-    return isinstance(value, torch.SymFloat) or (is_sized and has_free_unbacked_symbols(value))  # type: ignore[arg-type]
+    return isinstance(value, torch.SymFloat) or (is_sized and has_free_unbacked_symbols(value))
 
 
 DRAW_AND_SAVE_STATE = torch._prims.rng_prims.run_and_save_rng_state

@@ -25,7 +25,8 @@ class Symbols:
     """From the moment that it is made."""
 
     def __init__(self) -> None:
-        self._environment: Any = private.fake_mode().shape_env
+        mode: Any = private.fake_mode()
+        self._environment = mode.shape_env
         self._guards = len(self._environment.guards)
         self._known = {str(symbol): symbol for symbol in self._environment.var_to_range}
 

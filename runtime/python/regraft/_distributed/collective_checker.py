@@ -172,7 +172,7 @@ class CollectiveChecker:
         """Of the ranks that ask. It waits for none, and any thread may ask."""
         if self._group is None:
             return not dist.is_initialized() or dist.get_rank() == 0
-        store, own = self._group.get_group_store(), str(self.rank())  # type: ignore[attr-defined]
+        store, own = self._group.get_group_store(), str(self.rank())
         return bool(store.compare_set(f"regraft {task}", "", own).decode() == own)
 
     def collect(self, subject: str, own: Any) -> list[Any]:

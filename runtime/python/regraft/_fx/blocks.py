@@ -92,7 +92,7 @@ class _Outliner:
         """The new graph's, by the id of the value."""
         self.further: list[torch.Tensor] = []
         self._twins = {node: mark for node, mark in marks.items() if isinstance(mark, Twin)}
-        spans, wanted = defaultdict(list), defaultdict(set)
+        spans, wanted = defaultdict(list), defaultdict[BlockCall, set[Node]](set)
         for node, mark in marks.items():
             if node in self._twins:
                 call = mark.prototype

@@ -16,7 +16,7 @@ def written_by(call: Node) -> list[Node]:
     if private.is_custom_operator(call.target):
         written = private.written_arguments(call.target, call.args, call.kwargs)
     else:
-        written = call.args[:1] if is_in_place(call.target) else ()
+        written = [*call.args[:1]] if is_in_place(call.target) else []
     return [node for node in private.tree_leaves(written) if isinstance(node, Node)]
 
 

@@ -99,7 +99,8 @@ class PlannedGather:
         self, plans: tuple[Plan, Plan], joiner: Joiner, running: Any, name: str, parameter: DTensor
     ) -> None:
         self._plans, self._joiner, self._running = plans, joiner, running
-        self._name, self._parameter = name, weakref.ref(parameter)
+        self._name, self._parameter = name, weakref.ref[torch.Tensor](parameter)
+        self._shape = padded_shape(parameter)
         self._saved: list[Any] = []
 
     def gather(self, part: torch.Tensor) -> torch.Tensor:
@@ -115,7 +116,7 @@ class PlannedGather:
         with lending if has_sum else nullcontext(), self._announced(backward=True) as answer:
             (mean,) = plan.backward(given, self._joiner.comm, None, frozenset())
         if plan.held:
-            return gradient.new_zeros(plan.inputs[0].results[0].type.shape)  # type: ignore[union-attr]
+            return gradient.new_zeros(self._shape)
         if answer is None or (turn := answer.turn()) is None or turn.claim is None:
             return mean.contiguous()  # type: ignore[no-any-return]
         self._joiner.keep({self._name: placed(self._parameter(), mean)}, turn.claim.wanted)

@@ -57,7 +57,7 @@ class Plan:
             functools.cache(functools.partial(excerpt_for_others, module, name, backward, each))
             if not splits
             else lambda: None
-            for backward, each in enumerate(both)
+            for backward, each in zip((False, True), both, strict=True)
         ]
         """For each direction, what gives the graph by which other ranks join in."""
         self.saved_count = len(self._program.saved())

@@ -10,7 +10,8 @@ from typing import Any
 
 import torch
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase
-from torch._dynamo.variables import ConstantVariable, SymNodeVariable, TensorVariable
+from torch._dynamo.variables import ConstantVariable, TensorVariable
+from torch._dynamo.variables.tensor import SymNodeVariable
 from torch._guards import TracingContext
 from torch.fx import Graph, GraphModule, Node
 
@@ -23,8 +24,8 @@ from regraft._tracing.overrides import install_check, instead_of, traced_call
 _MOST_GUARDS = 2
 """In one graph. Each may double the number of compiles."""
 _MOST_NODES = 16
-_JUMPS = ("TO_BOOL", "POP_JUMP_IF_FALSE", "POP_JUMP_IF_TRUE")
-_JUMPS += ("POP_JUMP_FORWARD_IF_FALSE", "POP_JUMP_FORWARD_IF_TRUE")
+_JUMPS = {f"POP_JUMP{way}_IF_{on}" for way in ("", "_FORWARD") for on in ("FALSE", "TRUE")}
+_JUMPS |= {"TO_BOOL"}
 _GLUE = ("COPY", "TO_BOOL", "POP_TOP", "NOT_TAKEN")
 
 

@@ -14,7 +14,7 @@ from typing import Any
 
 from torch import nn
 from torch._dynamo.variables import TensorVariable
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
 from regraft._compat import private
 from regraft._fx.nodes import example, is_dense
@@ -59,7 +59,7 @@ def _lacks_gradient(value: Any) -> bool:
 
 def check_results(graph: GraphModule) -> None:
     """None may lack a gradient that it would have had."""
-    reached = set()
+    reached: set[Node] = set()
     for node in graph.graph.nodes:
         follows = not reached.isdisjoint(node.all_input_nodes)
         if follows and node.op == "output":

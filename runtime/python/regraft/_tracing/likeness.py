@@ -106,7 +106,8 @@ def _alike(own: Any, other: Any, owners: tuple[nn.Module, nn.Module]) -> bool:
         pairs = zip(own, other, strict=True)
         return len(own) == len(other) and all(_alike(*pair, owners) for pair in pairs)
     if type(own) is functools.partial:
-        return _alike(*([each.func, each.args, each.keywords] for each in (own, other)), owners)  # type: ignore[call-arg]
+        first, second = ([each.func, each.args, each.keywords] for each in (own, other))
+        return _alike(first, second, owners)
     if type(own) is types.MethodType and own.__func__ is other.__func__:
         is_own = own.__self__ is owners[0] and other.__self__ is owners[1]
         return is_own or own.__self__ is other.__self__

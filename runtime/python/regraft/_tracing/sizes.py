@@ -96,7 +96,7 @@ def _run_on_fakes(theirs: Any, tracer: Any, *args: Any) -> Any:
 
 class _BatchShapeEnv(ShapeEnv):
     batch_sources: set[Any]
-    _symbols: defaultdict[int, dict[int, sympy.Symbol]]
+    _symbols: defaultdict[int, dict[Any, sympy.Symbol]]
     """By dimension and then by size, so that the tensors of a batch share them."""
     has_misled = False
     """Whether a shape function was sent the long way, though a size is 1 now."""

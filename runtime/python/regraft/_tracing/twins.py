@@ -23,7 +23,6 @@ from torch._dynamo.variables import (
     IteratorVariable,
     LazyVariableTracker,
     ListVariable,
-    SymNodeVariable,
     TensorVariable,
     TupleVariable,
     UnspecializedNNModuleVariable,
@@ -32,6 +31,7 @@ from torch._dynamo.variables import (
 )
 from torch._dynamo.variables.base import AttributeMutationNew, MutationType, ValueMutationNew
 from torch._dynamo.variables.builder import VariableBuilder, wrap_fx_proxy
+from torch._dynamo.variables.tensor import SymNodeVariable
 from torch._guards import ChainedSource, TracingContext
 from torch.fx import Node
 
@@ -179,7 +179,7 @@ class _Frame:
             return False
         tensors = [*(own for own, _ in comparison.parameters), *(b for b, _ in comparison.buffers)]
         shared = {id(own) for own, other in comparison.parameters if own is other}
-        owned = [*((t, homes[0]) for t in tensors if id(t) not in shared)]
+        owned: list[tuple[object, str]] = [(t, homes[0]) for t in tensors if id(t) not in shared]
         owned += [each for pair in comparison.modules for each in zip(pair, homes, strict=True)]
         return len({*map(id, tensors)}) == len(tensors) and all(
             home in source for value, home in owned for source in self.sources[id(value)]
@@ -223,7 +223,7 @@ def _same_strides(first: torch.Tensor, second: torch.Tensor) -> bool:
 def _form(given: Any, tensors: list[Any]) -> object:
     """It is equal for arguments that are traced alike. Their tensors are added to the list."""
     given = given.unwrap() if issubclass(type(given), LazyVariableTracker) else given
-    kind = type(given)
+    kind: Any = type(given)
     if kind in (list, tuple, ListVariable, TupleVariable):
         items = given if kind in (list, tuple) else given.items
         return kind in (list, ListVariable), *(_form(item, tensors) for item in items)
@@ -294,10 +294,8 @@ def _guard(prototype: Any, module: Any, comparison: Comparison) -> None:
         if given is not second() or (traced := first()) is None:
             return False
         now = Comparison(traced, given)
-        pairs = itertools.zip_longest(parameters, now.parameters, fillvalue=(None, None))
-        return now.differences <= unread and all(
-            a is not None and a() is x and b() is y for (a, b), (x, y) in pairs
-        )
+        then = [(id(own()), id(other())) for own, other in parameters]
+        return now.differences <= unread and then == [(id(a), id(b)) for a, b in now.parameters]
 
     install_check(prototype.source, lambda given: given is first(), "is the block that was traced")
     install_check(module.source, still_repeats, "repeats the block that was traced")
