@@ -130,6 +130,25 @@ def test_a_checkpoint_repeats_its_writes_in_backward():
         like_one_process(lambda: Pair(forward, norm=nn.BatchNorm1d(WIDTH)), loop)
 
 
+def called_from_uncompiled_code():
+    def looping(m, x):
+        for _ in range(2):
+            x = m.scaling(x)
+            torch._dynamo.graph_break()
+        return x
+
+    class Scaling(nn.LayerNorm):
+        def forward(self, x):
+            return x * self.weight
+
+    squared(model := compiled(Pair(looping, scaling=Scaling(WIDTH)), ["ddp"]), None)
+    assert any("aten.mul" in graph for graph in regraft.report(model).graphs)
+
+
+def test_a_weight_that_shares_its_parameters_memory_is_not_taken_for_written():
+    on_ranks(1, called_from_uncompiled_code)
+
+
 def test_a_float32_region_has_a_float32_backward():
     def forward(m, x):
         with torch.autocast("cpu", enabled=False):
@@ -145,7 +164,7 @@ def test_logging_is_kept_and_does_not_break_the_graph(caplog):
 
     def forward(m, x):
         logger.debug("the input is %s", x)
-        logger.error(f"{m.word} call")
+        logger.error(f"{m.word} call of %d rows", len(x))
         return m.b(checkpoint(block, m, x, use_reentrant=False))
 
     model = compiled(Pair(forward, word="first"))
@@ -154,7 +173,8 @@ def test_logging_is_kept_and_does_not_break_the_graph(caplog):
         model(torch.ones(WIDTH))
     records = [record for record in caplog.records if record.name == logger.name]
     said = [record.getMessage() for record in records]
-    assert said == ["first call", "in a checkpoint"] * 2 + ["last call", "in a checkpoint"]
+    assert said[::2] == [f"{word} call of 5 rows" for word in ("first", "first", "last")]
+    assert said[1::2] == ["in a checkpoint"] * 3
     assert not regraft.report(model).uncompiled
     assert {record.funcName for record in records} == {"forward", "block"}
 

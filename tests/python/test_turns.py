@@ -5,6 +5,7 @@ import contextlib
 import pytest
 import torch
 import torch.distributed as dist
+from torch.utils.checkpoint import checkpoint
 
 import regraft
 from conftest import slow
@@ -28,12 +29,25 @@ def looping(m, x):
     return m.b(x)
 
 
+def reentrant(m, x):
+    """Where it is not compiled, each checkpoint has a backward pass of its own."""
+
+    def last(y):
+        if m.way:
+            torch._dynamo.graph_break()
+        return m.b(y)
+
+    x = checkpoint(m.a, x, use_reentrant=True)
+    return checkpoint(last, x, use_reentrant=True)
+
+
 FORWARDS = [
     lambda m, x: m.a(x) if m.way else m.b(x),
     with_a_break,
     looping,
     lambda m, x: m.b(x) if m.way else uncompiled(m.b)(m.a(x)),
     uncompiled(lambda m, x: m.b(m.a(x)) if m.way else m.a(x)),
+    reentrant,
 ]
 
 
@@ -41,7 +55,7 @@ def loss_on_its_way(model, generator):
     """The ranks go alike for a while, so that they come to expect each other's collectives."""
     rank, step = divmod(generator.initial_seed(), 100)
     model.way = rank if step in (0, 4) else 1 - rank % 2 if step == 5 else 0
-    return model(torch.randn(4, WIDTH, generator=generator)).square().mean()
+    return model(torch.randn(4, WIDTH, generator=generator, requires_grad=True)).square().mean()
 
 
 def other_ways(rules, options=None, shape=None, tolerance=2e-5):
@@ -87,7 +101,7 @@ def accumulating(rules):
             model.zero_grad()
         return found
 
-    for forward in (FORWARDS[0], FORWARDS[3]):
+    for forward in (FORWARDS[0], FORWARDS[3], reentrant):
         options = {} if "ddp" in rules else {"min_shard_bytes": 0}
         like_one_process(lambda forward=forward: Pair(forward), loop, rules, options)
 

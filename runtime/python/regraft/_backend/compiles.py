@@ -61,7 +61,7 @@ class Compiles:
 
     def note_cause(self, change: str) -> None:
         """Why no graph that the function has fits this call."""
-        self._cause = f"a change: {change}"
+        self._cause = f"the failed guard {change}"
         slow_work.status = f"compiling again, for {self._cause}"
 
     def refuses(self, code: types.CodeType) -> bool:

@@ -77,7 +77,7 @@ class Entry:
 
     @property
     def ways_to_gather(self) -> Ways | None:
-        return None if self._compiler is None else self._compiler.planner.gathers.of
+        return None if self._compiler is None else self._compiler.planner.gather
 
     def note_direct_call(self, model: nn.Module, module: nn.Module) -> None:
         """Of one of its modules, as when a wrapper such as peft's has added parameters and then

@@ -133,6 +133,8 @@ class Executable:
             functools.partial(_claim, weakref.ref(planner.joiner), trained),
             plan.stand_in(backward, planner.comm),
         )
+        if backward and plan.held and plan.fingerprints[False].phrases:
+            planner.mesh_info.checker.join_pass()  # another rank's checkpoint may gather again
         remark = zlib.crc32("\n".join(sorted(idle)).encode())
         with (
             planner.mesh_info.checker.running(fingerprint, planner.batch_ranks, wish, remark)

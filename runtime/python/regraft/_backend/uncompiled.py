@@ -1,5 +1,6 @@
 """Says which code runs uncompiled, and why."""
 
+import logging
 import re
 import time
 import types
@@ -37,7 +38,7 @@ class LeftByDynamo:
         notes: dict[tuple[str, int | None], str] = {}
         for cause in private.graph_breaks()[self._breaks :]:
             if cause.user_stack and not _is_ours(cause.user_stack[-1]):
-                users = [frame for frame in cause.user_stack if not is_plumbing(frame.filename)]
+                users = [frame for frame in cause.user_stack if _is_users(frame.filename)]
                 frame = (users or cause.user_stack)[-1]
                 note = _note(frame, f"the graph breaks: {_explanation(cause.reason)}")
                 notes.setdefault((frame.filename, frame.lineno), note)
@@ -51,7 +52,14 @@ class LeftByDynamo:
 def _explanation(reason: str) -> str:
     """Dynamo's first line is often only its own name for the cause."""
     line = first_line(reason.partition("Explanation: ")[2] or reason)
+    line = {"comprehension_graph_break": "a comprehension cannot be traced"}.get(line, line)
+    if line.startswith("Consider annotating"):
+        return "it asks about a number that the data decides"
     return re.split(r"(?<!e\.g|i\.e)\. ", line)[0]
+
+
+def _is_users(file: str) -> bool:
+    return not is_plumbing(file) and file != logging.__file__
 
 
 def _is_ours(frame: FrameSummary) -> bool:

@@ -114,6 +114,8 @@ class CollectiveChecker:
         """How many of those this rank has raised or told."""
         self._lock = threading.RLock()  # a GPU's backward has a thread of its own
         self._open_pass: object = None
+        self._has_spoken = False
+        """Whether that backward pass has announced anything."""
         self._unread: Answer | None = None
         self._last = self._before_last = 0
         self._predictions: dict[int, _Prediction] = {}
@@ -204,7 +206,7 @@ class CollectiveChecker:
         block's results may come from ranks that only stood in, and then this raises at its end.
         The last of the answer's numbers is each rank's `remark`."""
         if private.in_backward():
-            self._watch_pass()
+            self.join_pass()
         with self.telling_of_failure(), self._deferring_interrupts():
             with self._lock:
                 self._catch_up(fingerprint)
@@ -279,15 +281,24 @@ class CollectiveChecker:
             return str(error).startswith(_LOST)
         return False
 
-    def _watch_pass(self) -> None:
-        """Autograd calls `finish` after a pass that succeeds, and else only drops it."""
+    def join_pass(self) -> None:
+        """All ranks will then announce the end of the backward pass that is running."""
+        self.watch_pass()
+        self._has_spoken = True
+
+    def watch_pass(self) -> None:
+        """The backward pass that is running, with all that will be nested in it. Autograd calls
+        `finish` after a pass that succeeds, and else only drops it."""
         if self._group is None or self._open_pass is not None:
             return
         mark = self._open_pass = object()
+        self._has_spoken = False
 
         @private.never_compiled
         def finish() -> None:
-            if self._open_pass is mark:
+            if self._open_pass is mark and not self._has_spoken:
+                self._open_pass = None
+            elif self._open_pass is mark:
                 self._end_pass()
                 due, self._after_backward = self._after_backward, {}
                 for work in due:
@@ -311,7 +322,9 @@ class CollectiveChecker:
     def _abandon_pass(self, mark: object) -> None:
         with self._lock:
             if mark is not None and self._open_pass is mark:
-                self._tell("in backward")
+                if self._has_spoken:
+                    self._tell("in backward")
+                self._open_pass = None
 
     def _count_fault(self) -> None:
         self.faults += 1

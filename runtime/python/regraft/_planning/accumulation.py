@@ -6,6 +6,8 @@ Between backward passes a sum is its parameter's `grad`, as a DTensor that is `P
 """
 
 import contextlib
+import functools
+import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import TypeGuard
 
@@ -38,8 +40,9 @@ class Accumulation:
         """During a backward pass, in which autograd must not add to them."""
         self._means: dict[str, torch.Tensor] = {}
         """What that pass has given in the ranks' turns, which all add up in the same order."""
-        self._lenders: dict[str, nn.Parameter] = {}
-        """All parameters, once that pass has taken their sums."""
+        self._lenders: dict[int, dict[str, nn.Parameter]] = {}
+        """All parameters, by the number of each pass in that one which has taken their sums."""
+        self._publishing: Callable[[], object] = lambda: None
         self._stamps: list[tuple[int, int]] = []
 
     @contextlib.contextmanager
@@ -84,8 +87,10 @@ class Accumulation:
         if not self._used:
             yield set(unused)
             return
-        sums, is_first = self._open_sums(), not self._lenders
-        parameters = self._lenders = self._lenders or self._parameters()
+        sums, number = self.open_sums(), private.backward_pass()
+        if is_first := number not in self._lenders:
+            self._lenders[number] = self._parameters()
+        parameters = self._lenders[number]
         fates = {name: private.fate_of_gradient(parameters[name]) for name in [*held, *finished]}
         if any(fates[name] == "returned" for name in held):
             raise Error(
@@ -112,7 +117,7 @@ class Accumulation:
     def lending_to_others(self, names: Collection[str]) -> Iterator[None]:
         """While this rank joins in another's backward, which takes the sums of these weights. Its
         own may be about to run, with sums lent to it, and must then get those back."""
-        parameters, sums = self._parameters(), self._open_sums()
+        parameters, sums = self._parameters(), self.open_sums()
         for name in names:
             if _is_own_sum(own := parameters[name].grad):
                 sums[name], parameters[name].grad = local_part(own), None
@@ -125,7 +130,7 @@ class Accumulation:
             self._comm.exchange_deferred(waiting)
 
     def add_means(self, means: Mapping[str, torch.Tensor]) -> None:
-        self._open_sums()
+        self.open_sums()
         for name, mean in means.items():
             if self._means.setdefault(name, mean) is not mean:
                 local_part(self._means[name]).add_(local_part(mean))
@@ -139,15 +144,18 @@ class Accumulation:
 
     def add_own_sums(self, names: Collection[str]) -> None:
         """Of zeros, where this rank has none."""
-        parameters, sums = self._parameters(), self._open_sums()
+        parameters, sums = self._parameters(), self.open_sums()
         for name in names:
             if name not in sums and not _is_own_sum(parameters[name].grad):
                 sums[name] = local_part(parameters[name]).new_zeros(part_shape(parameters[name]))
 
-    def _open_sums(self) -> dict[str, torch.Tensor]:
-        if self._sums is None:
-            self._sums, self._lenders = {}, {}
-            private.after_backward(self._publish)
+    def open_sums(self) -> dict[str, torch.Tensor]:
+        """They last until the running backward pass has ended."""
+        if self._sums is None or self._publishing() is None:
+            self._sums, self._means, self._lenders = {}, {}, {}
+            publish = functools.partial(self._publish)  # which autograd drops if the pass fails
+            self._publishing = weakref.ref(publish)
+            private.after_backward(publish)
         return self._sums
 
     @torch.no_grad()

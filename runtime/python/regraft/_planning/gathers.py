@@ -3,8 +3,8 @@
 import dataclasses
 import functools
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -41,29 +41,17 @@ class Gathers:
         self._running = functools.partial(mesh_info.checker.running, sharing=batch_ranks)
         self._joiner = joiner
         self._plans: dict[tuple[str, object, str | None], Plan | None] = {}
-        self._part: tuple[str | None, Mapping[str, torch.Tensor]] = None, {}
 
-    @contextmanager
-    def as_part(
-        self, accumulating: str | None, parameters: Mapping[str, torch.Tensor]
-    ) -> Iterator[None]:
-        """Around a call of the model, which has that part in an accumulation."""
-        outer, self._part = self._part, (accumulating, parameters)
-        try:
-            yield
-        finally:
-            self._part = outer
-
-    def of(self, name: str, parameter: torch.Tensor) -> "PlannedGather | None":
+    def of(
+        self, name: str, parameter: torch.Tensor, accumulating: str | None
+    ) -> "PlannedGather | None":
         """Nothing for one that has changed since the rules placed it."""
         if not isinstance(parameter, DTensor) or local_part(parameter).device.type != self._device:
             return None
         if (plan := self._known(name, parameter, None)) is None:
             return None
-        accumulating, parameters = self._part
         reducing = self._known(name, parameter, accumulating)
-        is_own = parameters.get(name) is parameter
-        if not is_own or reducing is None or plan.saved_count or reducing.saved_count:
+        if reducing is None or plan.saved_count or reducing.saved_count:
             reducing = plan
         return PlannedGather((plan, reducing), self._joiner, self._running, name, parameter)
 

@@ -26,7 +26,7 @@ from regraft._distributed.shared_batch import SharedBatch
 from regraft._model.modules import stored_parameters
 from regraft._model.offload import OffloadManager
 from regraft._planning.accumulation import Accumulation
-from regraft._planning.gathers import Gathers
+from regraft._planning.gathers import Gathers, PlannedGather
 from regraft._planning.joiner import Joiner
 from regraft._planning.memory_stats import Batches, MemoryAgreement, describe_batch
 from regraft._planning.plan import Plans, Sizes
@@ -71,6 +71,8 @@ class Planner:
         self.step_timer: StepTimer | None = None
         self._calls: list[_Call] = []
         self._call_count = 0
+        self._stepping: dict[str, int] = {}
+        """The id of each parameter at the last training step."""
         self._watching = self._unknown = self._unsure = False
         self._proposal: Answer | None = None
         self._agreement = MemoryAgreement(mesh_info.checker, _no_objection, 0.0)
@@ -95,7 +97,7 @@ class Planner:
         self._shares_batch = len(self.batch_ranks) > 1
         self._shared_batch = SharedBatch(self.mesh_info, self.batch_ranks)
         self.joiner.rules = config.given
-        self.gathers = Gathers(baseline, layout, self.mesh_info, self.joiner, self.batch_ranks)
+        self._gathers = Gathers(baseline, layout, self.mesh_info, self.joiner, self.batch_ranks)
         options = config.given.options() | {"offload_dir": None}
         self.joiner.setting = f"{self.label} {zlib.crc32(config.given.contents())} {options}"
         self._batches = Batches()
@@ -123,8 +125,23 @@ class Planner:
         backward."""
         return self._lean(self._least_effort)
 
+    def note_recomputing(self) -> None:
+        """Whenever weights are used. In backward, a reentrant checkpoint may then start a pass of
+        its own, whose end the ranks must not take for that of this one."""
+        if private.in_backward():
+            self.mesh_info.checker.watch_pass()
+            self.accumulation.open_sums()
+
+    def gather(self, name: str, parameter: torch.Tensor) -> PlannedGather | None:
+        """For uncompiled code."""
+        self.note_recomputing()
+        is_own = self._stepping.get(name) == id(parameter)
+        is_own &= self._accumulating == "finish" or self.accumulation.is_holding()
+        return self._gathers.of(name, parameter, self._accumulating if is_own else None)
+
     def begin_call(self, plans: Plans, sizes: Sizes, backward: object) -> PlanKey:
         """A checkpoint runs a graph twice, and both runs must save the same values."""
+        self.note_recomputing()
         self._choose_plan_key()
         self.accumulation.notice_writes()
         hooked = private.hooks_saved_tensors()
@@ -164,10 +181,7 @@ class Planner:
             checks = one_batch and not private.in_backward()
             contents = self._shared_batch.begin(model, arguments) if checks else None
             self._arrange()
-            with (
-                self._training_step(model, arguments) if trains else contextlib.nullcontext(),
-                self.gathers.as_part(self._accumulating if trains else None, parameters),
-            ):
+            with self._training_step(model, arguments) if trains else contextlib.nullcontext():
                 yield
                 if shared:
                     self._end_forward(parameters, contents)
@@ -200,12 +214,13 @@ class Planner:
             self.step_timer.next_step()
         self.offload_manager.expect_optimizer(self.layout())
         self._accumulating = self.accumulation.begin_step()
+        parameters = self.parameters()
+        self._stepping = {name: id(parameter) for name, parameter in parameters.items()}
         if self.config.budget == "min":
             self._follow(PlanKey(self.config, self._accumulating))
             yield
             return
         self._calls = [call for call in self._calls if call.backward() is not None]
-        parameters = self.parameters()
         form, sizes = describe_batch(arguments)
         held = sum(parameter.grad is not None for parameter in parameters.values())
         with private.as_plain_tensors():

@@ -15,14 +15,22 @@ from torch._dynamo import utils
 from torch._dynamo.side_effects import SideEffects
 from torch._dynamo.source import AttrSource
 from torch._dynamo.utils import get_current_node
-from torch._dynamo.variables import ConstantVariable, TensorVariable, UserDefinedObjectVariable
+from torch._dynamo.variables import (
+    ConstantVariable,
+    TensorVariable,
+    UserDefinedObjectVariable,
+    builder,
+)
 from torch._dynamo.variables.functions import WrapperUserFunctionVariable
+from torch._dynamo.variables.lists import SizeVariable
 from torch._dynamo.variables.misc import DebuggingVariable, LoggingLoggerVariable, RandomVariable
+from torch._dynamo.variables.tensor import SymNodeVariable
 from torch.distributed.tensor import DTensor
 
 from regraft._compat import private
 from regraft._compat.functions import is_draw
 from regraft._distributed.unshard import unsharded
+from regraft._fx.nodes import is_dense
 from regraft._tracing.overrides import break_graph, current_call, instead_of, is_own_trace
 
 GETATTR = "var_getattr" if "var_getattr" in vars(TensorVariable) else "tp_getattro_impl"
@@ -37,7 +45,8 @@ def _defer_logging(theirs: Any, logger: Any, tx: Any, name: str, args: Any, kwar
     if level is None or kwargs or logger.source is None:
         return theirs(logger, tx, name, args, kwargs)
     is_written = logger.value.isEnabledFor(level) or not tx.output.is_root_tracer()
-    if is_written and not all(argument.is_python_constant() for argument in args):
+    sizes = (SizeVariable, SymNodeVariable) * tx.output.is_root_tracer()
+    if is_written and not all(isinstance(a, sizes) or a.is_python_constant() for a in args):
         return theirs(logger, tx, name, args, kwargs)
     where = tx.frame_summary()
     place = ConstantVariable.create((name, where.filename, where.lineno, where.name))
@@ -91,6 +100,20 @@ def _count_writes(theirs: Any, tracer: Any, node: Any, args: Any, kwargs: Any, m
         written = private.tree_leaves(private.written_arguments(node.target, args, kwargs))
         torch.autograd.graph.increment_version([t for t in written if isinstance(t, torch.Tensor)])
     return result
+
+
+@instead_of(builder, "wrap_to_fake_tensor_and_record")
+def _start_unwritten(theirs: Any, value: Any, tx: Any, *args: Any, **kwargs: Any) -> Any:
+    """Giving an input's fake an offset, or another's storage, counts as a write."""
+    fake = theirs(value, tx, *args, **kwargs)
+    is_input = type(value) is torch.Tensor and is_dense(fake) and private.is_fake(fake)
+    if is_input and not fake.is_inference():
+        seen, base = vars(tx.output).setdefault("regraft_bases", {}), fake._base
+        base = fake if base is None else base
+        if id(base) not in seen:
+            torch._C._autograd._unsafe_set_version_counter((fake,), (0,))
+        seen[id(base)] = base
+    return fake
 
 
 def _is_marker(tensor: TensorVariable) -> bool:
