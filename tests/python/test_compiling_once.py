@@ -51,6 +51,7 @@ SERVED_BY_ONE_GRAPH = {
 SPECIAL_AT_ONE = {
     "squeezed": lambda m, x: m.a(x).squeeze(),
     "asked": lambda m, x: m.a(x) * (2 if x.shape[1] == 1 else 3),
+    "a flag": lambda m, x: torch.sum(m.a(x), 1, keepdim=x.shape[1] > 1),
     "all but the first": lambda m, x: m.a(x)[:, 1:].flatten(1),
     "looped": lambda m, x: sum(m.a(row) for row in x),
 }

@@ -62,6 +62,12 @@ class Experts(nn.Module):
         return x
 
 
+def parameter_as_a_buffer():
+    model = Pair(lambda m, x: m.a(x) * m.scale)
+    model.register_buffer("scale", nn.Parameter(torch.ones(WIDTH), requires_grad=False))
+    return model
+
+
 def odd_parameters():
     shapes = {"scalar": (), "single": (1,), "empty": (0, 3), "unused": (4,)}
     members = {name: nn.Parameter(torch.ones(shape)) for name, shape in shapes.items()}
@@ -76,6 +82,7 @@ SITUATIONS = {
     "device_guard": lambda: Pair(guarded),
     "data_dependent_loop": lambda: Pair(lambda m, x: m.experts(m.a(x)), experts=Experts()),
     "odd_parameters": odd_parameters,
+    "parameter_as_a_buffer": parameter_as_a_buffer,
     "checkpoint": lambda: Pair(lambda m, x: checkpoint(m.b, m.a(x), use_reentrant=False)),
     "returned_weight": lambda: Pair(lambda m, x: (m.a(x), m.b.weight.t()[1:], m.a.bias)),
     "parameters_method": lambda: Pair(lambda m, x: m.a(x) + sum(p.sum() for p in m.b.parameters())),

@@ -132,6 +132,11 @@ def own_parameters(module: nn.Module) -> dict[str, nn.Parameter | None]:
     return module._parameters
 
 
+def own_buffers(module: nn.Module) -> dict[str, torch.Tensor | None]:
+    """The table itself. Assigning a buffer that is a `Parameter` would register it as one."""
+    return module._buffers
+
+
 def forward_hooks(module: nn.Module) -> dict[int, Any]:
     """The table itself."""
     return module._forward_hooks

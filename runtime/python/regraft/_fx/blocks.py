@@ -131,7 +131,7 @@ class _Outliner:
     def build(self) -> GraphModule:
         for node, value in self._given.items():
             self._copies[node] = self._inputs[id(value)] = self._new.node_copy(node)
-        self._last_input = next(reversed(self._new.nodes), None)
+        self._last_input = next(iter(reversed(self._new.nodes)), None)
         ends = {body.nodes[-1]: call for call, body in self._bodies.items()}
         inner = {node for body in self._bodies.values() for node in body.nodes}
         inner |= {item for node in self._twins for item in node.users}

@@ -83,7 +83,7 @@ def distribute_model(model: nn.Module, mesh: DeviceMesh, layout: Layout, again: 
         path, _, key = name.rpartition(".")
         # One that was made from a parameter, as a pruning mask is, could not be a graph's input.
         plain = unsharded(buffer, name) if isinstance(buffer, ShardedTensor) else buffer
-        setattr(model.get_submodule(path), key, from_first_rank(plain, mesh))
+        private.own_buffers(model.get_submodule(path))[key] = from_first_rank(plain, mesh)
 
 
 def _buffers(model: nn.Module, again: bool) -> dict[str, torch.Tensor]:

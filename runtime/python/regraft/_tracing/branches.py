@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase
-from torch._dynamo.variables import ConstantVariable, TensorVariable
+from torch._dynamo.variables import ConstantVariable, TensorVariable, TorchInGraphFunctionVariable
 from torch._dynamo.variables.tensor import SymNodeVariable
 from torch._guards import TracingContext
 from torch.fx import Graph, GraphModule, Node
@@ -56,6 +56,19 @@ def _skip_idle_test(tx: Any, position: int) -> None:
             kinds = type(tx.stack[-1]), type(tx.symbolic_locals.get(load.argval))
             if none.argval is None and not test.arg and kinds == (SymNodeVariable, TensorVariable):
                 tx.stack[-1] = ConstantVariable.create(False)
+
+
+@instead_of(TorchInGraphFunctionVariable, "call_function")
+def _call_operator(theirs: Any, function: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+    """No operator takes a test of a size for a flag, as in `is_causal=length > 1`."""
+
+    def decided(given: Any) -> Any:
+        is_test = type(given) is SymNodeVariable and isinstance(given.sym_num, torch.SymBool)
+        if is_test and not private.depends_on_data(given.sym_num) and traced_call(tx):
+            return ConstantVariable.create(given.evaluate_expr())
+        return given
+
+    return theirs(function, tx, args, {name: decided(given) for name, given in kwargs.items()})
 
 
 def _decide(condition: Node, tx: Any) -> bool | None:

@@ -105,7 +105,7 @@ class _Frame:
             self._changed.add(item.source.name)
 
     def _last_node(self) -> Any:
-        return next(reversed(self._output.root_tracer.graph.nodes), None)
+        return next(iter(reversed(self._output.root_tracer.graph.nodes)), None)
 
     def trace(self, theirs: Any, module: Any, tx: Any, args: Any, kwargs: Any) -> Any:
         start, modes, effects = self._last_node(), Modes.now(), self._other_effects()
