@@ -132,3 +132,15 @@ def test_experts_in_bf16(narrow):
         found.append([loss, *torch.autograd.grad(loss, list(each.parameters()))])
     torch.testing.assert_close(*found, atol=5e-3, rtol=2e-2)
     assert not regraft.report(model).uncompiled
+
+
+@pytest.mark.parametrize("checkpointed", [False, slow(True)])
+def test_a_model_that_computes_with_its_mask_gets_none_where_the_plain_one_does(checkpointed):
+    """With none, this one attends to the future."""
+    torch.manual_seed(0)
+    plain = hf.DogeForCausalLM(hf.DogeConfig(**DECODER))
+    if checkpointed:
+        plain.gradient_checkpointing_enable()
+    model, ids = regraft.compile(copy.deepcopy(plain), []), torch.randint(3, VOCABULARY, (2, 6))
+    for mask in (None, torch.ones_like(ids), torch.ones_like(ids).triu()):
+        torch.testing.assert_close(*(m(ids, attention_mask=mask).logits for m in (model, plain)))

@@ -25,6 +25,7 @@ from regraft._support.errors import Error
 from regraft._support.log import log
 from regraft._tracing.dynamo import compile_apart, tracing
 from regraft._tracing.input_gradients import check_results
+from regraft._tracing.masks import check_masks
 from regraft._tracing.overrides import ModelCall
 from regraft._tracing.restarts import restart
 from regraft._tracing.twins import NO_BLOCKS
@@ -173,6 +174,7 @@ def _compile_with_blocks(
     backend: Callable[..., Any], graph: GraphModule, inputs: Sequence[object]
 ) -> Callable[..., Any]:
     check_results(graph)
+    check_masks(graph)
     try:
         outlined, further = outline(graph, inputs)
         compiled = backend(outlined, [*inputs, *further])
