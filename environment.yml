@@ -33,3 +33,7 @@ dependencies:
   - pip
   - pip:
       - import-linter==2.18.*
+      - lightning==2.6.*
+      - trl==1.21.*
+      - datasets==5.2.*
+      - pyarrow==25.*

@@ -28,6 +28,11 @@ const std::optional<NodeCost>& Usage::cost(NodeId node) {
   return own.cost;
 }
 
+std::span<const Usage::Span> Usage::spans(NodeId node) {
+  sums();
+  return {account(node).spans.data(), account(node).spans.size()};
+}
+
 std::int64_t Usage::peak(Level Entry::* level, NodeId first, NodeId last) {
   const Entry earlier = first ? sums().before(first) : Entry();
   return (earlier.*level).change + (sums().over(first, last).*level).peak;

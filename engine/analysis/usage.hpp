@@ -10,6 +10,7 @@
 #include <boost/container/small_vector.hpp>
 #include <cstdint>
 #include <optional>
+#include <span>
 #include <vector>
 
 #include "analysis/alias_analysis.hpp"
@@ -39,12 +40,21 @@ class Prices {
 
 class Usage {
  public:
+  /// Bytes that are taken at `first` and given back after `last`, or never if that is absent.
+  struct Span {
+    NodeId first, last;
+    std::int64_t bytes;
+    bool buffer;
+  };
+
   Usage(const Graph& graph, AliasAnalysis& aliasing, Prices& prices)
       : graph_(graph), aliasing_(aliasing), prices_(prices), sums_(graph) {}
 
   const Graph& graph() const { return graph_; }
   const PrefixSumTree& sums();
   const std::optional<NodeCost>& cost(NodeId node);
+  /// Of the node's own storage.
+  std::span<const Span> spans(NodeId node);
   /// The highest level from `first` to `last`, both included. An absent end is open.
   std::int64_t peak(Level Entry::* level, NodeId first, NodeId last);
 
@@ -60,12 +70,6 @@ class Usage {
   void redirected(UseId use, ValueId before);
 
  private:
-  /// Bytes that are taken at `first` and given back after `last`, or never if that is absent.
-  struct Span {
-    NodeId first, last;
-    std::int64_t bytes;
-    bool buffer;
-  };
   struct Flow {
     std::int64_t taken = 0, given = 0;
   };

@@ -1,6 +1,7 @@
 #include "tools/plan.hpp"
 
 #include <algorithm>
+#include <deque>
 #include <ranges>
 
 #include "ir/text.hpp"
@@ -9,19 +10,33 @@
 namespace regraft::impl {
 namespace {
 
+struct GraphCall {
+  Usage* usage;
+  CostModel* costs;
+};
+
+Error unknown_size(std::span<const GraphCall> calls) {
+  std::string culprit;
+  for (const GraphCall& call : calls) {
+    const auto nodes = call.usage->graph().nodes();
+    const auto found =
+        std::ranges::find_if(nodes, [&call](NodeId node) { return !call.usage->cost(node); });
+    if (found != nodes.end() && culprit.empty()) culprit = print(call.usage->graph(), *found);
+  }
+  return Error({.message = concat("a plan needs a number for each size, and has none for ",
+                                  trimmed(culprit)),
+                .hint = "give each symbol's number, as in --size s0=512"});
+}
+
 class Simulation {
  public:
-  Simulation(StepMemoryModel& memory_model, const Profile& profile)
-      : memory_model_(memory_model), profile_(profile) {}
+  Simulation(std::span<const GraphCall> calls, const Profile& profile)
+      : calls_(calls), profile_(profile) {}
 
-  Plan run() && {
-    if (!memory_model_.step()) throw unknown_size();
-    const StepMemory memory = memory_model_.step().value_or(StepMemory({}, 0));
-    const std::size_t count = memory_model_.graphs().size();
-    for (std::size_t i = 0; i < count; ++i)
-      run(*memory_model_.graphs()[i], false, memory.beside(i, false));
-    for (std::size_t i = count; i-- > 0;)
-      run(*memory_model_.graphs()[i], true, memory.beside(i, true));
+  Plan run(const StepMemory& memory) && {
+    for (std::size_t i = 0; i < calls_.size(); ++i) run(i, false, memory.beside(i, false));
+    for (std::size_t i = calls_.size(); i-- > 0;) run(i, true, memory.beside(i, true));
+    for (std::size_t i = 0; i < plan_.moments.size(); ++i) add_allocations(i);
     plan_.peak = static_cast<std::size_t>(
         std::ranges::max_element(plan_.moments, {}, &Plan::Moment::live_bytes) -
         plan_.moments.begin());
@@ -31,13 +46,14 @@ class Simulation {
   }
 
  private:
-  void run(Usage& usage, bool backward, std::int64_t beside) {
+  void run(std::size_t call, bool backward, std::int64_t beside) {
+    Usage& usage = *calls_[call].usage;
     const Graph& graph = usage.graph();
     for (const NodeId node : graph.nodes()) {
       if (graph.in_backward(node) != backward) continue;
       const NodeCost cost = usage.cost(node).value_or(NodeCost());
       const Operator& op = graph.op(node);
-      Plan::Moment moment{{&graph, node}};
+      Plan::Moment moment{.place = {&graph, node}, .call = call};
       moment.stall = {clock_, std::max(ready_time(graph, node) - clock_, 0.0)};
       moment.work = {moment.stall.end(), cost.seconds};
       clock_ = moment.work.end();
@@ -51,8 +67,18 @@ class Simulation {
       plan_.compute_seconds += cost.seconds;
       plan_.link_seconds += cost.link_seconds;
       plan_.exposed_seconds += moment.stall.seconds;
-      if (op.role == Role::call) count_call(graph, node);
+      if (op.role == Role::call) count_call(calls_[call], node);
+      indices_[{call, node.index}] = plan_.moments.size();
       plan_.moments.push_back(moment);
+    }
+  }
+
+  void add_allocations(std::size_t owner) {
+    const Plan::Moment& moment = plan_.moments[owner];
+    const auto index = [&](NodeId node) { return indices_.at({moment.call, node.index}); };
+    for (const Usage::Span& span : calls_[moment.call].usage->spans(moment.place.node)) {
+      const auto last = span.last ? std::optional(index(span.last)) : std::nullopt;
+      plan_.allocations.push_back({owner, index(span.first), last, span.bytes, span.buffer});
     }
   }
 
@@ -67,42 +93,60 @@ class Simulation {
     return ready;
   }
 
-  void count_call(const Graph& graph, NodeId node) {
+  void count_call(const GraphCall& call, NodeId node) {
     ++plan_.calls;
     if (!profile_.operators.empty())
-      plan_.measured += profile_.operators.count(memory_model_.cost_model().signature(graph, node));
+      plan_.measured += profile_.operators.count(call.costs->signature(call.usage->graph(), node));
   }
 
-  Error unknown_size() const {
-    std::string culprit;
-    for (Usage* usage : memory_model_.graphs()) {
-      const auto nodes = usage->graph().nodes();
-      const auto found =
-          std::ranges::find_if(nodes, [usage](NodeId node) { return !usage->cost(node); });
-      if (found != nodes.end() && culprit.empty()) culprit = print(usage->graph(), *found);
-    }
-    return Error({.message = concat("a plan needs a number for each size, and has none for ",
-                                    trimmed(culprit)),
-                  .hint = "give each symbol's number, as in --size s0=512"});
-  }
-
-  StepMemoryModel& memory_model_;
+  std::span<const GraphCall> calls_;
   const Profile& profile_;
   Plan plan_;
   double clock_ = 0, link_free_ = 0;
   std::map<Place, double> finished_;
+  /// Of the moments, by call and node.
+  std::map<std::pair<std::size_t, std::size_t>, std::size_t> indices_;
 };
 
-}  // namespace
-
-Plan make_plan(Module& module, const RuleSet& rules, const Conditions& conditions) try {
-  const TypeOracle no_oracle;
-  Workspaces workspaces(module, rules.formulas, no_oracle, conditions);
-  return Simulation(workspaces.memory_model, conditions.profile).run();
+Plan diagnosing(const RuleSet& rules, const auto& make) try {
+  return make();
 } catch (const Fault& fault) {
   throw Error(rules.sources.diagnose(fault));
 } catch (const ArithmeticError& error) {
   throw Error({.message = concat("in a size of the graph, ", error.what())});
+}
+
+}  // namespace
+
+Plan make_plan(Module& module, const RuleSet& rules, const Conditions& conditions) {
+  return diagnosing(rules, [&] {
+    const TypeOracle no_oracle;
+    Workspaces workspaces(module, rules.formulas, no_oracle, conditions);
+    StepMemoryModel& model = workspaces.memory_model;
+    std::vector<GraphCall> calls;
+    for (Usage* usage : model.graphs()) calls.push_back({usage, &model.cost_model()});
+    const auto& memory = model.step();
+    if (!memory) throw unknown_size(calls);
+    return Simulation(calls, conditions.profile).run(*memory);
+  });
+}
+
+Plan make_plan(std::span<const std::pair<Module*, Conditions>> calls, const RuleSet& rules,
+               std::int64_t resident) {
+  return diagnosing(rules, [&] {
+    const TypeOracle no_oracle;
+    std::deque<Workspaces> workspaces;
+    std::vector<GraphCall> graphs;
+    std::vector<Footprint> footprints;
+    for (const auto& [module, conditions] : calls) {
+      Workspaces& own = workspaces.emplace_back(*module, rules.formulas, no_oracle, conditions);
+      graphs.push_back({&own.all.back().usage, &own.memory_model.cost_model()});
+      const auto known = footprint(*graphs.back().usage, *graphs.back().costs);
+      if (!known) throw unknown_size(graphs);
+      footprints.push_back(*known);
+    }
+    return Simulation(graphs, calls.front().second.profile).run({footprints, resident});
+  });
 }
 
 }  // namespace regraft::impl

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <map>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -24,9 +25,19 @@ struct Plan {
     /// The device waits for the link, and then works. A collective then goes on the link.
     Interval stall, work, link;
     std::int64_t live_bytes = 0, buffer_bytes = 0;
+    /// The index of the graph's call in the step.
+    std::size_t call = 0;
+  };
+  /// The indices are of moments. Without `last`, it stays to the end.
+  struct Allocation {
+    std::size_t owner = 0, first = 0;
+    std::optional<std::size_t> last;
+    std::int64_t bytes = 0;
+    bool buffer = false;
   };
 
   std::vector<Moment> moments;
+  std::vector<Allocation> allocations;
   /// The index of the moment with the most live bytes.
   std::size_t peak = 0;
   std::int64_t resident_bytes = 0;
@@ -41,5 +52,8 @@ struct Plan {
 
 /// Throws an `Error` if a size is not known.
 Plan make_plan(Module& module, const RuleSet& rules, const Conditions& conditions);
+/// Of a step that calls the last graph of each module, beside `resident` bytes.
+Plan make_plan(std::span<const std::pair<Module*, Conditions>> calls, const RuleSet& rules,
+               std::int64_t resident);
 
 }  // namespace regraft::impl

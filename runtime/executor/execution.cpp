@@ -3,6 +3,7 @@
 #include <ATen/core/jit_type.h>
 #include <ATen/record_function.h>
 
+#include <chrono>
 #include <cstring>
 #include <utility>
 
@@ -105,6 +106,10 @@ Execution::Execution(const Routine& routine, Context& context, Streams& streams,
       failed_(!arguments) {
   if (!arguments) return;
   store(*arguments, routine.inputs, registers_, "the call");
+  if (RunLog* const log = options.log) {
+    log->begin_run();
+    for (const Destination& input : routine.inputs) log->hold(registers_[input.target], input.name);
+  }
   for (const auto& [text, place] : routine.sizes) {
     const c10::IValue& input = registers_[routine.inputs[place.first].target];
     if (place.second && input.isTensor() && *place.second < input.toTensor().dim())
@@ -143,10 +148,15 @@ void Execution::hand_out_until(std::size_t end) {
   while (step_ < end) {
     const StreamStep& step = routine_.steps[step_++];
     const bool timed = timer != nullptr && step.node;
-    if (timed)
-      timer->start(step.kind == StreamStep::Kind::wait || step.kind == StreamStep::Kind::block);
+    const bool waits = step.kind == StreamStep::Kind::wait || step.kind == StreamStep::Kind::block;
+    const auto start = std::chrono::steady_clock::now();
+    if (timed) timer->start(waits);
     hand_out(step);
     if (timed) timer->stop(instruction(step).position);
+    if (options_.log == nullptr || !step.node) continue;
+    const std::chrono::duration<double> spent = std::chrono::steady_clock::now() - start;
+    options_.log->spend(instruction(step).position, waits ? RunLog::Seconds{.wait = spent.count()}
+                                                          : RunLog::Seconds{.work = spent.count()});
   }
   streams_.finish();
 }
@@ -194,6 +204,7 @@ void Execution::execute(const Instruction& instruction, const Kernel& kernel) {
   if (cut_off_ || (failed_ && !instruction.collective)) return;
   attempt(instruction.collective, [&] {
     if (!instruction.keeps_spares) context_.collectives.spares().drop();
+    if (options_.log != nullptr) options_.log->reach(instruction.position);
     context_.on_gpu_streams = streams_.on_gpu();
     stack_.clear();
     for (const Operand& operand : instruction.operands) {
@@ -207,10 +218,22 @@ void Execution::execute(const Instruction& instruction, const Kernel& kernel) {
       if (instruction.kernel && options_.cleared.contains(result.name) &&
           registers_[result.target].toTensor().defined())
         registers_[result.target].toTensor().zero_();
+    if (options_.log != nullptr) log_results(instruction, *options_.log);
     if (!instruction.transfer) return;
     const std::scoped_lock alone(mutex_);
     transfers_[*instruction.transfer] = std::exchange(context_.prepared, {});
   });
+}
+
+/// A transfer's own buffers count as its first result's.
+void Execution::log_results(const Instruction& instruction, RunLog& log) const {
+  for (const Destination& result : instruction.results)
+    log.hold(registers_[result.target], result.name);
+  if (!instruction.transfer || instruction.results.empty()) return;
+  for (const at::Tensor& buffer : context_.prepared.staging) {
+    log.hold(buffer, instruction.results[0].name);
+    log.drop(buffer);
+  }
 }
 
 /// One that has started must end whatever fails, or it would be taken for one of the next step.
@@ -244,6 +267,7 @@ void Execution::retire(const Instruction& instruction) {
 
 void Execution::let_go(const StreamStep& step) {
   const c10::IValue value = std::exchange(registers_[step.value.index], {});
+  if (options_.log != nullptr) options_.log->drop(value);
   if (step.kind != StreamStep::Kind::free || !value.isTensor()) return;
   if (streams_.poisons()) poison(value.toTensor());
   if (step.node && instruction(step).keeps_spares && value.toTensor().defined())

@@ -31,6 +31,7 @@ class Execution {
   const Instruction& instruction(const StreamStep& step) const;
   void reach(const Instruction& instruction);
   void execute(const Instruction& instruction, const Kernel& kernel);
+  void log_results(const Instruction& instruction, RunLog& log) const;
   void send(StreamRole role, const Instruction& instruction);
   void retire(const Instruction& instruction);
   void let_go(const StreamStep& step);

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "executor/node_timer.hpp"
+#include "executor/run_log.hpp"
 #include "ir/term.hpp"
 #include "ops/kernel.hpp"
 #include "streams/stream_program.hpp"
@@ -73,6 +74,7 @@ struct RunOptions {
   std::set<std::string> cleared = {};
   /// By region, what runs in the place of its instructions, if anything.
   std::vector<Kernel> regions = {};
+  RunLog* log = nullptr;
 };
 
 /// It has the steps from the end of the section before.

@@ -16,6 +16,7 @@
 #include "syntax/graph_printer.hpp"
 #include "syntax/graph_reader.hpp"
 #include "terms.hpp"
+#include "tools/plan.hpp"
 #include "tools/probe.hpp"
 
 namespace regraft::impl::python {
@@ -173,6 +174,10 @@ class Rules {
     return footprint(module, *set_, conditions);
   }
 
+  Plan plan(const std::vector<std::pair<Module*, Conditions>>& calls, std::int64_t resident) const {
+    return make_plan(calls, *set_, resident);
+  }
+
   std::unique_ptr<ModuleBuilder> builder(const Graph::Header& first) const {
     return std::make_unique<ModuleBuilder>(set_, first);
   }
@@ -270,6 +275,7 @@ PYBIND11_MODULE(_engine, module) {
            py::arg("observer"), py::arg("derivatives") = py::none())
       .def("contents", &Rules::contents)
       .def("footprint", &Rules::footprint_of)
+      .def("plan", &Rules::plan)
       .def("signatures", &Rules::signatures)
       .def("trace", &Rules::trace)
       .def("nearest_miss", &Rules::nearest_miss)

@@ -2,8 +2,10 @@
 
 #include <pybind11/stl.h>
 
+#include "ir/text.hpp"
 #include "rewrite/step_planner.hpp"
 #include "terms.hpp"
+#include "tools/plan.hpp"
 #include "tools/profile.hpp"
 
 namespace regraft::impl::python {
@@ -30,6 +32,24 @@ void bind_planning(py::module_& module) {
         return Conditions{std::move(sizes), other_sizes, profile, false, global_stats, effort};
       }));
   const py::class_<Footprint> opaque(module, "Footprint");
+  py::class_<Interval>(module, "Interval")
+      .def_readonly("start", &Interval::start)
+      .def_readonly("seconds", &Interval::seconds);
+  py::class_<Plan::Moment>(module, "Moment")
+      .def_readonly("stall", &Plan::Moment::stall)
+      .def_readonly("work", &Plan::Moment::work)
+      .def_readonly("link", &Plan::Moment::link)
+      .def_readonly("live_bytes", &Plan::Moment::live_bytes);
+  py::class_<Plan::Allocation>(module, "PlannedAllocation")
+      .def_readonly("owner", &Plan::Allocation::owner)
+      .def_readonly("first", &Plan::Allocation::first)
+      .def_readonly("last", &Plan::Allocation::last)
+      .def_readonly("bytes", &Plan::Allocation::bytes)
+      .def_readonly("buffer", &Plan::Allocation::buffer);
+  py::class_<Plan>(module, "Prediction")
+      .def_readonly("moments", &Plan::moments)
+      .def_readonly("allocations", &Plan::allocations);
+  module.def("size_text", size_text);
   using Calls = std::vector<std::tuple<const Module*, py::object, Conditions>>;
   py::class_<StepPlanner>(module, "StepPlanner")
       .def("memory",

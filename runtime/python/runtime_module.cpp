@@ -30,6 +30,7 @@ using runtime::NodeTimer;
 using runtime::Program;
 using runtime::RegionOutline;
 using runtime::Relocation;
+using runtime::RunLog;
 
 c10::IValue from_python(const py::handle& value) {
   if (value.is_none()) return {};
@@ -91,9 +92,10 @@ runtime::Kernel region_kernel(py::handle function) {
 /// Empties `arguments`, so that a value that only it held is freed at its last use.
 template <auto Phase>
 py::list run_phase(const Program& program, const py::list& arguments, CommContext& comm,
-                   NodeTimer* timer, std::set<std::string> cleared, const py::tuple& regions) {
+                   NodeTimer* timer, std::set<std::string> cleared, const py::tuple& regions,
+                   RunLog* log) {
   Program::Values inputs = take_values(arguments);
-  runtime::RunOptions options{timer, std::move(cleared)};
+  runtime::RunOptions options{.timer = timer, .cleared = std::move(cleared), .log = log};
   for (const py::handle function : regions) options.regions.push_back(region_kernel(function));
   return to_list(released([&] { return (program.*Phase)(std::move(inputs), comm, options); }));
 }
@@ -261,6 +263,18 @@ PYBIND11_MODULE(_runtime, module) {
   py::class_<NodeTimer>(module, "NodeTimer")
       .def(py::init([](const std::string& device) { return NodeTimer(c10::Device(device)); }))
       .def("seconds", &NodeTimer::seconds);
+  py::class_<RunLog::Allocation>(module, "Allocation")
+      .def_readonly("value", &RunLog::Allocation::value)
+      .def_readonly("bytes", &RunLog::Allocation::bytes)
+      .def_readonly("first", &RunLog::Allocation::first)
+      .def_readonly("last", &RunLog::Allocation::last);
+  py::class_<RunLog::Seconds>(module, "Seconds")
+      .def_readonly("work", &RunLog::Seconds::work)
+      .def_readonly("wait", &RunLog::Seconds::wait);
+  py::class_<RunLog>(module, "RunLog")
+      .def(py::init())
+      .def("allocations", &RunLog::allocations, py::return_value_policy::copy)
+      .def("seconds", &RunLog::seconds, py::return_value_policy::copy);
   py::class_<RegionOutline>(module, "RegionOutline")
       .def_readonly("places", &RegionOutline::places)
       .def_readonly("inputs", &RegionOutline::inputs)
@@ -268,13 +282,14 @@ PYBIND11_MODULE(_runtime, module) {
   const auto timer = py::arg("timer") = nullptr;
   const auto cleared = py::arg("cleared") = std::set<std::string>();
   const auto regions = py::arg("regions") = py::tuple();
+  const auto log = py::arg("log") = nullptr;
   py::class_<Program>(module, "Program")
       .def(py::init(&make_program), py::arg("module"), py::arg("graph"), py::arg("check_results"),
            py::arg("device") = py::none(), py::arg("compilable") = std::vector<bool>())
       .def("forward", run_phase<&Program::forward>, py::arg("inputs"), py::arg("comm"), timer,
-           cleared, regions)
+           cleared, regions, log)
       .def("backward", run_phase<&Program::backward>, py::arg("inputs"), py::arg("comm"), timer,
-           cleared, regions)
+           cleared, regions, log)
       .def("regions", &Program::regions)
       .def("sizes", [](const Program& self) { return self.routine(false).sizes; })
       .def("stand_in", [](const Program& self, bool backward,

@@ -10,6 +10,7 @@ import pytest
 os.environ.update(GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1", MKL_NUM_THREADS="1")
 # A process that has asked CUDA itself whether there is a GPU cannot fork ranks that use one.
 os.environ.update(NCCL_SOCKET_IFNAME="lo", PYTORCH_NVML_BASED_CUDA_CHECK="1")
+os.environ.update(HF_HUB_DISABLE_TELEMETRY="1")  # which TRL sends
 
 ROOT = Path(__file__).parents[2]
 

@@ -48,6 +48,12 @@ def _main(rank, world, backend, folder, function, arguments):
     dist.destroy_process_group()
 
 
+def as_under_torchrun():
+    rank, world = str(dist.get_rank()), str(dist.get_world_size())
+    os.environ.setdefault("LOCAL_RANK", rank)
+    os.environ.update(RANK=rank, WORLD_SIZE=world, LOCAL_WORLD_SIZE=world, MASTER_ADDR="127.0.0.1")
+
+
 def in_turn(*functions):
     """Starting the ranks takes longer than many a check."""
     for function in functions:

@@ -1,6 +1,5 @@
 """Transformers' Trainer."""
 
-import os
 import shutil
 
 import pytest
@@ -10,7 +9,7 @@ import transformers
 
 import regraft
 from models import VOCABULARY
-from ranks import assert_same_weights, collectives, on_ranks
+from ranks import as_under_torchrun, assert_same_weights, collectives, on_ranks
 from test_checkpoints import lora, seeded
 
 
@@ -39,12 +38,6 @@ def trainer(kind, folder, gpu, **named):
 def figures(run):
     keys = ("loss", "grad_norm", "eval_loss")
     return [float(line[key]) for line in run.state.log_history for key in keys if key in line]
-
-
-def as_under_torchrun():
-    rank, world = str(dist.get_rank()), str(dist.get_world_size())
-    os.environ.setdefault("LOCAL_RANK", rank)
-    os.environ.update(RANK=rank, WORLD_SIZE=world, LOCAL_WORLD_SIZE=world, MASTER_ADDR="127.0.0.1")
 
 
 def fine_tune(folder, gpu=False):

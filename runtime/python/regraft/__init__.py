@@ -17,18 +17,20 @@ if TYPE_CHECKING:
         profile,
         report,
     )
-    from regraft._backend.compiler import Report
     from regraft._checkpoint.export import export
     from regraft._checkpoint.load import load
     from regraft._checkpoint.resume import load_checkpoint, save_checkpoint
     from regraft._config.builder import Builder
     from regraft._config.rule_set import Firing, Graph, Rewritten, RuleSet
     from regraft._engine import VERSION as __version__  # noqa: F401
+    from regraft._integrations.accelerator import Accelerator
     from regraft._integrations.deepspeed import from_deepspeed_config
     from regraft._integrations.fx_pass import FxPass
     from regraft._integrations.trainer import Trainer
+    from regraft._reporting.report import Report
 
 __all__ = [
+    "Accelerator",
     "Builder",
     "Diagnostic",
     "Error",
@@ -61,6 +63,7 @@ _WITHOUT_TORCH = {
 }
 _WITH_TORCH = {
     **{name: f"_api:{name}" for name in __all__},
+    "Accelerator": "_integrations.accelerator:Accelerator",
     "FxPass": "_integrations.fx_pass:FxPass",
     "Trainer": "_integrations.trainer:Trainer",
     "export": "_checkpoint.export:export",

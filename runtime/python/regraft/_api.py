@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor
 from torch.fx import GraphModule
 from torch.optim import Optimizer
 
-from regraft._backend.compiler import Compiler, Report
+from regraft._backend.compiler import Compiler
 from regraft._backend.entry import Entry
 from regraft._backend.recorder import Recorder, leaving_no_trace
 from regraft._backend.setup import Setup
@@ -30,8 +30,10 @@ from regraft._fx.executors import GraphCompiler, Inductor, RegionCompiler, Users
 from regraft._model import modules
 from regraft._model.offload import step_in_chunks
 from regraft._model.sharded import ShardedTensor
+from regraft._model.wrappers import check_unwrapped
 from regraft._planning.planner import Planner
 from regraft._planning.profile import File, profiling, read_profile
+from regraft._reporting.report import Report
 from regraft._support.errors import Error
 
 M = TypeVar("M", bound=nn.Module)
@@ -142,12 +144,12 @@ def is_compiled(model: object) -> bool:
 def no_sync(model: nn.Module) -> AbstractContextManager[None]:
     """For all but the last step of a gradient accumulation, forward and backward. Gradients that a
     rank holds whole are not reduced, and weights that are held through a step are gathered once."""
-    return _planner_of(model, "no_sync").accumulation.holding()
+    return planner_of(model, "no_sync").accumulation.holding()
 
 
 def attach(model: nn.Module, optimizer: Opt) -> Opt:
     """Makes `optimizer.step` work through what is offloaded in chunks. Returns the optimizer."""
-    planner = _planner_of(model, "attach")
+    planner = planner_of(model, "attach")
 
     def offloaded() -> set[int]:
         chosen = planner.layout().state_offloaded
@@ -159,27 +161,28 @@ def attach(model: nn.Module, optimizer: Opt) -> Opt:
 
 def offloads_state(model: nn.Module) -> bool:
     """Whether some budget would make its rules do so."""
-    planner = _planner_of(model, "attach")
+    planner = planner_of(model, "attach")
     return bool(planner.layouts.of(PlanKey(planner.config)).state_offloaded)
 
 
 def profile(model: nn.Module, save: File | None = None) -> AbstractContextManager[None]:
     """Measures the training steps inside it. At its end the ranks agree on one profile, by which
     later steps are planned. The first rank writes it to `save`."""
-    planner = _planner_of(model, "profile")
+    planner = planner_of(model, "profile")
     if modules.entry_of(model).backend.region_compiler is not None:
         raise Error("regraft.profile times each node, which only the native executor can")
     return profiling(planner, save)
 
 
-def _planner_of(model: nn.Module, function: str) -> Planner:
+def planner_of(model: nn.Module, function: str) -> Planner:
     if not is_compiled(model):
         raise Error(f"regraft.{function} takes a model from regraft.compile")
     return modules.entry_of(model).backend.planner  # type: ignore[no-any-return]
 
 
 def report(compiled: nn.Module | Compiler) -> Report:
-    """What has been compiled for a model or by a backend so far."""
+    """What has been compiled for a model or by a backend so far, and where its last step has spent
+    memory and time. It never communicates."""
     if isinstance(compiled, Compiler):
         return compiled.report()
     if not is_compiled(compiled):
@@ -211,6 +214,7 @@ def _check_arguments(model: nn.Module, executor: str, transport: str) -> None:
         raise Error(f"there is no executor '{executor}': there are {' and '.join(_EXECUTORS)}")
     if transport not in ("torch", "nccl"):
         raise Error(f"there is no transport '{transport}': there are torch and nccl")
+    check_unwrapped(model)
     if any(map(modules.is_adopted, model.modules())):
         raise Error("this model, or a part of it, is already compiled")
     for name, parameter in model.named_parameters():

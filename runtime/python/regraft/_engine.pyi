@@ -17,6 +17,7 @@ def spell(term: object, /) -> str:
 def evaluate(size: int | Size, symbols: Mapping[str, Any], /) -> Any:
     """Raises KeyError for a symbol that has no value."""
 
+def size_text(bytes: int, /) -> str: ...
 def find_declaration(name: str, text: str | bytes, op: str, /) -> str: ...
 
 class Profile:
@@ -41,6 +42,27 @@ class Conditions:
     ) -> None: ...
 
 class Footprint: ...
+
+class Interval:
+    start: float
+    seconds: float
+
+class Moment:
+    stall: Interval
+    work: Interval
+    link: Interval
+    live_bytes: int
+
+class PlannedAllocation:
+    owner: int
+    first: int
+    last: int | None
+    bytes: int
+    buffer: bool
+
+class Prediction:
+    moments: list[Moment]
+    allocations: list[PlannedAllocation]
 
 class StepPlanner:
     def memory(
@@ -108,6 +130,7 @@ class Rules:
     ) -> tuple[Module, dict[str, int], tuple[Diagnostic, ...]]: ...
     def contents(self) -> bytes: ...
     def footprint(self, module: Module, conditions: Conditions, /) -> Footprint: ...
+    def plan(self, calls: list[tuple[Module, Conditions]], resident: int, /) -> Prediction: ...
     def signatures(self, module: Module, conditions: Conditions, /) -> list[str]: ...
     def trace(
         self, module: Module, oracle: Oracle | None, limit: int | None, only: int | None, /

@@ -19,6 +19,20 @@ class NodeTimer:
     def __init__(self, device: str, /) -> None: ...
     def seconds(self) -> list[float]: ...
 
+class Allocation:
+    value: str
+    bytes: int
+    first: tuple[int, int]
+    last: tuple[int, int] | None
+
+class Seconds:
+    work: float
+    wait: float
+
+class RunLog:
+    def allocations(self) -> list[Allocation]: ...
+    def seconds(self) -> list[list[Seconds]]: ...
+
 class Fingerprint:
     phrases: list[str]
     collectives: list[tuple[int, bool]]
@@ -47,6 +61,7 @@ class Program:
         timer: NodeTimer | None = None,
         cleared: frozenset[str] = ...,
         regions: tuple[Callable[[list[Any]], Any] | None, ...] = (),
+        log: RunLog | None = None,
     ) -> list[Any]: ...
     backward = forward
     def regions(self, backward: bool, /) -> list[RegionOutline]: ...

@@ -6,7 +6,6 @@ import warnings
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -16,7 +15,7 @@ from torch.fx import GraphModule
 from regraft._backend.boundary import Boundary
 from regraft._backend.capture_stage import apply_capture_rules
 from regraft._backend.compiled_graph import CompiledGraph
-from regraft._backend.compiles import Compile, Compiles
+from regraft._backend.compiles import Compiles
 from regraft._backend.executable import Executable
 from regraft._backend.forward_stage import TracedRegion, allows_blocks, may_match
 from regraft._backend.graph_cache import CacheEntry
@@ -42,24 +41,11 @@ from regraft._fx.writes import unwrap_writes
 from regraft._model.modules import stored_parameters
 from regraft._planning.plan import Plan, Plans
 from regraft._planning.planner import Planner
+from regraft._reporting.report import Report
 from regraft._support.errors import Error, Unsupported
 from regraft._support.log import log
 from regraft._support.store import Store
 from regraft._tracing.dynamo import retry_if_sized_by_data
-
-
-@dataclass
-class Report:
-    """What has been compiled so far. Dynamo compiles a graph the first time that it runs."""
-
-    graphs: list[str] = field(default_factory=list, repr=False)
-    """The text of each rewritten graph, as it ran last."""
-    fired: dict[str, int] = field(default_factory=dict)
-    """How often each rule has fired."""
-    uncompiled: list[str] = field(default_factory=list)
-    """Each function or call that runs uncompiled, as "file:line: in function: reason"."""
-    compiles: list[Compile] = field(default_factory=list)
-    """Each with its place, its cause and its seconds."""
 
 
 class Tracer:
@@ -248,7 +234,9 @@ class Compiler(Tracer):
         fired = sum((Counter(plan.fired) for plan in plans), self._fired)
         fired += Counter(self.planner.layout().fired)
         graphs = [plan.module.text() for plan in plans]
-        return Report(graphs, dict(fired), list(self._uncompiled), list(self.compiles.done))
+        told = Report(graphs, dict(fired), list(self._uncompiled), list(self.compiles.done))
+        told.describe(self.planner, self.planner.log.latest())
+        return told
 
     def _plans(self, step: Step) -> Plans:
         source, name, types, traced_in = step.source, step.name, step.types, private.fake_mode()

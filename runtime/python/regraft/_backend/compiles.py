@@ -6,28 +6,12 @@ import types
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 
 from regraft._backend.uncompiled import at_code, at_compiled_code
+from regraft._reporting.figures import Compile
 from regraft._support.log import log
 from regraft._support.progress import slow_work
 from regraft._tracing.dynamo import RECOMPILE_LIMIT
-
-
-@dataclass
-class Compile:
-    """Of one graph."""
-
-    place: str
-    """The function that the graph starts in."""
-    cause: str
-    seconds: float = 0.0
-    cached: bool = False
-    """Whether its step graph came from the cache on disk."""
-
-    def __str__(self) -> str:
-        source = " with a graph from the cache" * self.cached
-        return f"{self.place}: compiled in {self.seconds:.1f} s{source}, for {self.cause}"
 
 
 class Compiles:

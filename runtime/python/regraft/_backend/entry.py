@@ -91,6 +91,22 @@ class Entry:
             self.for_call(model)
         modules.entry_of(model)._called.add(id(module))
 
+    def gather_all(self, model: nn.Module) -> dict[int, torch.Tensor] | None:
+        """The whole weights by their parameters' ids, if the budget has room for them."""
+        assert self._compiler is not None
+        self.for_call(model)
+        modules.entry_of(model)._require_values()
+        if not self._compiler.planner.can_hold_whole():
+            return None
+        with self._compiler.planner.step(model, ()):
+            return modules.whole_weights(model)
+
+    def _require_values(self) -> None:
+        with private.as_plain_tensors():
+            meta = [name for name, parameter in self._parameters.items() if parameter.is_meta]
+        if meta and self._compiler:
+            raise Error(f"the parameter {meta[0]} is on the meta device: call regraft.load first")
+
     def start_copy(self, model: nn.Module, made: nn.Module) -> None:
         """If the model has changed, so has its copy."""
         assert self._setup is not None and self._compiler is not None
@@ -103,10 +119,11 @@ class Entry:
         if self._input_dtype is not None:
             args, kwargs = _cast_floats((args, kwargs), self._input_dtype)
         step = compiler.planner.step(model, (args, kwargs)) if compiler else nullcontext()
-        with private.as_plain_tensors():
-            meta = [name for name, parameter in self._parameters.items() if parameter.is_meta]
-        if meta and compiler:
-            raise Error(f"the parameter {meta[0]} is on the meta device: call regraft.load first")
+        self._require_values()
+        # Only a graph can compute with the parts of split weights.
+        if compiler and modules.is_generating(model) and not compiler.planner.layout().splits:
+            with step:
+                return modules.call_plainly(model, *args, **kwargs)
         modules.unproxy_forwards(model)
         traced, left = private.frames_traced(), LeftByDynamo()
         has_blocks = getattr(self.backend, "has_blocks", False)

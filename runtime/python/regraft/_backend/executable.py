@@ -18,9 +18,11 @@ from regraft._distributed.turns import Claim, Wish
 from regraft._fx.step import Step
 from regraft._fx.tangents import Tangents
 from regraft._ir.terms import TensorType
-from regraft._planning.plan import Plan, Plans, Sizes
+from regraft._planning.plan import Plan, Plans, Sizes, Watch
 from regraft._planning.planner import Planner
-from regraft._runtime import NodeTimer, record_step
+from regraft._planning.step_log import Run
+from regraft._reporting.out_of_memory import explaining
+from regraft._runtime import record_step
 
 _Placer = Callable[[torch.Tensor], torch.Tensor]
 
@@ -59,8 +61,8 @@ class Executable:
         plan = self.plan = self._plans.of(
             self._planner.begin_call(self._plans, sizes, backward), sizes
         )
-        with self._running(plan, sizes, backward=False) as (timer, _):
-            results = plan.forward(inputs, self._planner.comm, timer)
+        with self._running(plan, sizes, backward=False) as (watch, _):
+            results = plan.forward(inputs, self._planner.comm, watch)
         count = len(results) - plan.saved_count
         # Autograd marks tensor objects, and a rewrite may have made an output any other value.
         outputs = [r.detach() if isinstance(r, torch.Tensor) else r for r in results[:count]]
@@ -112,8 +114,8 @@ class Executable:
     ) -> tuple[list[Any], set[str], Claim | None]:
         """Also gives those of the `idle` inputs that no other rank has a gradient for, and what was
         agreed if the others have only joined in."""
-        with self._running(plan, sizes, backward=True, idle=idle) as (timer, answer):
-            results = plan.backward(inputs, self._planner.comm, timer, absent)
+        with self._running(plan, sizes, backward=True, idle=idle) as (watch, answer):
+            results = plan.backward(inputs, self._planner.comm, watch, absent)
         if answer is not None and (turn := answer.turn()) is not None:
             return results, idle.difference(self._trained), turn.claim
         if answer is not None and len(set(answer.by_rank()[:, -1])) > 1:
@@ -124,7 +126,7 @@ class Executable:
     @contextlib.contextmanager
     def _running(
         self, plan: Plan, sizes: Sizes, backward: bool, idle: Collection[str] = ()
-    ) -> Iterator[tuple[NodeTimer | None, Answer | None]]:
+    ) -> Iterator[tuple[Watch, Answer | None]]:
         planner, fingerprint = self._planner, plan.fingerprints[backward]
         trained = [n for n in self._trained if n not in idle and n not in plan.held] * backward
         wish = Wish(
@@ -143,8 +145,10 @@ class Executable:
             planner.step_timer.timing(plan, sizes, backward)
             if planner.step_timer
             else nullcontext() as timer,
+            explaining(planner),
+            planner.log.running(Run(plan, sizes, backward)) as log,
         ):
-            yield timer, answer
+            yield Watch(timer, log), answer
 
 
 def _claim(joiner: Callable[[], Any], names: Sequence[str]) -> Claim:

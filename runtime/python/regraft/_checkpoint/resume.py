@@ -3,7 +3,7 @@
 import io
 import os
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -26,20 +26,30 @@ def save_checkpoint(
     """All ranks call it, and each writes its own part. Until it is done, the folder has its earlier
     checkpoint. `extra` is the first rank's, and may be whatever `torch.save` takes."""
     _check_arguments("save_checkpoint", model, optimizer)
+    save_states(model, [optimizer], Path(folder), extra)
 
+
+def save_states(
+    model: nn.Module, optimizers: Sequence[Optimizer], folder: Path, extra: Any = None
+) -> None:
     def state() -> dict[str, Any]:
         require_values(own := state_of(model))
         try:
             torch.save(extra, packed := io.BytesIO())
         except (pickle.PicklingError, AttributeError, TypeError) as error:
             raise Error(f"a checkpoint's extra cannot be pickled: {first_line(error)}") from error
+        saved = set(map(id, own.values()))
         return {
             "model": get_model_state_dict(model),
-            "optimizer": optimizer_state(model, optimizer, set(map(id, own.values()))),
+            **{key: optimizer_state(model, each, saved) for key, each in _by_key(optimizers)},
             "extra": {"pickle": packed.getvalue()},
         }
 
-    save_together(model, state, Path(folder))
+    save_together(model, state, folder)
+
+
+def _by_key(optimizers: Sequence[Optimizer]) -> list[tuple[str, Optimizer]]:
+    return [(f"optimizer_{i}" if i else "optimizer", each) for i, each in enumerate(optimizers)]
 
 
 def save_together(model: nn.Module, state: Callable[[], dict[str, Any]], folder: Path) -> None:
@@ -54,11 +64,16 @@ def load_checkpoint(model: nn.Module, optimizer: Optimizer, folder: str | os.Pat
     """Restores what `save_checkpoint` saved, and returns its `extra`. All ranks call it. The model
     may be on the meta device. It unpickles, so the folder must be one that you trust."""
     _check_arguments("load_checkpoint", model, optimizer)
+    return load_states(model, [optimizer], Path(folder))
+
+
+def load_states(model: nn.Module, optimizers: Sequence[Optimizer], folder: Path) -> Any:
     checker = checker_of(model.parameters())
     with checker.telling_of_failure():  # nothing changes until all ranks have found all
-        shards = Shards(Path(folder))
+        shards = Shards(folder)
         _check_model(model, shards)
-        check_optimizer(model, optimizer, shards, ("optimizer",))
+        for key, optimizer in _by_key(optimizers):
+            check_optimizer(model, optimizer, shards, (key,))
     checker.announce(CollectiveFingerprint("loading a checkpoint"))
     leave_meta(model)
     with checker.telling_of_failure():
@@ -71,7 +86,8 @@ def load_checkpoint(model: nn.Module, optimizer: Optimizer, folder: str | os.Pat
             )
 
         set_model_state_dict(model, own | shards.read(("model",), place))
-        restore_optimizer(model, optimizer, shards, ("optimizer",))
+        for key, optimizer in _by_key(optimizers):
+            restore_optimizer(model, optimizer, shards, (key,))
         packed = shards.read(("extra",)).get("pickle")
         extra = packed and torch.load(io.BytesIO(packed), "cpu", weights_only=False)
     checker.announce(CollectiveFingerprint("the end of loading a checkpoint"))

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Mapping
 
-from regraft._config.rules import load_rules
+from regraft._config.rules import ALWAYS_APPLIED, load_rules
 from regraft._engine import Conditions, GlobalMemoryStats, Profile, Rules
 from regraft._support.errors import Error
 
@@ -58,6 +58,20 @@ class RuleConfig:
     def amended(self, options: Mapping[str, object], profile: Profile) -> "RuleConfig":
         """With another profile, and these options where none are given."""
         return RuleConfig(self._sets, {**options, **self._options}, profile)
+
+    def beside(self, taken: int) -> "RuleConfig":
+        """For a device of which that many more bytes are another model's."""
+        left = max(self.given.options()["device_memory"] - taken, 1)
+        return RuleConfig(self._sets, {**self._options, "device_memory": left}, self.profile)
+
+    def chosen_sets(self) -> list[str]:
+        return [name for name in self._sets if name not in ALWAYS_APPLIED]
+
+    def budget_bytes(self) -> int | None:
+        if self.budget != "auto":
+            return None if self.budget == "min" else int(self.budget)
+        options = self.given.options()
+        return int(options.get("memory_fraction", 1) * options["device_memory"]) or None
 
     def rules(self, accumulation: str | None, cautious: bool) -> Rules:
         if accumulation is None and (self.budget == "min" or not cautious):

@@ -48,6 +48,10 @@ class MeshInfo:
         rank = dist.get_rank() if self.has_mesh else 0
         return tuple(self.axes.members(self._ranks, rank, group))
 
+    def groups(self, group: str) -> list[list[int]]:
+        """All ranks, by those that differ only along the group's axes."""
+        return sorted(self.axes.arranged(self._ranks, self.axes.outside(group), group).tolist())
+
     def new_comm(self) -> CommContext:
         groups = self._by_name()
         if self.device == "cpu":

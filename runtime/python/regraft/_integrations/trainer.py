@@ -1,30 +1,29 @@
 """Transformers' Trainer on regraft. It overrides methods that transformers keeps private."""
 
+import functools
 import math
 import os
 import re
 import shutil
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from torch.distributed.tensor import DTensor
 from transformers.trainer import SCHEDULER_NAME, TRAINER_STATE_NAME, TRAINING_ARGS_NAME
 from transformers.trainer_utils import rotate_checkpoints
 
-from regraft import _api
 from regraft._checkpoint.drafts import is_weights, replace_folder, restore_folders
 from regraft._checkpoint.export import export_with
 from regraft._checkpoint.load import load
 from regraft._checkpoint.optimizer_state import check_optimizer, optimizer_state, restore_optimizer
 from regraft._checkpoint.resume import save_together
 from regraft._checkpoint.shards import Shards
-from regraft._config.rule_set import RuleSets
 from regraft._distributed.collective_checker import CollectiveChecker, CollectiveFingerprint
-from regraft._integrations.deepspeed_loop import Loop, loop_of, unguarded
-from regraft._integrations.training_arguments import arguments_under, chosen_by, refuse_twice
+from regraft._integrations.accelerator import Accelerator
+from regraft._integrations.deepspeed_loop import Loop, unguarded
+from regraft._integrations.trainer_settings import Settings, take_settings, taking_settings
+from regraft._integrations.training_arguments import chosen_by, refuse_twice
 from regraft._model.state import adapters_of, checker_of, state_of
 from regraft._support.errors import Error
 
@@ -35,57 +34,58 @@ _OWN_FILE = re.compile(
 
 
 class Trainer(transformers.Trainer):  # type: ignore[misc]
-    """`transformers.Trainer`, which compiles its model with `rules` and `options` unless that is
-    compiled already. `loop` is from `regraft.from_deepspeed_config`."""
+    """`transformers.Trainer`, which compiles its models with the further arguments `rules`,
+    `options` and `mesh`, unless they are compiled already. `loop` is from
+    `regraft.from_deepspeed_config`. It mixes with subclasses of the stock one in either order."""
 
     optimizer: Any
     lr_scheduler: Any
+    _settings: Settings
     _draft: str | None = None
     """While a checkpoint is saved, this stands in for the output folder."""
 
-    def __init__(
-        self,
-        model: torch.nn.Module,
-        args: Any,
-        *others: Any,
-        rules: RuleSets = ("zero3", "schedule"),
-        options: Mapping[str, object] | None = None,
-        loop: Loop | None = None,
-        **named: Any,
-    ) -> None:
-        for setting in ("deepspeed", "fsdp", "torch_compile"):
-            if getattr(args, setting):
-                raise Error(
-                    f"regraft.Trainer takes the place of {setting}: leave that argument out"
-                )
-        if args.n_gpu > 1:
-            raise Error("regraft.Trainer needs one process for each GPU: start it with torchrun")
-        self._loop = loop or loop_of(model)
-        if self._loop is not None:
-            args = arguments_under(self._loop, args)
-        if not _api.is_compiled(model):
-            _api.compile(
-                model if args.world_size > 1 else model.to(args.device), rules, options=options
-            )
-        super().__init__(model, args, *others, **named)
+    def __init_subclass__(cls, **named: Any) -> None:
+        super().__init_subclass__(**named)
+        if not issubclass(cls.__bases__[0], Trainer):
+            cls.__bases__ = (taking_settings(), *cls.__bases__)
+
+    def __init__(self, *given: Any, **named: Any) -> None:
+        others, named = take_settings(self, given, named)
+        super().__init__(*others, **named)
         if self._loop is not None:
             refuse_twice(self._loop, "optimizer", self.optimizer or self.optimizer_cls_and_kwargs)
             refuse_twice(self._loop, "scheduler", self.lr_scheduler)
 
+    @property
+    def _loop(self) -> Loop | None:
+        return self._settings.loop
+
     def create_accelerator_and_postprocess(self) -> None:
+        """By now a subclass has loaded the model, and added its adapters."""
         super().create_accelerator_and_postprocess()
-        self.accelerator.prepare_model = lambda model, *_, **__: model
-        self.accelerator.no_sync = _api.no_sync
+        own = self._settings
+        Accelerator.take_over(self.accelerator, own.rules, own.options, own.mesh)
+        self.gather_function = functools.partial(
+            self.accelerator.gather_for_metrics, use_gather_object=self.args.eval_use_gather_object
+        )
+        if self.model is not None:
+            self.accelerator.compile(self.model)
+
+    def call_model_init(self, *given: Any, **named: Any) -> Any:
+        self.accelerator.forget_models()
+        self.accelerator.compile(model := super().call_model_init(*given, **named))
+        return model
+
+    def get_total_train_batch_size(self, args: Any) -> int:
+        sharing = len(self.accelerator.batch_groups()[0])
+        return int(super().get_total_train_batch_size(args)) // sharing
 
     def create_optimizer(self, *others: Any, **named: Any) -> Any:
         if self.optimizer is None and self._loop and self._loop.optimizer:
             # DeepSpeed has one group, so biases and norms decay too.
             trained = [p for p in self.model.parameters() if p.requires_grad]
             self.optimizer = self._loop.optimizer.build(trained, chosen_by(self.args))
-        optimizer = super().create_optimizer(*others, **named)
-        if _api.offloads_state(self.model):
-            _api.attach(self.model, getattr(optimizer, "optimizer", optimizer))
-        return optimizer
+        return super().create_optimizer(*others, **named)
 
     def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
         if self.lr_scheduler is None and self._loop and self._loop.scheduler:
@@ -97,14 +97,16 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             self._created_lr_scheduler = True
         return super().create_scheduler(num_training_steps, optimizer)
 
-    def autocast_smart_context_manager(self, cache_enabled: bool | None = True) -> Any:
-        return self.accelerator.autocast()  # which preparing the model would have wrapped it in
-
     def train(
         self, resume_from_checkpoint: str | bool | None = None, *others: Any, **named: Any
     ) -> Any:
         """A folder without the trainer's state is no whole checkpoint, and is passed over."""
         run = Path(self.args.output_dir)
+        if hasattr(self.args, "num_generations") and len(self.accelerator.batch_groups()[0]) > 1:
+            raise Error(
+                f"{type(self).__name__} samples other texts on each rank, so ranks cannot share a "
+                "batch: give it a mesh without tp and sp"
+            )
         if resume_from_checkpoint:
             parent = run if resume_from_checkpoint is True else Path(resume_from_checkpoint).parent
             self._checker().on_first("looking for checkpoints", lambda: restore_folders(parent))
@@ -132,7 +134,6 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
 
     def _get_grad_norm(self, model: torch.nn.Module, grad_norm: Any = None) -> Any:
         norm = super()._get_grad_norm(model, grad_norm)
-        norm = norm.full_tensor() if isinstance(norm, DTensor) else norm
         if self._loop and self._loop.checks_overflow and (self._loop.bf16 or self.args.bf16):
             # That is how accelerate tells the scheduler to wait.
             vars(self.optimizer)["_is_overflow"] = overflows = not math.isfinite(norm)

@@ -1,14 +1,18 @@
-"""Lets the ranks of a sharded transformers model generate texts of different lengths.
+"""Runs transformers' `generate` on a compiled model.
 
-A rank that has finished goes on decoding, on a copy of its cache, while any other rank still needs
-its part of the weights. Transformers' `synced_gpus` would lengthen the cache that it returns, fail
-without one, and wait for ranks outside the mesh.
+Each token reads every weight once, so a graph would gain nothing. Where the budget has room, the
+weights are gathered once, and each rank generates by itself, as the plain model does.
+
+Otherwise a rank that has finished goes on decoding, on a copy of its cache, while any other rank
+still needs its part of the weights. Transformers' `synced_gpus` would lengthen the cache that it
+returns, fail without one, and wait for ranks outside the mesh.
 """
 
+import contextlib
 import copy
 import functools
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -17,7 +21,9 @@ from torch import nn
 from regraft._compat import private
 from regraft._distributed.collective_checker import CollectiveFingerprint
 from regraft._distributed.placement import is_spread
+from regraft._model import modules
 from regraft._model.state import checker_of
+from regraft._support.errors import Error
 
 _NEXT_TOKEN = CollectiveFingerprint("the question whether any rank generates another token")
 
@@ -34,11 +40,38 @@ def generating_together(base: Any) -> dict[str, Any]:
         _last_call.inputs = base.prepare_inputs_for_generation(model, *args, **kwargs)
         return _last_call.inputs
 
-    return {"prepare_inputs_for_generation": prepare_inputs, private.GOES_ON_METHOD: _goes_on}
+    @functools.wraps(base.generate)
+    def generate(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        root = modules.root_of(model)
+        if root is None or modules.is_generating(root):
+            return base.generate(model, *args, **kwargs)
+        with _generating(root):
+            return base.generate(model, *args, **kwargs)
+
+    own = {"generate": generate, "prepare_inputs_for_generation": prepare_inputs}
+    return own | {private.GOES_ON_METHOD: _goes_on}
+
+
+@contextlib.contextmanager
+def _generating(root: nn.Module) -> Iterator[None]:
+    with torch.inference_mode(False), torch.no_grad():
+        whole = modules.entry_of(root).gather_all(root)
+    names = {id(parameter): name for name, parameter in modules.stored_parameters(root)}
+    copies = {key: weight for key, weight in (whole or {}).items() if id(weight) != key}
+    versions = {key: private.version(weight) for key, weight in copies.items()}
+    with modules.generating(root, whole):
+        yield
+    if written := [names[key] for key in copies if private.version(copies[key]) != versions[key]]:
+        raise Error(
+            f"generate has written {written[0]}, of which each rank had its own copy: change "
+            "weights between its calls, or compile with memory_budget='min'"
+        )
 
 
 def _goes_on(model: Any, this_peer_finished: Any, *_: object, **__: object) -> bool:
     last = vars(_last_call).pop("inputs", None) if this_peer_finished else None
+    if modules.has_whole_weights(model):
+        return not this_peer_finished
     if not (spread := [p for _, p in private.named_parameters(model) if is_spread(p)]):
         return not this_peer_finished
     checker, step = checker_of(spread), None

@@ -23,6 +23,7 @@ from regraft._compat import private
 from regraft._distributed.buffers import has_running_statistics
 from regraft._distributed.placement import laid_out, local_part, note_strides, unusual_strides
 from regraft._distributed.unshard import unsharded
+from regraft._model import wrappers
 from regraft._model.copies import Copy, stored_for
 from regraft._model.replaced import successor
 from regraft._model.sharded import ShardedTensor
@@ -46,6 +47,9 @@ class _Running(threading.local):
         """Of the modules that are being called, by the id of the parameter."""
         self.root: Callable[[], nn.Module | None] = lambda: None
         """The model of the innermost call."""
+        self.generating: nn.Module | None = None
+        self.whole: dict[int, torch.Tensor] | None = None
+        """That model's weights by their parameters' ids, if they are gathered for all tokens."""
 
 
 _running = _Running()
@@ -61,6 +65,40 @@ def running(model: nn.Module) -> Iterator[None]:
     finally:
         _running.depth -= 1
         _running.root = outer
+
+
+@contextlib.contextmanager
+def generating(model: nn.Module, whole: dict[int, torch.Tensor] | None) -> Iterator[None]:
+    outer = _running.generating, _running.whole
+    _running.generating, _running.whole = model, whole
+    try:
+        with contextlib.nullcontext() if whole is None else running(model):
+            yield
+    finally:
+        _running.generating, _running.whole = outer
+
+
+def is_generating(model: nn.Module) -> bool:
+    return _running.generating is model
+
+
+def has_whole_weights(module: nn.Module) -> bool:
+    """Whether it is a part of the model that is generating with them."""
+    return _running.whole is not None and root_of(module) is _running.generating
+
+
+def whole_weights(model: nn.Module) -> dict[int, torch.Tensor]:
+    """As forward is handed them, but plain, and outside autograd."""
+    whole = {}
+    for name, parameter in stored_parameters(model):
+        dtype, _ = vars(model)[_FORMS].get(name, (None, None))
+        made = _copy(parameter, name, dtype, model)
+        whole[id(parameter)] = parameter if made is None else made.unsharded.detach()
+    return whole
+
+
+def root_of(module: nn.Module) -> nn.Module | None:
+    return vars(module)[_ROOT]() if _ROOT in vars(module) else None
 
 
 def original_class(module: nn.Module) -> type[nn.Module]:
@@ -88,6 +126,7 @@ def adopt(
 ) -> None:
     """From now on a call of the model goes to `entry(model, *args, **kwargs)`. `dtypes` are those
     that parameters are handed out in, where that is not their own."""
+    _watch_wrappers()
     names = {id(parameter): name for name, parameter in stored_parameters(model)}
     # A batch norm takes narrow inputs, but only weights of its running statistics' dtype.
     norms = filter(has_running_statistics, model.modules())
@@ -192,9 +231,25 @@ def _weakly_bound(method: types.MethodType, owner: weakref.ref[Any]) -> Callable
     return forward
 
 
+_check_caller = private.never_compiled(wrappers.refuse_caller)
+
+
+@functools.cache
+def _watch_wrappers() -> None:
+    @private.never_compiled
+    def check(parent: nn.Module, _: str, child: nn.Module | None) -> None:
+        is_wrapped = isinstance(parent, wrappers.WRAPPERS) and child is not None
+        if is_wrapped and any(map(is_adopted, child.modules())):  # type: ignore[union-attr]
+            wrappers.refuse_wrapper(parent)
+
+    nn.modules.module.register_module_module_registration_hook(check)
+
+
 @private.never_a_frame
 def _named_parameters(module: Any, *args: Any, **kwargs: Any) -> Iterator[tuple[str, Any]]:
     compiling = torch.compiler.is_dynamo_compiling()
+    if not compiling and _running.depth == 0:
+        _check_caller()
     for name, parameter in module._regraft_original.named_parameters(module, *args, **kwargs):
         if compiling or _running.depth > 0:
             prefix = args[0] if args else kwargs.get("prefix", "")
@@ -227,6 +282,8 @@ def _parameter_property(key: str) -> property:
             if key in module._regraft_copies:
                 return unsharded(module._regraft_copies[key].unsharded, name, None, strides)
             return unsharded(parameter, name, dtype, strides)
+        if _running.whole is not None and id(parameter) in _running.whole:
+            return _running.whole[id(parameter)]
         if _running.depth > 0 or private.in_backward():
             return hand_out(parameter, name, dtype, module)
         return parameter
@@ -243,6 +300,8 @@ def hand_out(
     parameter: torch.Tensor, name: str, dtype: torch.dtype | None, owner: nn.Module | None = None
 ) -> Any:
     """What uncompiled code gets for a parameter, or for the copy of one that a graph was given."""
+    if _running.whole is not None and id(parameter) in _running.whole:
+        return _running.whole[id(parameter)]
     held = _running.copies.get(id(parameter))
     held = held or next((c for c in _running.copies.values() if c.unsharded is parameter), None)
     held = held or _copy(parameter, name, dtype, owner)
@@ -274,6 +333,8 @@ def _enter(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             "a compiled model cannot be exported or traced: do that with a plain one, into which "
             "you load its state_dict"
         )
+    if has_whole_weights(model):
+        return call_plainly(model, *args, **kwargs)
     entry = entry_of(model).for_call(model)
     with running(model):
         return entry(model, *args, **kwargs)
@@ -282,7 +343,7 @@ def _enter(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
 @private.never_a_frame
 def _call_owner(module: Any, /, *args: Any, **kwargs: Any) -> Any:
     call = getattr(module._regraft_original, private.CALL_METHOD)
-    if torch.compiler.is_dynamo_compiling() or module._regraft_copies:
+    if torch.compiler.is_dynamo_compiling() or module._regraft_copies or has_whole_weights(module):
         return call(module, *args, **kwargs)
     # Gathering now, not at each access, keeps the ranks in step in loops that depend on the data.
     held = _gather_own(module)

@@ -18,6 +18,7 @@ from regraft._distributed.shared_batch import checksum
 from regraft._distributed.unshard import reshard
 from regraft._model.replaced import ReplacedParameter, successor
 from regraft._model.sharded import ShardedTensor, distribute
+from regraft._model.wrappers import refuse_stock_step
 from regraft._support.errors import Error
 
 _averaged = WeakIdKeyDictionary()
@@ -29,10 +30,14 @@ def parameters_of(optimizer: Optimizer) -> Iterator[torch.Tensor]:
         yield from group["params"]
 
 
+def all_optimizers() -> list[Optimizer]:
+    return [each for each in gc.get_objects() if issubclass(type(each), Optimizer)]
+
+
 def renew_optimizers() -> None:
     """Those that exist get the new parameters, and from now on each step is prepared."""
     _watch_steps()
-    for optimizer in [o for o in gc.get_objects() if issubclass(type(o), Optimizer)]:
+    for optimizer in all_optimizers():
         for group in vars(optimizer).get("param_groups", ()):
             for old in group["params"]:
                 if isinstance(old, ReplacedParameter) and old in optimizer.state:
@@ -51,6 +56,7 @@ def _prepare_step(optimizer: Optimizer, *_: object) -> None:
     parameters = list(parameters_of(optimizer))
     inside = next((p for p in parameters if type(p) is ShardedTensor), None)
     if inside is not None and inside.device_mesh.size() > 1:
+        refuse_stock_step()
         for parameter in parameters:
             is_outside = not isinstance(parameter, DTensor | ReplacedParameter)
             if is_outside and parameter.requires_grad and not _is_averaged(parameter):

@@ -94,7 +94,7 @@ class PlannedGather:
     def gather(self, part: torch.Tensor) -> torch.Tensor:
         plan, _ = self._plans
         with self._announced(backward=False):
-            whole, *self._saved = plan.forward([part.contiguous()], self._joiner.comm, None)
+            whole, *self._saved = plan.forward([part.contiguous()], self._joiner.comm)
         return whole.detach()  # type: ignore[no-any-return]
 
     def reduce(self, gradient: torch.Tensor) -> torch.Tensor:
@@ -102,7 +102,7 @@ class PlannedGather:
         lending = self._joiner.accumulation.lending_sums(plan.held, plan.finished, ())
         has_sum = plan.held or plan.finished
         with lending if has_sum else nullcontext(), self._announced(backward=True) as answer:
-            (mean,) = plan.backward(given, self._joiner.comm, None, frozenset())
+            (mean,) = plan.backward(given, self._joiner.comm)
         if plan.held:
             return gradient.new_zeros(self._shape)
         if answer is None or (turn := answer.turn()) is None or turn.claim is None:

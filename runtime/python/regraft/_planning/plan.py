@@ -2,25 +2,34 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from regraft._compat import private
 from regraft._config.rule_config import PlanKey
 from regraft._config.rules import check_placements
 from regraft._distributed.axes import Groups
 from regraft._distributed.collective_checker import CollectiveFingerprint
-from regraft._engine import Footprint, Module
+from regraft._engine import Conditions, Footprint, Module
 from regraft._fx.executors import Kernel, RegionKernels, compilable
 from regraft._fx.tangents import Tangents
 from regraft._fx.writer import Source
+from regraft._ir.terms import Node
 from regraft._planning.excerpts import excerpt_for_others
-from regraft._runtime import CommContext, Fingerprint, NodeTimer, Program, values_to_clear
+from regraft._runtime import CommContext, Fingerprint, NodeTimer, Program, RunLog, values_to_clear
 
 Sizes = tuple[int, ...]
 """The numbers that a graph's symbols stand for in one call."""
 
 _REMEMBERED_SIZES = 1024
 _AT_THE_EDGES = ("param", "input", "grad", "comm.defer", "comm.add_deferred")
+
+
+class Watch(NamedTuple):
+    timer: NodeTimer | None = None
+    log: RunLog | None = None
+
+
+_UNWATCHED = Watch()
 
 
 class Plan:
@@ -71,20 +80,32 @@ class Plan:
         """For each `grad` line, whether it has a gradient for autograd."""
         self._cleared = functools.cache(functools.partial(values_to_clear, module, name))
         self._symbols = self._program.sizes()
-        self._plan_key = plan_key
+        self._plan_key, self._name, self.rules = plan_key, name, plan_key.rules()
         self.footprint = functools.lru_cache(_REMEMBERED_SIZES)(
             functools.partial(_footprint, plan_key, module, list(self._symbols))
         )
 
-    def forward(self, inputs: list[Any], comm: CommContext, timer: NodeTimer | None) -> list[Any]:
-        return self._program.forward(inputs, comm, timer, regions=self._kernels(False, frozenset()))
+    def forward(self, inputs: list[Any], comm: CommContext, watch: Watch = _UNWATCHED) -> list[Any]:
+        regions = self._kernels(False, frozenset())
+        return self._program.forward(inputs, comm, watch.timer, regions=regions, log=watch.log)
 
     def backward(
-        self, inputs: list[Any], comm: CommContext, timer: NodeTimer | None, absent: Tangents
+        self,
+        inputs: list[Any],
+        comm: CommContext,
+        watch: Watch = _UNWATCHED,
+        absent: Tangents = frozenset(),
     ) -> list[Any]:
         """What comes from the `absent` tangents alone is set to zero."""
         cleared = self._cleared(absent)
-        return self._program.backward(inputs, comm, timer, cleared, self._kernels(True, cleared))
+        regions = self._kernels(True, cleared)
+        return self._program.backward(inputs, comm, watch.timer, cleared, regions, watch.log)
+
+    def nodes(self) -> list[Node]:
+        return self.module.nodes(self._name)
+
+    def conditions(self, sizes: Sizes) -> Conditions:
+        return self._plan_key.conditions(self.named(sizes))
 
     def stand_in(self, backward: bool, comm: CommContext) -> Callable[[], None] | None:
         """What runs only its collectives, if they are the same for every batch and take no sums."""
@@ -102,8 +123,7 @@ class Plan:
 
     def signatures(self, sizes: Sizes) -> list[str]:
         """What a profile calls each node, or nothing if it is no call."""
-        conditions = self._plan_key.conditions(self.named(sizes))
-        return self._plan_key.rules().signatures(self.module, conditions)
+        return self.rules.signatures(self.module, self.conditions(sizes))
 
 
 class Plans:

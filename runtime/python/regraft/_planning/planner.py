@@ -21,7 +21,7 @@ from regraft._distributed import history
 from regraft._distributed.buffers import Buffers
 from regraft._distributed.collective_checker import Answer, CollectiveFingerprint
 from regraft._distributed.mesh_info import MeshInfo
-from regraft._distributed.placement import is_spread
+from regraft._distributed.placement import is_spread, padded_bytes
 from regraft._distributed.shared_batch import SharedBatch
 from regraft._model.modules import stored_parameters
 from regraft._model.offload import OffloadManager
@@ -30,6 +30,7 @@ from regraft._planning.gathers import Gathers, PlannedGather
 from regraft._planning.joiner import Joiner
 from regraft._planning.memory_stats import Batches, MemoryAgreement, describe_batch
 from regraft._planning.plan import Plans, Sizes
+from regraft._planning.step_log import StepLog
 from regraft._planning.step_memory import StepMemory
 from regraft._planning.step_timer import StepTimer
 from regraft._runtime import CommContext
@@ -69,6 +70,7 @@ class Planner:
         self._buffers = Buffers(mesh_info, self._model)
         self._faults = mesh_info.checker.faults
         self.step_timer: StepTimer | None = None
+        self.log = StepLog()
         self._calls: list[_Call] = []
         self._call_count = 0
         self._stepping: dict[str, int] = {}
@@ -116,6 +118,34 @@ class Planner:
 
     def parameters(self) -> dict[str, nn.Parameter]:
         return dict(stored_parameters(self._model() or nn.Module()))
+
+    def model_name(self) -> str:
+        return "" if (model := self._model()) is None else type(model).__name__
+
+    def batch_groups(self) -> list[list[int]]:
+        return self.mesh_info.groups(self.layout().groups.batch)
+
+    def make_room(self, other: nn.Module) -> None:
+        """For another model's parameters on this device, where the budget follows from that."""
+        if self.config.budget == "auto":
+            with private.as_plain_tensors():
+                taken = sum(padded_bytes(parameter) for _, parameter in stored_parameters(other))
+            self.adopt(self.config.beside(taken))
+
+    def resident_bytes(self) -> int:
+        """What the parameters and the optimizer's state are planned to take."""
+        return self._memory().resident(self._agreed())
+
+    def can_hold_whole(self) -> bool:
+        """Whether all weights can be gathered at once, with as much room again beside them."""
+        layout, budget = self.layout(), self.config.budget_bytes()
+        with private.as_plain_tensors():
+            needed = sum(
+                parameter.numel() * layout.dtypes.get(name, parameter.dtype).itemsize
+                for name, parameter in self.parameters().items()
+                if is_spread(parameter) or name in layout.dtypes or name in layout.offloaded
+            )
+        return not needed or (budget is not None and self.resident_bytes() + 2 * needed <= budget)
 
     def layout(self) -> Layout:
         return self.layouts.of(self._agreed())
@@ -181,7 +211,10 @@ class Planner:
             checks = one_batch and not private.in_backward()
             contents = self._shared_batch.begin(model, arguments) if checks else None
             self._arrange()
-            with self._training_step(model, arguments) if trains else contextlib.nullcontext():
+            with (
+                self.log.training(parameters) if trains else contextlib.nullcontext(),
+                self._training_step(model, arguments) if trains else contextlib.nullcontext(),
+            ):
                 yield
                 if shared:
                     self._end_forward(parameters, contents)

@@ -34,6 +34,9 @@ class StepMemory:
         held = _gradient_bytes(plan_key, calls, parameters)
         return self._planner.memory(plan_key.effort or 0, footprints, held)
 
+    def resident(self, plan_key: PlanKey) -> int:
+        return self._planner.memory(plan_key.effort or 0, [], 0)[0]
+
     def least_effort(self, plan_key: PlanKey, calls: Calls, parameters: Parameters) -> float:
         """From that of the key up."""
         given = [

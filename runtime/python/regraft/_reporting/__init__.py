@@ -1,0 +1,1 @@
+"""What `regraft.report` tells of a model."""
