@@ -12,10 +12,11 @@ import rewriting
 import saving
 import scaling
 import starting
+import tools
 import training
 
 PARTS = ("rewriting", "scaling", "large_model", "kernels", "training", "saving", "long_jobs")
-PARTS += ("starting", "architectures")
+PARTS += ("starting", "architectures", "trl", "generation")
 
 
 def main():
@@ -48,6 +49,9 @@ def main():
             starting.report()
         if "architectures" in parts:
             architectures.report(arguments.model, arguments.ranks)
+        for part in ("trl", "generation"):
+            if part in parts:
+                tools.report(part)
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@ import contextlib
 import gc
 import os
 import pty
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -90,3 +91,19 @@ def on_terminal(tmp_path):
         return written.decode()
 
     return run
+
+
+@pytest.fixture(scope="module")
+def browser():
+    from selenium import webdriver  # which a machine with a GPU may lack
+
+    binary, driver = shutil.which("chromium"), shutil.which("chromedriver")
+    if not binary or not driver:
+        pytest.skip("chromium and chromedriver are not on the path")
+    options = webdriver.ChromeOptions()
+    options.binary_location = binary
+    for flag in ("headless", "no-sandbox", "disable-dev-shm-usage", "window-size=1500,1000"):
+        options.add_argument(f"--{flag}")
+    options.add_argument("--host-resolver-rules=MAP * ~NOTFOUND")
+    with webdriver.Chrome(options, webdriver.ChromeService(driver)) as chrome:
+        yield chrome

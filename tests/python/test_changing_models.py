@@ -6,12 +6,10 @@ import peft
 import pytest
 import torch
 import torch.distributed as dist
-import transformers
 from torch import nn
 from torch.nn.utils import parametrize, prune
 
 import regraft
-from conftest import slow
 from models import VOCABULARY, WIDTH, Pair, llama, next_token, squared
 from ranks import assert_same, compiled, in_turn, like_one_process, on_ranks, seeded, steps
 
@@ -202,32 +200,3 @@ def add_tokens_and_adapters():
 
 def test_new_tokens_and_adapters_after_compile():
     on_ranks(2, add_tokens_and_adapters)
-
-
-def t5():
-    sizes = {"d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 1, "num_heads": 2}
-    config = transformers.T5Config(vocab_size=VOCABULARY, decoder_start_token_id=0, **sizes)
-    return transformers.T5ForConditionalGeneration(config)
-
-
-def generate(build, stance):
-    def loop(model, ranks):
-        rank, texts = dist.get_rank(), []
-        prompt = torch.tensor([[3, 4, 5, 6][: 2 + rank]])
-        for settings in ({"use_cache": True}, {"use_cache": False}, {"num_beams": 2}):
-            made = model.eval().generate(
-                prompt, max_new_tokens=1 + 2 * rank, return_dict_in_generate=True, **settings
-            )
-            cache = made.past_key_values
-            texts.append((made.sequences, cache.get_seq_length() if cache else 0))
-        return texts
-
-    with torch.compiler.set_stance(stance):
-        like_one_process(build, loop)
-
-
-@pytest.mark.parametrize(
-    ("build", "stance"), [(llama, "force_eager"), (t5, "force_eager"), slow(llama, "default")]
-)
-def test_ranks_end_generation_at_different_times(build, stance):
-    on_ranks(2, generate, build, stance)

@@ -13,6 +13,7 @@ IDS = torch.randint(VOCABULARY, (16, 6), generator=torch.Generator().manual_seed
 
 def fitted(folder, ours, epochs, resume=None, distributed=True):
     import lightning  # which is slow to import
+    from lightning.fabric.plugins.environments import TorchElasticEnvironment
     from lightning.pytorch.strategies import ModelParallelStrategy
 
     class Tuned(lightning.LightningModule):
@@ -38,7 +39,7 @@ def fitted(folder, ours, epochs, resume=None, distributed=True):
         accelerator="cpu",
         devices=ranks,
         strategy=strategy if ours else "ddp",
-        plugins=lightning.pytorch.plugins.environments.TorchElasticEnvironment(),
+        plugins=TorchElasticEnvironment(),
         max_epochs=epochs,
         accumulate_grad_batches=2,
         gradient_clip_val=0.1,

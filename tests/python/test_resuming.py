@@ -17,10 +17,9 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 import models
 import regraft
 from models import VOCABULARY, WIDTH, Pair
-from ranks import SHARD_ALL, assert_same_weights, on_ranks
+from ranks import SHARD_ALL, as_under_torchrun, assert_same_weights, on_ranks
 from regraft._checkpoint import drafts
 from test_checkpoints import moments_of_death, seeded
-from test_ecosystem import as_under_torchrun
 
 RELEASED = Path(__file__).parent / "released"
 

@@ -80,6 +80,7 @@ class Plan:
         """For each `grad` line, whether it has a gradient for autograd."""
         self._cleared = functools.cache(functools.partial(values_to_clear, module, name))
         self._symbols = self._program.sizes()
+        self.is_cautious = plan_key.stats is None and plan_key.effort is None
         self._plan_key, self._name, self.rules = plan_key, name, plan_key.rules()
         self.footprint = functools.lru_cache(_REMEMBERED_SIZES)(
             functools.partial(_footprint, plan_key, module, list(self._symbols))

@@ -15,7 +15,7 @@ def advise(told: Figures) -> list[str]:
 
 def _for_speed(told: Figures) -> Iterator[str]:
     if told.uncompiled:
-        yield "Uncompiled code saves no memory and overlaps nothing: remove the causes above."
+        yield "Uncompiled code holds its weights until backward, and overlaps no gather."
     again = [each for each in told.compiles if each.cause != "its first call"]
     if len(again) >= _MANY_COMPILES:
         yield f"It was compiled again {len(again)} times: pass what changes as a tensor."
@@ -24,6 +24,8 @@ def _for_speed(told: Figures) -> Iterator[str]:
     inside = course.compute_seconds + course.exposed_seconds
     if told.ranks > 1 and not {"schedule", "prefetch"} & set(told.sets):
         yield "For speed, add the set schedule, which overlaps communication with compute."
+    elif told.is_cautious and AGAIN in told.weights:
+        yield "This step was the largest so far, so it spent no spare memory. Later ones will."
     elif course.exposed_seconds > _LARGE_SHARE * inside and AGAIN in told.weights:
         yield "The ranks wait for the link: a larger memory_budget would gather less."
     elif course.exposed_seconds > _LARGE_SHARE * inside:

@@ -13,7 +13,7 @@ from regraft._planning.step_log import LoggedStep, Run
 RESIDENT, BUFFERS = "parameters and optimizer state", "communication buffers"
 ACTIVATIONS, GRADIENTS = "activations", "gradients"
 KINDS = RESIDENT, BUFFERS, ACTIVATIONS, GRADIENTS
-_UNNAMED = "outside the modules"
+_UNNAMED = "the model's own code"
 
 
 class Span(NamedTuple):
@@ -112,7 +112,7 @@ class Courses:
     def _describe(self, graph: Graph, node: Node) -> tuple[str, str]:
         is_gradient = node.in_backward and not node.tags.get("recomputed")
         kind = BUFFERS if id(node) in self._buffers else GRADIENTS if is_gradient else ACTIVATIONS
-        return kind, family(graph.module_of(node))
+        return kind, "the inputs" if node.op == "input" else family(graph.module_of(node))
 
     def planned(self) -> Course:
         course, moments = Course(), self._prediction.moments
@@ -127,11 +127,18 @@ class Courses:
         tensors = [
             _Tensor(each.first, each.last, each.bytes, *self._describe(*self._planned[each.owner]))
             for each in self._prediction.allocations
+            if not self._is_handed_on(each.owner)
         ]
         self._sum_up(course, tensors, self._resident)
-        # A tensor that one graph hands to the next is in both.
+        # Only estimates tell how long one graph's outputs last in the next.
         course.by_kind[ACTIVATIONS] += max(live for _, live in course.memory) - course.peak_bytes
         return course
+
+    def _is_handed_on(self, moment: int) -> bool:
+        """Whether it is an input that most likely another graph has made."""
+        graph, node = self._planned[moment]
+        outermost = self._calls[-1 if node.in_backward else 0]
+        return node.op == "input" and graph is not self.graphs[outermost.plan]
 
     def measured(self, resident: int) -> Course:
         """With the host's times, which on a GPU are only those of starting the work."""

@@ -42,6 +42,8 @@ class Figures:
     """Of the matrix products."""
     budget: int | str = "min"
     budget_bytes: int | None = None
+    is_cautious: bool = False
+    """Whether the step ran as under `min`, as its batch was larger than any before."""
     planned: Course | None = None
     measured: Course | None = None
     """Both are None before the first training step."""

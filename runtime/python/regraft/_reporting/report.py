@@ -45,6 +45,7 @@ class Report(Figures):
         if step.runs and parameters:
             courses = Courses(step, planner.resident_bytes())
             graphs = courses.graphs.values()
+            self.is_cautious = config.budget != "min" and step.runs[0].plan.is_cautious
             self.planned = courses.planned()
             self.measured = courses.measured(_resident(list(parameters.values())))
             self.step_seconds, self.outside_seconds = planner.log.usual_seconds() or (None, None)
@@ -84,7 +85,7 @@ def _fates(planner: Planner, graphs: Iterable[Graph]) -> dict[str, list[str]]:
     for name, placement in layout.placements.items():
         own = [fate for fate, names in others.items() if name in names]
         if placement == "shard":
-            own.append(gathered.get(name, "sharded"))
+            own.append(gathered.get(name, "gathered outside the graphs" if gathered else "sharded"))
         elif name not in layout.splits:
             own.append(WHOLE)
         for fate in own:

@@ -55,9 +55,10 @@ def memory_rows(told: Figures, most: int | None) -> Iterator[Row]:
     yield "peak", _bytes(planned.peak_bytes), _bytes(measured.peak_bytes)
     for kind in KINDS:
         yield f"  {kind}", _bytes(planned.by_kind[kind]), _bytes(measured.by_kind[kind])
+    yield "by module, without the parameters", "", ""
     for module, _ in (Counter(planned.by_module) | Counter(measured.by_module)).most_common(most):
         both = (_bytes(each.by_module.get(module, 0)) for each in (planned, measured))
-        yield f"  of it for {module}", next(both), next(both)
+        yield f"  {module}", next(both), next(both)
     if told.allocator_peak_bytes is not None:
         yield "the process's peak, by PyTorch", "", _bytes(told.allocator_peak_bytes)
 
@@ -67,7 +68,7 @@ def time_rows(told: Figures) -> Iterator[Row]:
         return
     own = told.measured if told.timed is told.measured else None
     yield "Time of a step", "predicted", "measured"
-    yield "whole", "", seconds(told.step_seconds)
+    yield "from one to the next", "", seconds(told.step_seconds)
     for name in ("compute", "exposed"):
         both = (seconds(getattr(each, f"{name}_seconds", None)) for each in (told.planned, own))
         yield f"  {name}" + " communication" * (name == "exposed"), next(both), next(both)

@@ -12,6 +12,7 @@ import torch._functorch.config
 from torch._dynamo import config, convert_frame
 from torch._dynamo.exc import BackendCompilerFailed, InternalTorchDynamoError, Unsupported
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase
+from torch._dynamo.types import ConvertFrameReturn
 from torch.fx import GraphModule
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
@@ -90,10 +91,13 @@ def tracing(call: ModelCall) -> Iterator[None]:
 def _compile_frame(theirs: Any, *args: Any, **kwargs: Any) -> Any:
     """Tracing makes millions of objects that live until its end, so the collector rests. Where a
     size that the data decides cannot be followed, a second trace breaks the graph at its source."""
+    code, _, variables, *_, backend = args[:6]
+    is_own = getattr(backend, "__name__", "") == OWN_BACKEND
+    if is_own and _is_kernel(variables):
+        return ConvertFrameReturn()
     account, collects = getattr(current_call(), "account", None), gc.isenabled()
     gc.disable()
-    code, *_, backend = args[:6]
-    _frames.append(code if getattr(backend, "__name__", "") == OWN_BACKEND else None)
+    _frames.append(code if is_own else None)
     try:
         with contextlib.nullcontext() if account is None else account.frame():
             with contextlib.suppress(*_UNDECIDED * (_frames[-1] is not None)):
@@ -109,6 +113,13 @@ def _compile_frame(theirs: Any, *args: Any, **kwargs: Any) -> Any:
         _frames.pop()
         if collects:
             gc.enable()
+
+
+def _is_kernel(variables: dict[str, object]) -> bool:
+    """A part of an autograd Function that could not be traced. With no module it has no weight to
+    gather, and with no backward nothing to plan."""
+    has_module = any(isinstance(value, torch.nn.Module) for value in variables.values())
+    return private.in_custom_function() and not has_module
 
 
 @instead_of(convert_frame, "exceeds_recompile_limit")
