@@ -36,6 +36,7 @@ elseif(REGRAFT_SANITIZE)
   add_link_options(${sanitizers})
 endif()
 
+include(engine/packaging/requirements.cmake)
 include(engine/packaging/libraries.cmake)
 
 # All that users run, without the tests.

@@ -1,9 +1,3 @@
-find_path(REGRAFT_BOOST_INCLUDE_DIR boost/unordered/unordered_flat_map.hpp
-  DOC "The folder that holds Boost's headers")
-if(NOT REGRAFT_BOOST_INCLUDE_DIR)
-  message(FATAL_ERROR "regraft needs the headers of Boost 1.81 or later. "
-    "Install them, or name their prefix in CMAKE_PREFIX_PATH.")
-endif()
 add_library(regraft_boost INTERFACE)
 target_include_directories(regraft_boost SYSTEM INTERFACE ${REGRAFT_BOOST_INCLUDE_DIR})
 
@@ -32,7 +26,6 @@ if(NOT REGRAFT_COMMAND AND NOT REGRAFT_PYTHON AND NOT REGRAFT_TESTS)
   return()
 endif()
 
-find_package(nlohmann_json REQUIRED)
 regraft_library(tools tools regraft_rewrite nlohmann_json::nlohmann_json)
 
 # The command carries the files of the page that `view` writes, as string literals.
@@ -44,7 +37,6 @@ endforeach()
 target_include_directories(regraft_tools PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/embedded)
 
 if(REGRAFT_COMMAND)
-  find_package(CLI11 REQUIRED)
   regraft_library(cli cli regraft_tools CLI11::CLI11)
   regraft_locate("cli/main.cpp;cli/system.cpp" ${regraft_BINDIR})
   add_executable(regraft cli/main.cpp)

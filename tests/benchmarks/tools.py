@@ -14,6 +14,7 @@ import torch.distributed as dist
 import transformers
 from systems import SETS, llama
 from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
+from training import has_bf16_instructions
 
 import regraft
 
@@ -99,6 +100,7 @@ def trl_steps(folder):
     }
     yield "\n| Step, ms | FSDP2 | regraft | Compiles after the second step |\n|---|---|---|---|"
     for name, (columns, settings, named) in jobs.items():
+        settings["bf16"] = bool(has_bf16_instructions())
         stock, medians = getattr(trl, f"{name}Trainer"), []
         for kind in (on_fsdp2(stock), type("Ours", (regraft.Trainer, stock), {})):
             config = getattr(trl, f"{name}Config")

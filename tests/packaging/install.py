@@ -1,6 +1,7 @@
 """Installs regraft into a new environment, from a wheel and from a git URL, and uses it there.
 
-Usage: install.py [conda | pypi [VERSION]]. The git URL gives the last commit.
+Usage: install.py [conda | pypi [TORCH [TRANSFORMERS]]], with versions that default to the newest.
+The git URL gives the last commit.
 """
 
 import os
@@ -20,6 +21,9 @@ CONDA_PACKAGES = [
     "cli11",
     "nlohmann_json",
 ]
+HEADERS = ["include/boost", "include/CLI", "include/nlohmann"]
+HEADERS += ["share/cmake/CLI11", "share/cmake/nlohmann_json"]
+RENDEZVOUS = "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"
 SYSTEM_PATH = "/usr/local/cuda/bin:/usr/local/bin:/usr/bin:/bin"
 
 
@@ -33,6 +37,14 @@ def make_environment(prefix, source, version=None):
         subprocess.run([os.environ.get("PYTHON", "python3"), "-m", "venv", prefix], check=True)
         torch = f"torch=={version}" if version else "torch"
         subprocess.run([prefix / "bin/pip", "install", "-q", torch], check=True)
+
+
+def lend_headers(folder):
+    """Those of the development environment, for a system that has none. Gives their prefix."""
+    for part in HEADERS:
+        if Path(sys.prefix, part).is_dir():
+            shutil.copytree(Path(sys.prefix, part), folder / part)
+    return str(folder)
 
 
 class User:
@@ -63,8 +75,14 @@ class User:
         assert "comm.all_gather" in sharded
         (self.folder / "sharded.graph").write_text(sharded)
         assert "grad" in self.run("regraft", "run", "sharded.graph")
-        rendezvous = "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"
-        print(self.run("torchrun", "--nproc-per-node=2", *rendezvous, "train.py"), end="")
+        torchrun = "torchrun", "--nproc-per-node=2", *RENDEZVOUS
+        print(self.run(*torchrun, "train.py"), end="")
+        shutil.rmtree(self.folder / "tuned", ignore_errors=True)
+        job = "distilbert/distilgpt2", "README.md", "--steps=2", "--length=32", "--output=tuned"
+        printed = self.run(*torchrun, "finetune.py", *job)
+        assert "step 2 loss" in printed and "generated:" in printed, printed
+        version = self.run("python", "-c", "import transformers; print(transformers.__version__)")
+        print(f"{printed}It fine-tunes, with transformers {version}", end="")
 
         home = Path(self.run("python", "-c", "import regraft; print(*regraft.__path__)").strip())
         moved = self.folder / "elsewhere é" / "regraft"
@@ -77,14 +95,17 @@ class User:
         self.run("pip", "uninstall", "-y", "regraft")
 
 
-def main(source="conda", version=None):
+def main(source="conda", version=None, transformers=None):
     with tempfile.TemporaryDirectory(prefix="regraft-package-") as name:
         folder = Path(name)
         make_environment(folder / "env", source, version)
-        for file in ("docs/examples/linear.graph", "tests/packaging/train.py"):
+        examples = (f"docs/examples/{name}" for name in ("linear.graph", "finetune.py"))
+        for file in (*examples, "README.md", "tests/packaging/train.py"):
             shutil.copy(ROOT / file, folder)
         user = User(folder)
-        user.run("pip", "install", "build")
+        if source != "conda":
+            user.env["CMAKE_PREFIX_PATH"] = lend_headers(folder / "headers")
+        user.run("pip", "install", "build", *[f"transformers=={transformers}"] * bool(transformers))
         user.run("python", "-m", "build", "--sdist", "--outdir", "dist", ROOT)
         (sdist,) = folder.glob("dist/*.tar.gz")
         user.run("pip", "wheel", "--no-cache-dir", "--no-deps", "-w", "dist", sdist)
@@ -92,8 +113,8 @@ def main(source="conda", version=None):
         names = zipfile.ZipFile(wheel).namelist()
         assert {"regraft/py.typed", "regraft/_engine.pyi", "regraft/rules/zero3.rules"} <= {*names}
         print(f"{wheel.name}: {wheel.stat().st_size / 1e6:.1f} MB")
-        for requirement in (wheel, f"git+{ROOT.as_uri()}"):
-            user.run("pip", "install", "--no-cache-dir", requirement)
+        for requirement in (wheel.as_uri(), f"git+{ROOT.as_uri()}"):
+            user.run("pip", "install", "--no-cache-dir", f"regraft[transformers] @ {requirement}")
             user.try_out()
 
 

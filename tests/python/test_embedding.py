@@ -145,3 +145,12 @@ def test_another_pytorch_is_a_clear_message(record, message, tmp_path):
     assert printed.startswith("engine\n")
     assert message in printed
     assert message in run("regraft", "run", EXAMPLES / "linear.graph", **python)
+
+
+def test_a_build_names_all_missing_libraries_at_once(root, tmp_path):
+    (empty := tmp_path / "empty").mkdir()
+    hiding = [f"-DCMAKE_FIND_ROOT_PATH_MODE_{kind}=ONLY" for kind in ("INCLUDE", "PACKAGE")]
+    words = ["cmake", "-S", root, "-B", tmp_path, "-GNinja", f"-DCMAKE_FIND_ROOT_PATH={empty}"]
+    done = subprocess.run([*words, *hiding], capture_output=True, text=True)
+    assert done.returncode != 0
+    assert "apt install libboost1.81-dev nlohmann-json3-dev libcli11-dev" in done.stderr

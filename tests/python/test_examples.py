@@ -8,6 +8,8 @@ import huggingface_hub
 import pytest
 
 from conftest import ROOT
+from test_finetune import TORCHRUN
+from test_trainers import save_models
 
 
 def output_of(*words):
@@ -75,6 +77,20 @@ def test_the_manuals_graphs_are_canonical(text, command):
 @pytest.mark.parametrize("text", blocks("python run"))
 def test_the_manuals_programs_run(text):
     exec(text, {})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("text", blocks("python recipe"))
+def test_the_manuals_recipes_train(text, tmp_path):
+    """On a small model in the place of the pretrained one."""
+    save_models(tmp_path)
+    text = re.sub(r'"(distilbert|HuggingFaceTB)/.*?"', '"llama"', text)
+    (tmp_path / "recipe.py").write_text(text)
+    words = [*TORCHRUN, sys.executable, "recipe.py"]
+    done = subprocess.run(words, cwd=tmp_path, capture_output=True, text=True, timeout=900)
+    assert done.returncode == 0, done.stderr
+    saved = {file.suffix for file in (tmp_path / "tuned").rglob("*")}
+    assert saved & {".safetensors", ".distcp"}
 
 
 def test_the_manuals_links_lead_somewhere(root):

@@ -57,6 +57,8 @@ def job(name, folder):
         "grpo": {"prompt": TEXTS},
     }
     named["train_dataset"] = datasets.Dataset.from_dict(columns[kind])
+    if "padded" in variant:
+        settings["pad_to_multiple_of"] = 2
     if kind == "grpo":
         named["reward_funcs"] = str(folder / "reward")
         settings |= {"num_generations": 2, "max_completion_length": 6, "beta": 0.1}
@@ -151,7 +153,7 @@ def on_a_mesh(name, folder, axes):
     [
         slow("sft", {"tp": 2}),
         slow("sft", {"tp": 2, "dp_shard": 2}),
-        slow("dpo", {"sp": 2}),
+        slow("dpo padded", {"sp": 2}),
         slow("grpo", {"tp": 2}),
     ],
 )
