@@ -18,7 +18,7 @@ from training import has_bf16_instructions
 
 import regraft
 
-STEPS, SKIPPED_STEPS, CALLS, TOKENS = 10, 3, 7, 32
+STEPS, SKIPPED_STEPS, CALLS, TOKENS = 13, 3, 7, 32
 
 
 def shard(model, blocks):
@@ -83,7 +83,7 @@ def trl_steps(folder):
 
     datasets.disable_progress_bars()
     if dist.get_rank() == 0:
-        llama(layers=4).save_pretrained(folder / "model")
+        llama(256, 704, 4).save_pretrained(folder / "model")
     dist.barrier()
     texts = ["a rule says what to change " * (1 + i % 3) for i in range(200)]
     jobs = {
@@ -100,7 +100,7 @@ def trl_steps(folder):
     }
     yield "\n| Step, ms | FSDP2 | regraft | Compiles after the second step |\n|---|---|---|---|"
     for name, (columns, settings, named) in jobs.items():
-        settings["bf16"] = bool(has_bf16_instructions())
+        settings |= {"bf16": bool(has_bf16_instructions()), "per_device_train_batch_size": 4}
         stock, medians = getattr(trl, f"{name}Trainer"), []
         for kind in (on_fsdp2(stock), type("Ours", (regraft.Trainer, stock), {})):
             config = getattr(trl, f"{name}Config")

@@ -106,11 +106,11 @@ def exhaust(x: torch.Tensor, on_gpu: bool) -> torch.Tensor:
 exhaust.register_fake(lambda x, _: torch.empty_like(x))
 
 
-@pytest.mark.parametrize("on_gpu", [False, True])
-def test_an_error_for_want_of_memory_carries_the_plan(on_gpu):
+@pytest.mark.parametrize(("on_gpu", "trains"), [(False, True), (True, True), (True, False)])
+def test_an_error_for_want_of_memory_carries_the_plan(on_gpu, trains):
     model = compiled(Pair(lambda m, x: m.a(x) * exhaust(x, on_gpu)), [])
     with pytest.raises(torch.OutOfMemoryError if on_gpu else RuntimeError) as raised:
-        model(torch.randn(ROWS, 5))
+        torch.set_grad_enabled(trains)(model)(torch.randn(ROWS, 5))
     (message,) = raised.value.args
     assert ("CUDA out of memory." if on_gpu else "can't allocate memory") in message
     assert "planned" in message and "Most memory goes to" in message

@@ -145,8 +145,8 @@ class Executable:
             planner.step_timer.timing(plan, sizes, backward)
             if planner.step_timer
             else nullcontext() as timer,
-            explaining(planner),
-            planner.log.running(Run(plan, sizes, backward)) as log,
+            explaining(planner, run := Run(plan, sizes, backward)),
+            planner.log.running(run) as log,
         ):
             yield Watch(timer, log), answer
 

@@ -210,7 +210,9 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
                     shutil.rmtree(old)
 
         checker.on_first("the start of save_state", begin)
-        save_states(self._together(), self._plain_optimizers(), folder / _DRAFT / _SHARDS)
+        save_states(
+            self._together(), self._plain_optimizers(), folder / _DRAFT / _SHARDS, self.step
+        )
         with checker.telling_of_failure():
             self._without_models().save_state(folder / _DRAFT)
             for hook in self._save_model_state_pre_hook.values():
@@ -243,11 +245,12 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         with checker.telling_of_failure():
             for hook in self._load_model_state_pre_hook.values():
                 hook(list(self._models), str(folder))
-        load_states(self._together(), self._plain_optimizers(), folder / _STATE / _SHARDS)
+        self.step = load_states(
+            self._together(), self._plain_optimizers(), folder / _STATE / _SHARDS
+        )
         with checker.telling_of_failure():
-            (stock := self._without_models()).load_state(str(folder / _STATE))
+            self._without_models().load_state(str(folder / _STATE))
         checker.announce(CollectiveFingerprint("the end of load_state"))
-        self.step = stock.step
 
     def free_memory(self, *objects: Any) -> Any:
         if self._saves_state:  # a trainer calls it, and goes on with its models

@@ -2,6 +2,7 @@
 
 import contextlib
 import statistics
+import threading
 import time
 from collections import deque
 from collections.abc import Iterator, Mapping
@@ -36,6 +37,8 @@ class LoggedStep:
     seconds: float = 0.0
     """Inside its graphs."""
     calls: int = 0
+    lock: threading.RLock = field(default_factory=threading.RLock)
+    """Held while the executor writes the log."""
 
     def has_backward(self) -> bool:
         return any(run.backward for run in self.runs)
@@ -45,8 +48,8 @@ class StepLog:
     def __init__(self) -> None:
         self.current, self._previous = LoggedStep(), LoggedStep()
         self._times: deque[tuple[float, float]] = deque(maxlen=_TIMED_STEPS)
-        self.is_training = False
-        """Whether a call of the model with gradients is under way."""
+        self._training: int | None = None
+        """The thread that is in a call of the model with gradients."""
 
     @contextlib.contextmanager
     def training(self, parameters: Mapping[str, torch.Tensor]) -> Iterator[None]:
@@ -61,23 +64,38 @@ class StepLog:
                     self._times.append((whole, whole - ended.seconds))
                 self._previous = ended
         self.current.calls += 1
-        outer, self.is_training = self.is_training, True
+        outer, self._training = self._training, threading.get_ident()
         try:
             yield
+        except BaseException:
+            self.current.calls = 0  # so the next call starts a step
+            raise
         finally:
-            self.is_training = outer
+            self._training = outer
 
     @contextlib.contextmanager
     def running(self, run: Run) -> Iterator[RunLog | None]:
-        """A checkpoint's second run, and a backward pass after the first, are left out."""
+        """A checkpoint's second run, a backward pass after the first, and what other threads run
+        meanwhile are left out."""
         step, start = self.current, time.perf_counter()
         if run.backward:
-            is_logged = step.runs.count(run) < step.runs.count(run._replace(backward=False))
+            is_due = step.runs.count(run) < step.runs.count(run._replace(backward=False))
         else:
-            is_logged = self.is_training
-        step.runs += [run] * is_logged
-        yield step.log if is_logged else None
-        step.seconds += (time.perf_counter() - start) * is_logged
+            is_due = self._training == threading.get_ident()
+        if not (is_due and step.lock.acquire(blocking=False)):
+            yield None
+            return
+        try:
+            step.runs.append(run)
+            yield step.log
+        finally:
+            step.seconds += time.perf_counter() - start
+            step.lock.release()
+
+    def with_run(self, run: Run) -> LoggedStep:
+        """The step that has just come to this run, or else one of that alone."""
+        is_logged = self.current.runs[-1:] == [run]
+        return self.current if is_logged else LoggedStep(runs=[run._replace(backward=False)])
 
     def latest(self) -> LoggedStep:
         """The last whole one, if there is one."""

@@ -144,7 +144,8 @@ class Courses:
         """With the host's times, which on a GPU are only those of starting the work."""
         course, clock, starts = Course(), 0.0, list[float]()
         runs, index = self._step.runs, dict[tuple[int, int], int]()
-        for number, (run, seconds) in enumerate(zip(runs, self._step.log.seconds(), strict=False)):
+        times = itertools.chain(self._step.log.seconds(), itertools.repeat([]))
+        for number, (run, seconds) in enumerate(zip(runs, times, strict=False)):
             graph = self.graphs[run.plan]
             for position, node in enumerate(graph.nodes):
                 index[number, position] = len(starts)

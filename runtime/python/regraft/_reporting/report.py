@@ -43,11 +43,12 @@ class Report(Figures):
         self.budget, self.budget_bytes = config.budget, config.budget_bytes()
         graphs: Iterable[Graph] = ()
         if step.runs and parameters:
-            courses = Courses(step, planner.resident_bytes())
-            graphs = courses.graphs.values()
-            self.is_cautious = config.budget != "min" and step.runs[0].plan.is_cautious
-            self.planned = courses.planned()
-            self.measured = courses.measured(_resident(list(parameters.values())))
+            with step.lock:
+                courses = Courses(step, planner.resident_bytes())
+                graphs = courses.graphs.values()
+                self.is_cautious = config.budget != "min" and step.runs[0].plan.is_cautious
+                self.planned = courses.planned()
+                self.measured = courses.measured(_resident(list(parameters.values())))
             self.step_seconds, self.outside_seconds = planner.log.usual_seconds() or (None, None)
         self.weights = _fates(planner, graphs)
         for node in (node for graph in graphs for node in graph.nodes):
