@@ -114,7 +114,7 @@ def keep_checkpoints(folder):
     accelerator = regraft.Accelerator(cpu=True, options=SHARD_ALL, project_config=project)
     model = accelerator.prepare(Pair())
     accelerator.register_for_checkpointing(fragile := Fragile())
-    with pytest.raises(regraft.Error, match="no state"):
+    with pytest.raises(regraft.Error, match="no such folder"):
         accelerator.load_state()
     for value in (1, 2, 3):
         torch.nn.init.constant_(model.a.weight, value)
@@ -123,13 +123,41 @@ def keep_checkpoints(folder):
             accelerator.save_state()
     with pytest.raises((OSError, regraft.Error), match="the disk is full"):
         accelerator.save_state()
+    project.iteration = 0
     accelerator.load_state()
-    assert (model.a.weight == 2).all()
+    assert (model.a.weight == 2).all() and project.iteration == 2
     assert not (folder / "checkpoints/checkpoint_0").exists()
 
 
 def test_a_save_that_fails_leaves_the_last_checkpoint(tmp_path):
     on_ranks(2, keep_checkpoints, tmp_path)
+
+
+def hooks_and_damage(folder):
+    as_under_torchrun()
+    accelerator = regraft.Accelerator(cpu=True, options=SHARD_ALL)
+    first, second = accelerator.prepare(Pair(), torch.compile(Pair()))
+    accelerator.save({"model": first.state_dict()}, folder / "best.pt")
+    accelerator.save_state(folder)
+    assert_same(torch.load(folder / "best.pt")["model"], first.state_dict(), 0)
+    for model in (first, second):
+        torch.nn.init.ones_(model.a.weight)
+    accelerator.register_load_state_pre_hook(lambda models, _: models.pop())
+    accelerator.load_state(folder)
+    assert not (first.a.weight == 1).any() and (second.a.weight == 1).all()
+    accelerator.register_save_state_pre_hook(lambda _, weights, __: weights[0].pop("a.bias"))
+    with pytest.raises(regraft.Error, match="changed the weights"):
+        accelerator.save_state(folder)
+    torch.nn.init.ones_(first.a.weight)
+    (folder / "regraft/random_states_1.pkl").write_bytes(b"cut")
+    with pytest.raises(regraft.Error, match=r"random_states_1\.pkl: error: it is missing or dam"):
+        accelerator.load_state(folder)
+    assert (first.a.weight == 1).all()
+    squared(second, torch.Generator()).backward()
+
+
+def test_hooks_take_effect_and_damage_changes_nothing(tmp_path):
+    on_ranks(2, hooks_and_damage, tmp_path)
 
 
 def wrong_ways(folder):

@@ -114,3 +114,13 @@ def test_an_error_for_want_of_memory_carries_the_plan(on_gpu, trains):
     (message,) = raised.value.args
     assert ("CUDA out of memory." if on_gpu else "can't allocate memory") in message
     assert "planned" in message and "Most memory goes to" in message
+
+
+def test_an_accumulation_of_two_has_a_step_time():
+    model = compiled(network(), ["zero3", "schedule"])
+    for _ in range(4):
+        with regraft.no_sync(model):
+            model(torch.randn(2, WIDTH)).sum().backward()
+        model(torch.randn(2, WIDTH)).sum().backward()
+        model.zero_grad()
+    assert regraft.report(model).step_seconds > 0

@@ -106,7 +106,7 @@ class Tracer:
         return make_logical(graph, inputs, names.parameters)
 
     def _names(self, graph: GraphModule, inputs: Sequence[object]) -> Names:
-        model = self._model() or nn.Module()
+        model = nn.Module() if (own := self._model()) is None else own
         positions = {id(value): position for position, value in enumerate(inputs)}
         used = [(name, p) for name, p in stored_parameters(model) if id(p) in positions]
         buffers = {id(buffer): name for name, buffer in model.named_buffers()}

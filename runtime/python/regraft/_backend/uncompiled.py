@@ -12,6 +12,11 @@ from regraft._fx.nodes import is_plumbing
 from regraft._support.errors import first_line
 from regraft._support.installation import PACKAGE
 
+_IN_WORDS = {
+    "comprehension_graph_break": "a comprehension cannot be traced",
+    "step_unsupported": "what it calls here cannot be traced",
+}
+
 
 def at_compiled_code(reason: str) -> str:
     """With the place of the function that Dynamo is compiling."""
@@ -52,7 +57,9 @@ class LeftByDynamo:
 def _explanation(reason: str) -> str:
     """Dynamo's first line is often only its own name for the cause."""
     line = first_line(reason.partition("Explanation: ")[2] or reason)
-    line = {"comprehension_graph_break": "a comprehension cannot be traced"}.get(line, line)
+    line = _IN_WORDS.get(line, line)
+    if line.startswith("Dynamo does not support this"):
+        return first_line(reason)
     if line.startswith("Consider annotating"):
         return "it asks about a number that the data decides"
     return re.split(r"(?<!e\.g|i\.e)\. ", line)[0]
@@ -69,4 +76,5 @@ def _is_ours(frame: FrameSummary) -> bool:
 def _note(frame: FrameSummary, reason: str) -> str:
     if _is_ours(frame) or not frame.filename:
         return f"the model's call: {reason}"
-    return f"{PurePath(frame.filename).name}:{frame.lineno}: in {frame.name}: {reason}"
+    function = re.sub(r"^torch_dynamo_resume_in_(.*?)(_at_\d+)+$", r"\1", frame.name)
+    return f"{PurePath(frame.filename).name}:{frame.lineno}: in {function}: {reason}"

@@ -67,7 +67,10 @@ def load_checkpoint(model: nn.Module, optimizer: Optimizer, folder: str | os.Pat
     return load_states(model, [optimizer], Path(folder))
 
 
-def load_states(model: nn.Module, optimizers: Sequence[Optimizer], folder: Path) -> Any:
+def load_states(
+    model: nn.Module, optimizers: Sequence[Optimizer], folder: Path, skipped: tuple[str, ...] = ()
+) -> Any:
+    """The model's tensors whose names start with one of `skipped` keep their values."""
     checker = checker_of(model.parameters())
     with checker.telling_of_failure():  # nothing changes until all ranks have found all
         shards = Shards(folder)
@@ -81,11 +84,12 @@ def load_states(model: nn.Module, optimizers: Sequence[Optimizer], folder: Path)
 
         def place(route: Route, like: torch.Tensor) -> torch.Tensor | None:
             tensor = own[route[0]] if len(route) == 1 else None
-            return (
-                tensor if isinstance(tensor, torch.Tensor) and tensor.shape == like.shape else None
-            )
+            if not isinstance(tensor, torch.Tensor) or tensor.shape != like.shape:
+                return None
+            return torch.empty_like(tensor) if route[0].startswith(skipped) else tensor
 
-        set_model_state_dict(model, own | shards.read(("model",), place))
+        saved = shards.read(("model",), place)
+        set_model_state_dict(model, own | {k: saved[k] for k in saved if not k.startswith(skipped)})
         for key, optimizer in _by_key(optimizers):
             restore_optimizer(model, optimizer, shards, (key,))
         packed = shards.read(("extra",)).get("pickle")

@@ -61,7 +61,8 @@ class Buffers:
 
     def __init__(self, mesh_info: MeshInfo, model: Callable[[], nn.Module | None]) -> None:
         self._mesh_info, self._model = mesh_info, model
-        self._stamps = self._read_stamps(persistent_buffers(model() or nn.Module()))
+        own = model()
+        self._stamps = self._read_stamps({} if own is None else persistent_buffers(own))
         self.due = False
         """Whether all ranks have run a training forward since they last shared them."""
 

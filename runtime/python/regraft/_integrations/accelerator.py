@@ -2,9 +2,6 @@
 
 import copy
 import dataclasses
-import os
-import re
-import shutil
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -20,17 +17,16 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor
 
 from regraft import _api
-from regraft._checkpoint.drafts import replace_folder, restore_folders
-from regraft._checkpoint.resume import load_states, save_states
+from regraft._compat import private
+from regraft._config.dumps import Folder
 from regraft._config.rule_set import RuleSets
-from regraft._distributed.collective_checker import CollectiveFingerprint
+from regraft._integrations.accelerator_state import States
 from regraft._model.optimizers import parameters_of
-from regraft._model.state import checker_of, settle
+from regraft._model.state import settle
 from regraft._model.wrappers import OWN_OPTIMIZER
 from regraft._support.errors import Error
 
 DEFAULT_RULES = ("zero3", "schedule")
-_STATE, _DRAFT, _SHARDS = "regraft", ".regraft-draft", "shards"
 _KINDS = ("NO", "MULTI_CPU", "MULTI_GPU")
 
 
@@ -175,82 +171,19 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
     def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> Any:
         """All ranks call it, and each gets the whole weights, in the host's memory."""
         settle(model)
-        state, whole = model.state_dict(keep_vars=True), dict[int, torch.Tensor]()
-        for name, value in state.items():
-            if isinstance(value, torch.Tensor):
-                if id(value) not in whole:
-                    own = value.detach()
-                    own = own.full_tensor() if isinstance(own, DTensor) else own
-                    whole[id(value)] = own.to("cpu", copy=True)
-                state[name] = whole[id(value)]
-        return state
+        return _whole(model.state_dict(keep_vars=True), torch.Tensor)
 
-    def save_state(
-        self, output_dir: str | os.PathLike[str] | None = None, *_: Any, **__: Any
-    ) -> Path:
+    def save(self, obj: Any, *arguments: Any, **named: Any) -> None:
+        """Only one rank writes, so all first gather what is distributed."""
+        super().save(_whole(obj, DTensor), *arguments, **named)
+
+    def save_state(self, output_dir: Folder | None = None, *_: Any, **__: Any) -> Path:
         """All ranks call it. Until it is done, the folder has its earlier state."""
-        self._check_optimizers()
-        project, checker = self.project_configuration, checker_of(self._together().parameters())
-        if project.automatic_checkpoint_naming:
-            output_dir = Path(self.project_dir, "checkpoints", f"checkpoint_{self.save_iteration}")
-        elif output_dir is None:
-            raise Error("save_state needs a folder, unless checkpoints are named automatically")
-        folder = Path(output_dir).expanduser()
+        return self._states().save(output_dir)
 
-        def begin() -> None:
-            if project.automatic_checkpoint_naming and folder in self._numbered():
-                raise Error(f"{folder}: error: it exists: set project_configuration.iteration")
-            shutil.rmtree(folder / _DRAFT, ignore_errors=True)
-
-        def publish() -> None:
-            replace_folder(folder / _STATE, folder / _DRAFT)
-            if project.automatic_checkpoint_naming and project.total_limit is not None:
-                others = [other for other in self._numbered() if other != folder]
-                for old in others[: max(len(others) + 1 - project.total_limit, 0)]:
-                    shutil.rmtree(old)
-
-        checker.on_first("the start of save_state", begin)
-        save_states(
-            self._together(), self._plain_optimizers(), folder / _DRAFT / _SHARDS, self.step
-        )
-        with checker.telling_of_failure():
-            self._without_models().save_state(folder / _DRAFT)
-            for hook in self._save_model_state_pre_hook.values():
-                hook(self._models, [model.state_dict() for model in self._models], str(folder))
-        checker.announce(CollectiveFingerprint("the end of save_state's draft"))
-        checker.on_first("the end of save_state", publish)
-        project.iteration += 1
-        return folder
-
-    def load_state(
-        self, input_dir: str | os.PathLike[str] | None = None, *_: Any, **__: Any
-    ) -> None:
+    def load_state(self, input_dir: Folder | None = None, *_: Any, **__: Any) -> None:
         """On any number of ranks. It unpickles, so the folder must be one that you trust."""
-        self._check_optimizers()
-        checker = checker_of(self._together().parameters())
-
-        def find() -> Path:
-            if input_dir is None and not self.project_configuration.automatic_checkpoint_naming:
-                raise Error("load_state needs a folder, unless checkpoints are named automatically")
-            latest = [Path(self.project_dir or "", "checkpoints"), *self._numbered()][-1]
-            restore_folders(folder := Path(input_dir or latest).expanduser())
-            if not (folder / _STATE).is_dir():
-                raise Error(
-                    f"{folder}: error: there is no state that regraft.Accelerator saved: start "
-                    "from weights alone with regraft.load"
-                )
-            return folder
-
-        folder = checker.on_first("the start of load_state", find)
-        with checker.telling_of_failure():
-            for hook in self._load_model_state_pre_hook.values():
-                hook(list(self._models), str(folder))
-        self.step = load_states(
-            self._together(), self._plain_optimizers(), folder / _STATE / _SHARDS
-        )
-        with checker.telling_of_failure():
-            self._without_models().load_state(str(folder / _STATE))
-        checker.announce(CollectiveFingerprint("the end of load_state"))
+        self.step = self._states().load(input_dir)
 
     def free_memory(self, *objects: Any) -> Any:
         if self._saves_state:  # a trainer calls it, and goes on with its models
@@ -259,12 +192,6 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
 
     def forget_models(self) -> None:
         self._compiled = []
-
-    def _numbered(self) -> list[Path]:
-        """The whole checkpoints that were named automatically, the oldest first."""
-        states = Path(self.project_dir or "", "checkpoints").glob(f"checkpoint_*/{_STATE}")
-        folders = (s.parent for s in states if re.fullmatch(r"checkpoint_\d+", s.parent.name))
-        return sorted(folders, key=lambda folder: int(folder.name.partition("_")[2]))
 
     def _attach(self) -> None:
         for model in filter(_api.offloads_state, self._models):
@@ -275,7 +202,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
 
     def _check_optimizers(self) -> None:
         if self._saves_state and not self._is_checked:
-            known = set(map(id, self._together().parameters()))
+            known = {id(p) for model in self._models for p in model.parameters()}
             held = (p for each in self._plain_optimizers() for p in parameters_of(each))
             if any(isinstance(p, DTensor) and id(p) not in known for p in held):
                 raise Error(
@@ -284,19 +211,16 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
                 )
         self._is_checked = True
 
-    def _together(self) -> nn.Module:
-        return nn.ModuleList(self._models)
-
     def _plain_optimizers(self) -> list[torch.optim.Optimizer]:
         return [each.optimizer for each in self._optimizers]
 
-    def _without_models(self) -> Any:
-        """It saves and loads the schedulers, the generators and what was registered."""
+    def _states(self) -> States:
+        self._check_optimizers()
         project = dataclasses.replace(self.project_configuration, automatic_checkpoint_naming=False)
         stock = self._as_stock({})
         vars(stock).update(_models=[], _optimizers=[], project_configuration=project)
         vars(stock).update(_save_model_state_pre_hook={}, _load_model_state_pre_hook={})
-        return stock
+        return States(self, stock)
 
     def _as_stock(self, members: dict[str, Any]) -> Any:
         """It shares all with this one, but for these members."""
@@ -313,6 +237,19 @@ class _ForBatches(AcceleratedScheduler):  # type: ignore[misc]
     def step(self, *arguments: Any, **named: Any) -> None:
         for _ in range(self.batches if self.gradient_state.sync_gradients else 1):
             super().step(*arguments, **named)
+
+
+def _whole(values: Any, kind: type[torch.Tensor]) -> Any:
+    """With a plain copy on the host of each tensor of that kind. Tied ones stay one."""
+    copies = {}
+    for value in private.tree_leaves(values):
+        if isinstance(value, kind) and id(value) not in copies:
+            own = value.detach()
+            own = own.full_tensor() if isinstance(own, DTensor) else own
+            copies[id(value)] = own.to("cpu", copy=True)
+    return (
+        private.tree_map(lambda value: copies.get(id(value), value), values) if copies else values
+    )
 
 
 def _has_only_tensors(data: object) -> bool:

@@ -117,7 +117,7 @@ class Planner:
         return self.mesh_info.checker.is_first_to(f"show call {self._call_count}{self.label}")
 
     def parameters(self) -> dict[str, nn.Parameter]:
-        return dict(stored_parameters(self._model() or nn.Module()))
+        return {} if (model := self._model()) is None else dict(stored_parameters(model))
 
     def model_name(self) -> str:
         return "" if (model := self._model()) is None else type(model).__name__

@@ -4,6 +4,7 @@ import contextlib
 import statistics
 import threading
 import time
+import weakref
 from collections import deque
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -48,6 +49,7 @@ class StepLog:
     def __init__(self) -> None:
         self.current, self._previous = LoggedStep(), LoggedStep()
         self._times: deque[tuple[float, float]] = deque(maxlen=_TIMED_STEPS)
+        self._known = weakref.WeakSet[Plan]()
         self._training: int | None = None
         """The thread that is in a call of the model with gradients."""
 
@@ -58,10 +60,11 @@ class StepLog:
                 held = [p.grad for p in parameters.values() if p.grad is not None]
                 ended, self.current = self.current, LoggedStep(sum(map(own_bytes, held)))
             if is_done:
-                known = {run.plan for run in self._previous.runs}
-                if all(run.plan in known for run in ended.runs):  # or else it has made a plan
+                plans = {run.plan for run in ended.runs}
+                if self._known.issuperset(plans):  # or else it has made one
                     whole = self.current.start - ended.start
                     self._times.append((whole, whole - ended.seconds))
+                self._known.update(plans)
                 self._previous = ended
         self.current.calls += 1
         outer, self._training = self._training, threading.get_ident()

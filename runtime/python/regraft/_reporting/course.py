@@ -11,7 +11,7 @@ from regraft._ir.terms import Node, values_in
 from regraft._planning.step_log import LoggedStep, Run
 
 RESIDENT, BUFFERS = "parameters and optimizer state", "communication buffers"
-ACTIVATIONS, GRADIENTS = "activations", "gradients"
+ACTIVATIONS, GRADIENTS = "activations", "gradients, also of activations"
 KINDS = RESIDENT, BUFFERS, ACTIVATIONS, GRADIENTS
 _UNNAMED = "the model's own code"
 
@@ -112,7 +112,9 @@ class Courses:
     def _describe(self, graph: Graph, node: Node) -> tuple[str, str]:
         is_gradient = node.in_backward and not node.tags.get("recomputed")
         kind = BUFFERS if id(node) in self._buffers else GRADIENTS if is_gradient else ACTIVATIONS
-        return kind, "the inputs" if node.op == "input" else family(graph.module_of(node))
+        if node.op == "input":
+            return kind, "the outputs' gradients" if node.in_backward else "the inputs"
+        return kind, family(graph.module_of(node))
 
     def planned(self) -> Course:
         course, moments = Course(), self._prediction.moments

@@ -4,7 +4,11 @@ from dataclasses import dataclass, field
 
 from regraft._reporting.course import Course
 
-KEPT, AGAIN, WHOLE = "gathered once and kept", "gathered again for backward", "whole on each rank"
+KEPT, AGAIN, WHOLE = (
+    "gathered once and kept",
+    "gathered again for backward",
+    "whole on each rank, being small or not under ZeRO",
+)
 
 
 @dataclass

@@ -61,7 +61,7 @@ class Report(Figures):
                 self.dtype = type.dtype
         if info.device == "cuda":
             self.allocator_peak_bytes = torch.cuda.max_memory_allocated()
-        self.advice = advise(self)
+        self.advice = advise(self, step.has_backward())
 
 
 def _resident(parameters: list[torch.Tensor]) -> int:

@@ -93,7 +93,7 @@ def sections(
     total = sum(each.seconds for each in told.compiles)
     found = {
         "Weights": fates,
-        f"Compiles: {len(told.compiles)}, in {total:.1f} s": few([*map(str, told.compiles[::-1])]),
+        f"Compiles: {len(told.compiles)}, in {total:.1f} s": few([*map(str, told.compiles)]),
         "Not compiled": few(told.uncompiled),
         "What to try next": list(advice),
     }
@@ -101,7 +101,7 @@ def sections(
 
 
 def _families(parameters: Sequence[str]) -> list[str]:
-    return list(dict.fromkeys(family(name.rpartition(".")[0]) for name in parameters))
+    return list(dict.fromkeys(map(family, parameters)))
 
 
 def _ending(name: str, width: int) -> str:

@@ -145,6 +145,7 @@ def readable_guard(failure: str) -> str:
     guard = re.sub(r"\b[LG]\['(\w+)'\]", r"\1", guard)
     guard = re.sub(r"\._(?:modules|parameters|buffers)\['(\w+)'\]", r".\1", guard)
     guard = re.sub(r"^___check_(type|obj)_id\((.*), \d+\).*", r"\2 is the same", guard)
+    guard = re.sub(r"^GLOBAL_STATE changed: (.*\S)", r"on PyTorch's \1", guard)
     guard = guard.partition(". Guard failed on a parameter")[0].strip()
     return re.sub(r"\bkwargs\['(\w+)'\]", r"\1", guard)
 
