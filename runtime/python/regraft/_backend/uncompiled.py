@@ -59,7 +59,7 @@ def _explanation(reason: str) -> str:
     line = first_line(reason.partition("Explanation: ")[2] or reason)
     line = _IN_WORDS.get(line, line)
     if line.startswith("Dynamo does not support this"):
-        return first_line(reason)
+        line = first_line(reason)
     if line.startswith("Consider annotating"):
         return "it asks about a number that the data decides"
     return re.split(r"(?<!e\.g|i\.e)\. ", line)[0]
