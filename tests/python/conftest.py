@@ -95,8 +95,7 @@ def on_terminal(tmp_path):
 
 @pytest.fixture(scope="module")
 def browser():
-    from selenium import webdriver  # which a machine with a GPU may lack
-
+    webdriver = pytest.importorskip("selenium.webdriver")
     binary, driver = shutil.which("chromium"), shutil.which("chromedriver")
     if not binary or not driver:
         pytest.skip("chromium and chromedriver are not on the path")

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch import nn
+from torch._guards import TracingContext
 from torch.utils.checkpoint import checkpoint
 
 import regraft
@@ -14,7 +15,7 @@ traces = []
 
 @torch.compiler.assume_constant_result
 def note_trace():
-    traces.append(torch.compiler.is_compiling())
+    traces.append(TracingContext.try_get() is not None)
 
 
 class Noting(Block):

@@ -60,6 +60,7 @@ class _Writer(FileSystemWriter):
         """Only the first rank comes here, when all have written."""
         super().finish(metadata, results)
         draft = Path(self.path)
+        metadata = FileSystemReader(draft).read_metadata()  # PyTorch 2.11 completes only a copy
         places = metadata.storage_data.values()
         if unseen := {place.relative_path for place in places} - set(os.listdir(draft)):
             raise Error(f"the first rank cannot see {min(unseen)}: give all ranks the same folder")
