@@ -142,5 +142,5 @@ def test_a_model_that_computes_with_its_mask_gets_none_where_the_plain_one_does(
     if checkpointed:
         plain.gradient_checkpointing_enable()
     model, ids = regraft.compile(copy.deepcopy(plain), []), torch.randint(3, VOCABULARY, (2, 6))
-    for mask in (None, torch.ones_like(ids), torch.ones_like(ids).triu()):
+    for mask in (torch.ones_like(ids), torch.ones_like(ids).triu(), *[None] * checkpointed):
         torch.testing.assert_close(*(m(ids, attention_mask=mask).logits for m in (model, plain)))

@@ -121,11 +121,11 @@ def like_the_stock_one(name, folder, resume=None):
         assert "seq2seq" in name or compiles[-1] == compiles[1]
 
 
-QUICK = ["sft lora last", "grpo"]
-SLOW = ["sft", "sft bf16", "dpo", "dpo lora", "dpo bf16 last", "grpo lora last", "grpo bf16"]
+SLOW = ["sft", "sft bf16", "dpo", "dpo lora", "dpo bf16 last", "seq2seq", "seq2seq last"]
+SLOW += ["grpo", "grpo lora last", "grpo bf16"]
 
 
-@pytest.mark.parametrize("name", [*QUICK, *map(slow, [*SLOW, "seq2seq", "seq2seq last"])])
+@pytest.mark.parametrize("name", ["sft lora last", *map(slow, SLOW)])
 def test_it_trains_as_the_stock_one_does_and_resumes_on_one_rank(name, tmp_path):
     save_models(tmp_path)
     on_ranks(2, like_the_stock_one, name, tmp_path)

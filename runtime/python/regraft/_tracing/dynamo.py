@@ -74,6 +74,7 @@ def tracing(call: ModelCall) -> Iterator[None]:
         capture_dynamic_output_shape_ops=True,
         capture_scalar_outputs=True,
         allow_unspec_int_on_nn_module=True,
+        use_recursive_dict_tags_for_guards=False,  # by which PyTorch 2.11 would skip our guards
         **by_version,
     )
     # AOTAutograd would send each operator of a first call through Python, which loses its errors.
