@@ -9,6 +9,7 @@ from torch.utils.checkpoint import checkpoint
 import regraft
 from models import WIDTH, Block, in_order, squared, stack
 from ranks import like_one_process, on_ranks, steps
+from regraft._tracing import scoped_variables
 
 traces = []
 
@@ -45,6 +46,49 @@ def stamped():
 
 def test_a_block_is_traced_once_and_stamped_into_the_step():
     on_ranks(2, stamped)
+
+
+class CompileableContextVar:
+    value = None
+
+    def get(self):
+        return self.value
+
+    def set(self, value):
+        before, self.value = self.value, value
+        return before
+
+    def reset(self, token):
+        self.value = token
+
+
+FACTOR = CompileableContextVar()
+
+
+class Scoping(Noting):
+    def __init__(self):
+        super().__init__()
+        self.functions = {"same": nn.Identity()}
+
+    def forward(self, x):
+        return checkpoint(self.scoped, x, use_reentrant=False)
+
+    def scoped(self, x):
+        token = FACTOR.set(0.5)
+        try:
+            return self.functions["same"](Noting.forward(self, x)) * FACTOR.get()
+        finally:
+            FACTOR.reset(token)
+
+
+def scoped():
+    scoped_variables._PACKAGE = __name__
+    model = trains_alike(lambda: stack(lambda m, x: in_order(m, m.a(x)), 4, Scoping))
+    assert (regraft.report(model).uncompiled, traces.count(True)) == ([], 1)
+
+
+def test_a_variable_that_a_block_sets_and_resets_is_no_change():
+    on_ranks(2, scoped)
 
 
 def set_weight(model):

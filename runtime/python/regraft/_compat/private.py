@@ -435,13 +435,14 @@ def never_compiled(function: F) -> F:
 
 def forget_compilations(function: Callable[..., Any]) -> None:
     """Dynamo's guards outlive their code, in finalizers of classes that have nothing left to do."""
-    torch._dynamo.eval_frame.reset_code(function.__code__)  # type: ignore[attr-defined]
+    frames: Any = torch._dynamo.eval_frame
+    own = [entry.guard_manager for entry in frames._debug_get_cache_entry_list(function.__code__)]
+    frames.reset_code(function.__code__)
     for finalizer, call in list(weakref.finalize._registry.items()):  # type: ignore[attr-defined]
         guards = getattr(getattr(call.func, "func", None), "__self__", None)
-        if isinstance(guards, torch._dynamo.guards.CheckFunctionManager):
-            checker = getattr(guards, "guard_manager", None)
-            if checker is not None and checker.cache_entry is None and not is_tracing():
-                finalizer.detach()
+        is_dynamos = isinstance(guards, torch._dynamo.guards.CheckFunctionManager)
+        if is_dynamos and getattr(guards, "guard_manager", None) in own:
+            finalizer.detach()
 
 
 def calls_custom_function(graph: GraphModule) -> bool:

@@ -24,6 +24,7 @@ from regraft._tracing import (  # noqa: F401
     counters,
     first_calls,
     scans,
+    scoped_variables,
     semantics,
     sizes,
     twins,

@@ -17,6 +17,7 @@ STRUCTURE = "the structure"
 
 _CONTAINERS = (nn.ModuleList, nn.Sequential, nn.ModuleDict)
 _PLAIN = (bool, int, float, str, bytes, torch.dtype, torch.device)
+_EMPTY = vars(nn.Module())
 _TABLES = ("_modules", "_parameters", "_buffers")
 
 
@@ -108,6 +109,8 @@ def _alike(own: Any, other: Any, owners: tuple[nn.Module, nn.Module]) -> bool:
     if type(own) is functools.partial:
         first, second = ([each.func, each.args, each.keywords] for each in (own, other))
         return _alike(first, second, owners)
+    if isinstance(own, nn.Module):  # an empty one stands for a function
+        return all(_alike(vars(each), _EMPTY, owners) for each in (own, other))
     if type(own) is types.MethodType and own.__func__ is other.__func__:
         is_own = own.__self__ is owners[0] and other.__self__ is owners[1]
         return is_own or own.__self__ is other.__self__

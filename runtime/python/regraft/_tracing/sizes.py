@@ -80,8 +80,9 @@ def _view_without_guards(theirs: Any, tensor: Any, shape: Any) -> Any:
 @instead_of(SymNode, "guard_bool")
 def _compare_in_cpp(theirs: Any, node: Any, file: str, line: int) -> bool:
     """Its shape functions compare plainly, as in asking whether a tensor is contiguous."""
-    is_plain = file.endswith("SymInt.h") and isinstance(node.shape_env, _BatchShapeEnv)
-    return bool(node.evaluate(size_oblivious=True) if is_plain else theirs(node, file, line))
+    if file.endswith("SymInt.h") and isinstance(node.shape_env, _BatchShapeEnv):
+        return bool(node.shape_env.evaluate_sym_node(node, size_oblivious=True))
+    return bool(theirs(node, file, line))
 
 
 @instead_of(utils, "run_node")
@@ -128,7 +129,7 @@ class _BatchShapeEnv(ShapeEnv):
         """A shape function that has a long way gives the answer for it as the `fallback_value`."""
         question = sym_node.expr
         if sym_node.pytype is not bool or not self._may_be_one(question):
-            return super().evaluate_sym_node(sym_node, False, fallback_value)
+            return super().evaluate_sym_node(sym_node, fallback_value=fallback_value)
         if (size_oblivious or fallback_value is not None) and not _is_squeezing():
             usual = self._unless_one(question)
             if usual is not None and (bool(usual) == fallback_value or self._is_tie(question)):
@@ -141,7 +142,7 @@ class _BatchShapeEnv(ShapeEnv):
                 return sympy.true
             if sym_node.hint and private.is_tracing() and not self._suppress_guards_tls():
                 restart(_ONES_ARE_STATIC)
-        return super().evaluate_sym_node(sym_node, False, fallback_value)
+        return super().evaluate_sym_node(sym_node, fallback_value=fallback_value)
 
     def _is_tie(self, question: Any) -> bool:
         """Whether a size of 1 can only make its two sides equal. Then two strides may be taken in

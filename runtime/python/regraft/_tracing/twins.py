@@ -33,7 +33,7 @@ from torch._dynamo.variables.base import AttributeMutationNew, MutationType, Val
 from torch._dynamo.variables.builder import VariableBuilder, wrap_fx_proxy
 from torch._dynamo.variables.tensor import SymNodeVariable
 from torch._guards import ChainedSource, TracingContext
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 
 from regraft._compat import private
 from regraft._compat.modes import Modes
@@ -116,7 +116,11 @@ class _Frame:
             self.entered = None
         later = itertools.takewhile(lambda n: n is not start, reversed(tx.output.graph.nodes))
         span = [node for node in later if node.op != "placeholder"][::-1]
-        if len(span) >= _FEWEST_NODES and Modes.now() == modes and all(map(_can_repeat, span)):
+        if (
+            _size(span, tx) >= _FEWEST_NODES
+            and Modes.now() == modes
+            and all(map(_can_repeat, span))
+        ):
             call = BlockCall(self.paths[id(module.value)], modes)
             for node in span:
                 node.meta[BLOCK] = call
@@ -205,6 +209,12 @@ class _Frame:
             with tx.output.fake_mode:
                 results.append(wrap_fx_proxy(tx, item, example_value=like.clone()))
         return prototype.result(arguments, results)
+
+
+def _size(span: list[Node], tx: Any) -> int:
+    """With the nodes of nested graphs, as a block may be one checkpoint."""
+    held = (tx.output.nn_modules.get(node.target) for node in span if node.op == "get_attr")
+    return len(span) + sum(len(body.graph.nodes) for body in held if isinstance(body, GraphModule))
 
 
 def _can_repeat(node: Node) -> bool:
