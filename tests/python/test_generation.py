@@ -64,6 +64,19 @@ def test_weights_are_gathered_once_where_the_budget_has_room():
     on_ranks(2, gather_by_the_budget)
 
 
+def keep_the_weights():
+    count = len(list(llama().parameters()))
+    model = compiled(llama(), ["zero3", "schedule"]).eval()
+    assert [gathers_of(model), gathers_of(model)] == [count, 0]
+    if dist.get_rank() == 1:
+        model.lm_head.weight.to_local().data.mul_(2)
+    assert [gathers_of(model), gathers_of(model.train()), gathers_of(model)] == [count, 0, count]
+
+
+def test_an_evaluated_model_gathers_again_only_when_a_weight_has_changed():
+    on_ranks(2, keep_the_weights)
+
+
 def follow_training():
     def loop(model, ranks):
         scores = []

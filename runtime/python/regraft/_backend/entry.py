@@ -21,6 +21,7 @@ from regraft._distributed.placement import unusual_strides
 from regraft._fx.blocks import Unfit, outline
 from regraft._model import modules
 from regraft._model.copies import Ways
+from regraft._model.generation import is_outdated
 from regraft._support.errors import Error
 from regraft._support.log import log
 from regraft._tracing.dynamo import compile_apart, tracing
@@ -58,6 +59,8 @@ class Entry:
         self._input_dtype = from_word(word) if (word := options.get("param_dtype")) else None
         self._parameters = dict(modules.stored_parameters(model))  # so that no id is used again
         self._structure = _structure(model)
+        self._whole: dict[int, torch.Tensor] | None = None
+        """What an evaluated model has generated with, until it is called in another way."""
         self._called: set[int] = set()
         """The modules that were called directly since the structure was last compared."""
         frame = _own_copy(modules.call_plainly)
@@ -69,6 +72,7 @@ class Entry:
         assert self._setup is not None and self._compiler is not None
         changed = _structure(model) != self._structure
         self._called.clear()
+        self._whole = None
         if private.is_transformed() or (changed and private.in_functional_call()):
             self._compiler.note_uncompiled("the model's call: it is one of torch.func's")
             return modules.call_plainly
@@ -84,6 +88,7 @@ class Entry:
         """Of one of its modules, as when a wrapper such as peft's has added parameters and then
         calls `forward`. The structure is compared once in each round of such calls."""
         assert self._compiler is not None
+        self._whole = None
         if torch.is_grad_enabled():
             self._compiler.planner.expect_written_buffers(model)
         is_first = bool(self._structure) and self._structure[0][0] == id(module)
@@ -94,12 +99,17 @@ class Entry:
     def gather_all(self, model: nn.Module) -> dict[int, torch.Tensor] | None:
         """The whole weights by their parameters' ids, if the budget has room for them."""
         assert self._compiler is not None
+        whole, planner = self._whole, self._compiler.planner
         self.for_call(model)
-        modules.entry_of(model)._require_values()
-        if not self._compiler.planner.can_hold_whole():
+        (entry := modules.entry_of(model))._require_values()
+        if not planner.can_hold_whole():
             return None
-        with self._compiler.planner.step(model, ()):
-            return modules.whole_weights(model)
+        if is_outdated(model, whole := whole if entry is self else None):
+            del whole
+            with planner.step(model, ()):
+                whole = modules.whole_weights(model)
+        entry._whole = None if model.training else whole
+        return whole
 
     def _require_values(self) -> None:
         with private.as_plain_tensors():

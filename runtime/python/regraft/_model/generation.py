@@ -20,12 +20,13 @@ from torch import nn
 
 from regraft._compat import private
 from regraft._distributed.collective_checker import CollectiveFingerprint
-from regraft._distributed.placement import is_spread
+from regraft._distributed.placement import is_spread, local_part, own_part
 from regraft._model import modules
 from regraft._model.state import checker_of
 from regraft._support.errors import Error
 
 _NEXT_TOKEN = CollectiveFingerprint("the question whether any rank generates another token")
+_NEW_WEIGHTS = CollectiveFingerprint("the question whether any rank's weights have changed")
 
 _last_call = threading.local()
 
@@ -66,6 +67,20 @@ def _generating(root: nn.Module) -> Iterator[None]:
             f"generate has written {written[0]}, of which each rank had its own copy: change "
             "weights between its calls, or compile with memory_budget='min'"
         )
+
+
+def is_outdated(model: nn.Module, whole: Mapping[int, torch.Tensor] | None) -> bool:
+    """Whether these gathered weights differ from any rank's parts."""
+
+    def differs(parameter: torch.Tensor, weight: torch.Tensor) -> bool:
+        own = own_part(weight, parameter) if weight is not parameter else None
+        return own is not None and not torch.equal(own, local_part(parameter).to(own))
+
+    parameters = [parameter for _, parameter in private.named_parameters(model)]
+    with private.as_plain_tensors():
+        found = whole is None or any(differs(p, whole[id(p)]) for p in parameters)
+    spread = list(filter(is_spread, parameters))
+    return bool(checker_of(spread).announce(_NEW_WEIGHTS, [found])[0]) if spread else found
 
 
 def _goes_on(model: Any, this_peer_finished: Any, *_: object, **__: object) -> bool:
