@@ -60,6 +60,7 @@ struct CrossEntropy {
   Rows logits;
   const Index* targets;
   Index ignored;
+  float smoothing;
 };
 
 struct CrossEntropyBackward {
@@ -67,6 +68,7 @@ struct CrossEntropyBackward {
   const float *dlosses, *statistics;
   const Index* targets;
   Index ignored;
+  float smoothing;
 };
 
 /// Copies between contiguous tensors and a matrix, whose row i holds part i of each in turn. A task

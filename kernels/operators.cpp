@@ -147,30 +147,31 @@ Tensor checked_targets(const Tensor& logits, const Tensor& given, Index ignored)
   return targets;
 }
 
-std::tuple<Tensor, Tensor> cross_entropy(const Tensor& logits, const Tensor& given, Index ignored) {
+std::tuple<Tensor, Tensor> cross_entropy(const Tensor& logits, const Tensor& given, Index ignored,
+                                         double smoothing) {
   const Element element = common_element("cross_entropy", logits);
   const Tensor targets = checked_targets(logits, given, ignored);
   const Tensor losses = logits.new_empty({logits.size(0)}, at::kFloat);
   const Tensor statistics = losses.new_empty({logits.size(0), 2});
   for_rows(logits, element,
            CrossEntropy{losses.data_ptr<float>(), statistics.data_ptr<float>(), Matrix(logits),
-                        targets.const_data_ptr<Index>(), ignored});
+                        targets.const_data_ptr<Index>(), ignored, static_cast<float>(smoothing)});
   return {losses, statistics};
 }
 
 Tensor cross_entropy_backward(const Tensor& dlosses, const Tensor& logits, const Tensor& statistics,
-                              const Tensor& given, Index ignored) {
+                              const Tensor& given, Index ignored, double smoothing) {
   const Element element = common_element("cross_entropy_backward", logits);
   const Tensor targets = checked_targets(logits, given, ignored);
   check_shape("cross_entropy_backward's gradient", dlosses, logits.size(0));
   check_shape("cross_entropy_backward's statistics", statistics, {logits.size(0), 2});
   const auto floats = [&](const Tensor& x) { return x.to(logits.device()).contiguous(); };
   Tensor dlogits = dense_like(logits);
-  for_rows(
-      logits, element,
-      CrossEntropyBackward{Matrix(dlogits), Matrix(logits), floats(dlosses).const_data_ptr<float>(),
-                           floats(statistics).const_data_ptr<float>(),
-                           targets.const_data_ptr<Index>(), ignored});
+  for_rows(logits, element,
+           CrossEntropyBackward{
+               Matrix(dlogits), Matrix(logits), floats(dlosses).const_data_ptr<float>(),
+               floats(statistics).const_data_ptr<float>(), targets.const_data_ptr<Index>(), ignored,
+               static_cast<float>(smoothing)});
   return dlogits;
 }
 
@@ -216,10 +217,12 @@ torch::Library make_library() {
   add("swiglu_backward", "(Tensor dy, Tensor gate, Tensor up) -> (Tensor, Tensor)",
       swiglu_backward);
   add("rotary", "(Tensor x, Tensor cos, Tensor sin, bool transposed=False) -> Tensor", rotary);
-  add("cross_entropy", "(Tensor logits, Tensor targets, int ignored) -> (Tensor, Tensor)",
+  add("cross_entropy",
+      "(Tensor logits, Tensor targets, int ignored, float smoothing=0.) -> (Tensor, Tensor)",
       cross_entropy);
   add("cross_entropy_backward",
-      "(Tensor dlosses, Tensor logits, Tensor statistics, Tensor targets, int ignored) -> Tensor",
+      "(Tensor dlosses, Tensor logits, Tensor statistics, Tensor targets, int ignored, float "
+      "smoothing=0.) -> Tensor",
       cross_entropy_backward);
   add("grouped_mm", "(Tensor x, Tensor weights, Tensor ends) -> Tensor", grouped_mm);
   add("grouped_outer", "(Tensor a, Tensor b, Tensor ends) -> Tensor", grouped_outer);

@@ -117,8 +117,13 @@ REGRAFT_INLINE void run_task(auto team, const CrossEntropy& job, Index task, Ind
   team.require(!counts || (target >= 0 && target < width));
   const float top = team.max(width, logits);
   const float rest = logf(team.sum(width, [=](float x) { return team.exp(x - top); }, logits));
+  const float smoothing = job.smoothing;
+  const float below =
+      smoothing == 0 ? 0 : team.sum(width, [=](float x) { return x - top; }, logits);
+  const float spread = smoothing * below / static_cast<float>(width);
   team.once([&] {
-    job.losses[task] = counts ? rest - (load(logits[target]) - top) : 0;
+    job.losses[task] =
+        counts ? rest - ((1 - smoothing) * (load(logits[target]) - top)) - spread : 0;
     job.statistics[2 * task] = top;
     job.statistics[(2 * task) + 1] = rest;
   });
@@ -134,10 +139,12 @@ REGRAFT_INLINE void run_task(auto team, const CrossEntropyBackward& job, Index t
   const float dloss = counts ? job.dlosses[task] : 0;
   const float top = job.statistics[2 * task];
   const float rest = job.statistics[(2 * task) + 1];
-  const auto probability = [=](float logit) { return team.exp(logit - top - rest); };
-  team.map(width, dlogits, [=](float logit) { return probability(logit) * dloss; }, logits);
+  const float spread = job.smoothing / static_cast<float>(width);
+  const auto excess = [=](float logit) { return team.exp(logit - top - rest) - spread; };
+  team.map(width, dlogits, [=](float logit) { return excess(logit) * dloss; }, logits);
   team.once([&] {
-    if (counts) store(dlogits[target], (probability(load(logits[target])) - 1) * dloss);
+    if (counts)
+      store(dlogits[target], (excess(load(logits[target])) - (1 - job.smoothing)) * dloss);
   });
 }
 

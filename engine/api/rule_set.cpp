@@ -128,7 +128,9 @@ Rewritten RuleSet::rewrite(const Graph& graph, const RewriteOptions& options) co
   }
   impl::Report report = impl::rewrite(*module, *rules_, settings);
   report.skipped.insert(report.skipped.end(), report.refusals.begin(), report.refusals.end());
-  const auto number = static_cast<std::size_t>(&Access::unwrap(graph) - given.graphs.data());
+  const auto same = [&](const impl::Graph& each) { return each.header().name == graph.name(); };
+  const auto number =
+      static_cast<std::size_t>(std::ranges::find_if(module->graphs, same) - module->graphs.begin());
   return {Access::wrap(module, number), std::move(report.fired), std::move(report.skipped)};
 }
 

@@ -4,6 +4,7 @@
 #include <ranges>
 #include <utility>
 
+#include "edit/nesting.hpp"
 #include "edit/refusal.hpp"
 #include "ir/kinds.hpp"
 #include "ir/verifier.hpp"
@@ -83,6 +84,36 @@ NodeId Editor::clone(NodeId original, NodeId position) {
   }
   safety_.check_copy(original, copy);
   return copy;
+}
+
+std::pair<GraphName, std::vector<ValueId>> Editor::nest(std::span<const ValueId> inputs,
+                                                        std::span<const ValueId> outputs) {
+  Module& module = workspace_.module;
+  std::string name;
+  for (std::size_t i = module.graphs.size(); name.empty() || module.find_graph(name) != nullptr;
+       ++i)
+    name = concat(graph_.header().name, "_body", i);
+  workspace_.work_limit.spend(graph_.size() + module.graphs.size());
+  const Dialects& dialects = *module.dialects;
+  Nested made = impl::nest(graph_, name, inputs, outputs, *dialects.find_operator("input"),
+                           *dialects.find_operator("return"));
+  for (const NodeId node : made.originals) note_matched(node);
+  const auto is_outer = [this](const Graph& each) { return &each == &graph_; };
+  module.graphs.insert(std::ranges::find_if(module.graphs, is_outer), std::move(made.graph));
+  return {GraphName{nested_.emplace_back(std::move(name))}, std::move(made.captured)};
+}
+
+void Editor::drop_unnamed_graphs() {
+  for (const std::string& name : std::exchange(nested_, {})) {
+    const auto names_it = [&](NodeId node) {
+      return !graph_.erased(node) &&
+             std::ranges::count(graph_.arguments(node), Term(GraphName{name})) > 0;
+    };
+    auto& graphs = workspace_.module.graphs;
+    const auto is_it = [&name](const Graph& each) { return each.header().name == name; };
+    if (std::ranges::none_of(journal_.created, names_it))
+      graphs.erase(std::ranges::find_if(graphs, is_it));
+  }
 }
 
 void Editor::suggest_name(ValueId value, std::string_view word, ValueId source) {
@@ -172,11 +203,15 @@ void Editor::tag(NodeId node, const std::string& name, const Term& value) {
 }
 
 bool Editor::commit() {
-  if (journal_.empty()) return false;
+  if (journal_.empty()) {
+    drop_unnamed_graphs();
+    return false;
+  }
   spend_on_checks(journal_.created.size());
   safety_.check_outcome();
   if (safety_.lets_ranks_diverge()) workspace_.usage.diverged = true;
   sweep();
+  drop_unnamed_graphs();
   name_new_values();
   const auto survives = [this](NodeId node) { return !graph_.erased(node); };
   std::erase_if(journal_.created, std::not_fn(survives));
@@ -200,6 +235,7 @@ void Editor::roll_back() {
     set_type(change.subject, change.before);
   }
   for (const NodeId node : journal_.created | std::views::reverse) remove(node);
+  drop_unnamed_graphs();
 }
 
 void Editor::require_call(NodeId node, std::string_view edit) const {

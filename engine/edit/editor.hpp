@@ -41,6 +41,10 @@ class Editor {
   NodeId insert(const Operator& op, std::span<const Term> arguments, std::span<const Term> types,
                 NodeId position, const Tags& tags);
   NodeId clone(NodeId original, NodeId position);
+  /// Adds to the module a graph that computes the outputs from the inputs, and from the values that
+  /// it gives beside its name. It goes again unless a new node comes to name it.
+  std::pair<GraphName, std::vector<ValueId>> nest(std::span<const ValueId> inputs,
+                                                  std::span<const ValueId> outputs);
   /// Asks that a new value be called after `word` and after the name of `source`.
   void suggest_name(ValueId value, std::string_view word, ValueId source = {});
 
@@ -80,6 +84,7 @@ class Editor {
   List fitted(const Operator& op, std::span<const Term> arguments, NodeId position);
   Term with_values(const Term& argument, NodeId position);
   void sweep();
+  void drop_unnamed_graphs();
   void name_new_values();
 
   Workspace& workspace_;
@@ -91,6 +96,8 @@ class Editor {
   /// By value, from the first that the firing has made.
   std::vector<NameHint> hints_;
   std::size_t first_new_value_ = 0;
+  /// The names of the graphs that the firing has made.
+  std::vector<std::string> nested_;
 
   TypedCalls typed_calls_{graph_};
   /// The last value that was found to hold each symbolic size.

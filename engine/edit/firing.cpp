@@ -195,6 +195,7 @@ void Firing::redirect(const Action& action) {
 
 Term Firing::build(const Code& code, std::span<Term> operands) {
   if (code.form == Code::Form::call) return build_named(code, operands);
+  if (code.form == Code::Form::nest) return nest(code, operands);
   const std::size_t count = code.op->parameters.size();
   const Term* annotation = operands.size() > count ? &operands.back() : nullptr;
   const NodeId made = editor_.build(*code.op, operands.first(count), annotation, site_, tags_);
@@ -224,6 +225,19 @@ Term Firing::build_named(const Code& code, std::span<const Term> operands) {
   for (std::size_t i = 0; i < graph_.result_count(made) && i < graph_.result_count(root_); ++i)
     editor_.suggest_name(graph_.result(made, i), "own", graph_.result(root_, i));
   return op->variadic() ? Term(made) : handle(graph_, made);
+}
+
+Term Firing::nest(const Code& code, std::span<const Term> operands) {
+  if (std::ranges::any_of(operands, &Term::is<Unknown>))
+    refuse("'nest' has an unknown argument here");
+  const Call given(evaluator_.context(), operands);
+  const auto values = [&](std::size_t operand) {
+    std::vector<ValueId> all;
+    for (const Term& item : given.list(operand)) all.push_back(value(code.operands[operand], item));
+    return all;
+  };
+  const auto [name, captured] = editor_.nest(values(0), values(1));
+  return List{name, List(captured.begin(), captured.end())};
 }
 
 Term Firing::known(const Code& code) {

@@ -57,6 +57,7 @@ class Firing {
   void redirect(const Action& action);
   Term build(const Code& code, std::span<Term> operands);
   Term build_named(const Code& code, std::span<const Term> operands);
+  Term nest(const Code& code, std::span<const Term> operands);
 
   /// These evaluate an action's part. They refuse if it is unknown.
   Term known(const Code& code);

@@ -14,7 +14,7 @@
 namespace regraft::impl {
 
 struct Workspace {
-  Workspace(Graph& edited, const Module& file, const Formulas& formulas, const TypeOracle& oracle,
+  Workspace(Graph& edited, Module& file, const Formulas& formulas, const TypeOracle& oracle,
             StepMemoryModel& step)
       : graph(edited),
         module(file),
@@ -30,6 +30,7 @@ struct Workspace {
             .value_numbering = &value_numbering,
             .usage = &usage,
             .memory_model = &memory_model,
+            .cost_model = &memory_model.cost_model(),
             .strides = [this](ValueId value) { return typing.strides(value); },
             .axes = [this](NodeId node) { return typing.axes(node); },
             .observations = observations,
@@ -37,7 +38,7 @@ struct Workspace {
   }
 
   Graph& graph;
-  const Module& module;
+  Module& module;
   StepMemoryModel& memory_model;
   WorkLimit work_limit{graph};
   AliasAnalysis aliasing{graph};
@@ -53,9 +54,16 @@ struct Workspaces {
              const Conditions& conditions);
 
   Workspace& of(const Graph& graph);
+  /// Adds one at the end for each graph that rules have nested since.
+  void add_new_graphs();
 
   StepMemoryModel memory_model;
   std::deque<Workspace> all;
+
+ private:
+  Module& module_;
+  const Formulas& formulas_;
+  const TypeOracle& oracle_;
 };
 
 }  // namespace regraft::impl

@@ -15,6 +15,7 @@
 
 namespace regraft::impl {
 
+class CostModel;
 class WorkLimit;
 class StepMemoryModel;
 class AliasAnalysis;
@@ -44,6 +45,7 @@ struct EvalContext {
   ValueNumbering* value_numbering = nullptr;
   Usage* usage = nullptr;
   StepMemoryModel* memory_model = nullptr;
+  const CostModel* cost_model = nullptr;
   /// A list of sizes, or unknown.
   std::function<Term(ValueId)> strides = {};
   std::function<Term(NodeId)> axes = {};

@@ -139,6 +139,14 @@ Term sized(const Call& call) {
   return Function(call);
 }
 
+Term symbol(const Call& call) {
+  const std::string& name = call.text(0);
+  const auto is_letter = [](char c) { return c == '_' || (c >= 'a' && c <= 'z'); };
+  if (name.empty() || !std::ranges::all_of(name, is_letter))
+    throw Misuse("a name of small letters and underscores", call[0], call.graph());
+  return Size::symbol(name);
+}
+
 Term type(const Call& call) { return type_of(call.graph(), call[0]); }
 
 Term shape(const Call& call) { return shape_of(call.graph(), call[0]); }
@@ -161,6 +169,7 @@ constexpr std::array kBuiltins = std::to_array<Builtin>({
     {"parameters", {kTyped}, kList, parameters},
     {"contiguous", {kNode}, kTruth, contiguous},
     {"tensor", {kWord, kList, kWord}, kWord, tensor},
+    {"symbol", {kText}, kNumber, symbol},
     {"broadcast", {kList}, kList, sized<broadcast_all>},
     {"dense_strides", {kList}, kList, dense},
     {"reshaped_strides", {kNode, kList}, kList, sized<reshaped>},

@@ -116,6 +116,7 @@ Term Evaluator::apply(const Code& code, Frame frame) {
       return weighed(Word{code.value.as<Word>().name, std::move(parameters)}, code.where);
     }
     case build:
+    case nest:
     case call: return make_node(code, frame);
     case list: return weighed(evaluate_all(code, frame), code.where);
     case both: {

@@ -19,7 +19,8 @@ enum class Outcome : std::uint8_t { no, undecided, yes };
 
 class Evaluator {
  public:
-  /// Makes the node for a `build` or `call` expression from its evaluated operands.
+  /// Makes the node or the graph for a `build`, `call` or `nest` expression from its evaluated
+  /// operands.
   using Builder = std::function<Term(const Code&, std::span<Term>)>;
   using Continuation = FunctionRef<Outcome>;
 

@@ -31,6 +31,7 @@ struct Code {
     word,      // the type `value`, with the operands as its parameters
     build,     // a new node of `op`: an operand for each parameter, then maybe an annotation
     call,      // a new node of the operator that operands[0] names, with these arguments and types
+    nest,      // a new graph that computes the values operands[1] from the values operands[0]
     list,      // of the operands
     both,      // operands[0] and operands[1]
     either,    // operands[0] or operands[1]

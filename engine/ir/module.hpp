@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <boost/container/stable_vector.hpp>
 #include <memory>
 #include <string_view>
 #include <vector>
@@ -17,8 +18,9 @@ struct Module {
   /// What the file itself declares, in its order, so that printing keeps even the unused ones.
   std::vector<const WordDeclaration*> words;
   std::vector<const Operator*> operators;
-  /// A graph that another names as `@name` comes before it.
-  std::vector<Graph> graphs;
+  /// A graph that another names as `@name` comes before it. Rules may add one, and no other
+  /// moves then.
+  boost::container::stable_vector<Graph> graphs;
 
   /// Its nodes and values have the same ids.
   Module copy() const {

@@ -108,6 +108,17 @@ Term accepted(const Call& call) {
 
 Term whole_step(const Call& call) { return call.context().memory_model->whole_step(); }
 
+Term trial(const Call& call) {
+  const EvalContext& context = call.context();
+  if (context.cost_model == nullptr) return Unknown();
+  const auto* named = call[0].get<GraphName>();
+  const Graph* body = named != nullptr ? context.module->find_graph(named->name) : nullptr;
+  if (body == nullptr) throw Misuse("a graph", call[0], call.graph());
+  note_local(call, "trial");
+  call.spend(body->size());
+  return context.cost_model->trial(*body, call.list(1));
+}
+
 /// Options and cost formulas are evaluated with no graph to ask about.
 template <Term (*Function)(const Call&)>
 Term in_step(const Call& call) {
@@ -127,6 +138,7 @@ constexpr std::array kBuiltins = std::to_array<Builtin>({
     {"buffer_bytes", {}, kNumber, in_step<all_buffers>},
     {"reserved_bytes", {}, kNumber, in_step<reserved_bytes>},
     {"estimate", {kNumber}, kNumber, in_step<estimate>},
+    {"trial", {kWord, kList}, kList, trial},
     {"effort", {}, kNumber, in_step<effort>},
     {"short_of_memory", {}, kTruth, in_step<short_of_memory>},
     {"exhausted", {}, kTruth, in_step<exhausted>},

@@ -22,7 +22,7 @@ std::optional<std::int64_t> CostModel::bytes(const Term& type) {
   const auto* tensor = type.get<TensorType>();
   if (tensor == nullptr) return 0;
   if (const auto known = bytes_.find(type.identity()); known != bytes_.end()) return known->second;
-  const WordDeclaration* element = dialects_.find_word(tensor->dtype);
+  const WordDeclaration* element = module_.dialects->find_word(tensor->dtype);
   Size total(element != nullptr ? element->bytes : 0);
   for (const Term& size : tensor->shape) total = total * size_of(size);
   return bytes_[type.identity()] = number(total);
@@ -79,11 +79,42 @@ std::optional<std::int64_t> CostModel::resident(const Graph& graph, NodeId param
   return total ? std::optional<std::int64_t>(std::llround(*total)) : std::nullopt;
 }
 
+Term CostModel::trial(const Graph& body, const List& inputs) const {
+  constexpr int kDeepest = 3;
+  if (depth_ == kDeepest) return Unknown();
+  Conditions conditions = conditions_;
+  auto given = inputs.begin();
+  for (const NodeId node : body.nodes()) {
+    if (body.op(node).role != Role::input || given == inputs.end()) continue;
+    const auto* declared = body.type(body.result(node)).get<TensorType>();
+    const auto* actual = (given++)->get<TensorType>();
+    if (declared == nullptr || actual == nullptr) continue;
+    for (std::size_t d = 0; d < std::min(declared->shape.size(), actual->shape.size()); ++d) {
+      if (const auto size = number(actual->shape[d]); size && declared->shape[d].is<Size>())
+        conditions.sizes[to_string(declared->shape[d])] = *size;
+    }
+  }
+  CostModel prices(formulas_, module_, conditions, depth_ + 1);
+  AliasAnalysis aliasing(body);
+  Usage usage(body, aliasing, prices);
+  const Entry total = usage.sums().total();
+  if (total.unknown > 0) return Unknown();
+  std::int64_t held = total.all.peak;
+  Term outputs;
+  for (const NodeId node : body.nodes()) {
+    if (body.op(node).role == Role::input)
+      held -= prices.bytes(body.type(body.result(node))).value_or(0);
+    if (body.op(node).role == Role::output) outputs = prices.concrete(body, body.argument(node, 0));
+  }
+  return List{total.seconds, held, outputs};
+}
+
 bool CostModel::planned(const Graph& graph, NodeId collective) const {
   if (formulas_.planned == nullptr) return true;
   List frame{collective};
   frame.resize(formulas_.planned->frame_size);
-  return Evaluator({graph, dialects_}).evaluate(formulas_.planned->body, frame) != Term(false);
+  return Evaluator({graph, *module_.dialects}).evaluate(formulas_.planned->body, frame) !=
+         Term(false);
 }
 
 std::string CostModel::signature(const Graph& graph, NodeId node) const {
@@ -128,7 +159,10 @@ std::optional<double> CostModel::apply(const Graph& graph, const Code& code, Lis
                                        std::size_t size) {
   constexpr double kLargest = 1e18;
   frame.resize(size);
-  const Term answer = Evaluator({graph, dialects_}).evaluate(code, frame);
+  const Term answer =
+      Evaluator(
+          {.graph = graph, .dialects = *module_.dialects, .module = &module_, .cost_model = this})
+          .evaluate(code, frame);
   if (answer.is<Unknown>() || answer.is<Size>()) return std::nullopt;
   const Term real = normalized({{"float"}}, answer);
   if (real.is<double>() && real.as<double>() >= 0 && real.as<double>() < kLargest)

@@ -27,13 +27,17 @@ std::string without_device_indices(std::string_view signature);
 
 class CostModel final : public Prices {
  public:
-  CostModel(const Formulas& formulas, const Dialects& dialects, const Conditions& conditions)
-      : formulas_(formulas), dialects_(dialects), conditions_(conditions) {}
+  CostModel(const Formulas& formulas, const Module& module, const Conditions& conditions,
+            int depth = 0)
+      : formulas_(formulas), module_(module), conditions_(conditions), depth_(depth) {}
 
   std::optional<std::int64_t> bytes(const Term& type) override;
   std::optional<NodeCost> cost(const Graph& graph, NodeId node) override;
   /// What a parameter takes all the time, with its optimizer's state.
   std::optional<std::int64_t> resident(const Graph& graph, NodeId parameter);
+  /// For a run of the nested graph on inputs of these types: its seconds, the most bytes that it
+  /// holds beside those inputs, and the types of its outputs. Unknown if a size is.
+  Term trial(const Graph& body, const List& inputs) const;
   /// The size with the numbers that its symbols stand for.
   std::optional<std::int64_t> number(const Term& size) const;
   /// How a profile names the call: its operator, and its arguments with types for values.
@@ -46,8 +50,10 @@ class CostModel final : public Prices {
   std::optional<double> apply(const Graph& graph, const Code& code, List frame, std::size_t size);
 
   const Formulas& formulas_;
-  const Dialects& dialects_;
+  const Module& module_;
   const Conditions& conditions_;
+  /// How many graphs lie around those that it prices.
+  int depth_;
   /// By the identity of a type, which its graph keeps alive.
   boost::unordered_flat_map<const void*, std::optional<std::int64_t>> bytes_;
 };

@@ -56,8 +56,8 @@ class StepMemory {
 /// Answers for a module that is being rewritten.
 class StepMemoryModel {
  public:
-  StepMemoryModel(const Formulas& formulas, const Dialects& dialects, const Conditions& conditions)
-      : cost_model_(formulas, dialects, conditions), conditions_(conditions) {}
+  StepMemoryModel(const Formulas& formulas, const Module& module, const Conditions& conditions)
+      : cost_model_(formulas, module, conditions), conditions_(conditions) {}
 
   CostModel& cost_model() { return cost_model_; }
   bool whole_step() const { return conditions_.whole_step; }

@@ -70,24 +70,27 @@ class Rewriter {
     });
   }
 
+  Firing::RefusalHandler noting_refusals(const Graph& graph) {
+    return [this, &graph](const Rule& rule, NodeId node, std::string_view why) {
+      const std::string message = concat("rule '", rule.name, "' matched ", describe(graph, node),
+                                         " but was refused: ", why);
+      if (rule.required) throw Fault(rule.where, message);
+      first_refusals_.try_emplace(&rule, message);
+    };
+  }
+
   void run_passes(Workspaces& workspaces, const auto& selected, const auto& announce) {
     std::deque<Firing> firings;
-    for (Workspace& workspace : workspaces.all) {
-      firings.emplace_back(workspace,
-                           [this, &workspace](const Rule& rule, NodeId node, std::string_view why) {
-                             const std::string message =
-                                 concat("rule '", rule.name, "' matched ",
-                                        describe(workspace.graph, node), " but was refused: ", why);
-                             if (rule.required) throw Fault(rule.where, message);
-                             first_refusals_.try_emplace(&rule, message);
-                           });
-      firings.back().set_poll(settings_.poll);
-    }
     const auto accepts = [this](double threshold) {
       if (settings_.on_offer) settings_.on_offer(threshold);
       return threshold <= settings_.conditions.effort.value_or(0);
     };
     for (const Pass& pass : rules_.passes) {
+      workspaces.add_new_graphs();
+      while (firings.size() < workspaces.all.size()) {
+        Workspace& workspace = workspaces.all[firings.size()];
+        firings.emplace_back(workspace, noting_refusals(workspace.graph)).set_poll(settings_.poll);
+      }
       for (std::size_t i = 0; i < firings.size() && selected(pass); ++i) {
         Graph& graph = workspaces.all[i].graph;
         if (stopped() || !applies(pass, graph)) continue;

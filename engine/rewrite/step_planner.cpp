@@ -38,7 +38,7 @@ double StepPlanner::least_effort(double lowest, std::span<const StepCall> calls,
       const Module layout = lay_out(effort, on_offer);
       std::vector<Footprint> footprints;
       for (const StepCall& call : calls) {
-        RewriteSettings settings{layout.graphs.data(), call.oracle, call.conditions};
+        RewriteSettings settings{&layout.graphs.front(), call.oracle, call.conditions};
         settings.conditions.effort = effort;
         settings.on_offer = on_offer;
         Module copy = call.module->copy();

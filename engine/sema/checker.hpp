@@ -78,6 +78,7 @@ class Checker {
   Code check_field(const ast::Expr& expr);
   Code check_build(const ast::Expr& expr);
   Code check_named_build(const ast::Expr& expr);
+  Code check_nest(const ast::Expr& expr);
   Code check_search(const ast::Expr& expr);
   Code with_operands(Code code, const ast::Expr& expr);
   /// For each parameter of `op`, the argument of `call` that is given for it, or null.

@@ -259,6 +259,7 @@ Code Checker::check_call(const ast::Expr& expr) {
   }
   if (name == "call" && environment_.dialects.find_word(name) == nullptr)
     return check_named_build(expr);
+  if (name == "nest" && environment_.dialects.find_word(name) == nullptr) return check_nest(expr);
   if (const Builtin* builtin = find_builtin(name, expr.children.size()))
     return check_builtin(*builtin, expr);
   if (const WordDeclaration* word = environment_.dialects.find_word(name);
@@ -365,6 +366,14 @@ Code Checker::check_named_build(const ast::Expr& expr) {
   require_sort(code.operands[0], sort::kText);
   require_sort(code.operands[1], sort::kList);
   require_sort(code.operands[2], sort::kList);
+  return code;
+}
+
+Code Checker::check_nest(const ast::Expr& expr) {
+  require_arity(expr, 2);
+  note_build(expr.where);
+  Code code = with_operands({.form = Code::Form::nest, .sort = sort::kList}, expr);
+  for (const Code& operand : code.operands) require_sort(operand, sort::kList);
   return code;
 }
 

@@ -133,9 +133,8 @@ std::string embedded(const Json& data) {
 std::string rewrite_to_page(Module& module, const RuleSet& rules, std::string_view title,
                             RewriteSettings settings) {
   History history;
-  std::vector<Snapshot> inputs;
-  inputs.reserve(module.graphs.size());
-  for (const Graph& graph : module.graphs) inputs.push_back(snapshot(graph, history));
+  std::map<const Graph*, Snapshot> inputs;
+  for (const Graph& graph : module.graphs) inputs.emplace(&graph, snapshot(graph, history));
   settings.on_firing = [&history](const Record& record) { history.add(record); };
   rewrite(module, rules, settings);
 
@@ -148,13 +147,13 @@ std::string rewrite_to_page(Module& module, const RuleSet& rules, std::string_vi
          {"place", place.filename().string()},
          {"count", std::ranges::count(history.records(), rule, &Record::rule)}});
   }
-  for (std::size_t i = 0; i < inputs.size(); ++i) {
-    const Graph& graph = module.graphs[i];
+  for (const Graph& graph : module.graphs) {
+    Snapshot& input = inputs[&graph];  // empty for one that a rule has made
     Snapshot output = snapshot(graph, history);
-    add_events(inputs[i], graph, history);
+    add_events(input, graph, history);
     add_events(output, graph, history);
-    data["graphs"].push_back({{"name", graph.header().name},
-                              {"rows", rows_of(std::move(inputs[i]), std::move(output))}});
+    data["graphs"].push_back(
+        {{"name", graph.header().name}, {"rows", rows_of(std::move(input), std::move(output))}});
   }
   return concat(kHtml, "<style>\n", kStyle,
                 "</style>\n<script id=\"data\" type=\"application/json\">", embedded(data),

@@ -1,6 +1,7 @@
 #include "executor/execution.hpp"
 
 #include <ATen/core/jit_type.h>
+#include <ATen/ops/empty_permuted.h>
 #include <ATen/record_function.h>
 
 #include <chrono>
@@ -87,6 +88,13 @@ void fill_with_zeros(const Operand& operand, Stack& registers, const Sizes& size
   for (const Operand& item : operand.items) fill_with_zeros(item, registers, sizes);
 }
 
+/// To the zeros that stand for an absent tangent.
+void give_memory(c10::IValue& value, const Term& type) {
+  if (!value.isTensor() || !value.toTensor()._is_zerotensor()) return;
+  const at::Tensor& zeros = value.toTensor();
+  value = at::empty_permuted(zeros.sizes(), memory_order(type), zeros.options()).zero_();
+}
+
 /// Bytes that are all ones are a NaN in every format.
 void poison(const at::Tensor& tensor) {
   if (tensor.defined() && tensor.is_cpu() && tensor.has_storage() && tensor.storage().nbytes() > 0)
@@ -106,6 +114,10 @@ Execution::Execution(const Routine& routine, Context& context, Streams& streams,
       failed_(!arguments) {
   if (!arguments) return;
   store(*arguments, routine.inputs, registers_, "the call");
+  for (const Destination& input : routine.inputs) {
+    if (!input.is_only_added || !options.regions.empty())
+      give_memory(registers_[input.target], input.type);
+  }
   if (RunLog* const log = options.log) {
     log->begin_run();
     for (const Destination& input : routine.inputs) log->hold(registers_[input.target], input.name);
@@ -210,6 +222,10 @@ void Execution::execute(const Instruction& instruction, const Kernel& kernel) {
     for (const Operand& operand : instruction.operands) {
       if (failed_) fill_with_zeros(operand, registers_, sizes_);
       stack_.push_back(load(operand, registers_));
+    }
+    for (const Register spent : instruction.spent) {
+      const c10::IValue value = std::exchange(registers_[spent], {});
+      if (options_.log != nullptr) options_.log->drop(value);
     }
     call(instruction, kernel, context_, stack_);
     if (instruction.variadic) flatten(stack_);

@@ -4,8 +4,10 @@
 #include <utility>
 
 #include "analysis/alias_analysis.hpp"
+#include "executor/loop.hpp"
 #include "executor/pass.hpp"
 #include "executor/regions.hpp"
+#include "executor/reuse.hpp"
 #include "ir/text.hpp"
 #include "kernels/operators.hpp"
 #include "ops/literals.hpp"
@@ -58,6 +60,7 @@ class Assembler {
       if (!backward) add_output(routine, value);
     }
     find_ends_of_sections(routine);
+    reuse_operands(graph_, routine);
     return std::make_shared<const Routine>(std::move(routine));
   }
 
@@ -182,6 +185,8 @@ class Assembler {
     const Operator& op = graph_.op(node);
     if (op.role == Role::constant) return constant(node);
     if (op.name == "control.cond") return conditional(node);
+    if (op.name == "control.loop")
+      return loop_kernel(graph_, node, body(node, 0), *nested(node, 0));
     if (starts_section(node)) return [](Context& /*context*/, Stack& stack) { stack.clear(); };
     if (graph_.result_count(node) == 1) {
       if (Kernel found = parts_kernel(op.name, graph_.type(graph_.result(node)))) return found;
@@ -216,13 +221,18 @@ class Assembler {
     };
   }
 
-  Kernel conditional(NodeId node) const {
+  const Graph& body(NodeId node, std::size_t argument) const {
+    return *module_.find_graph(graph_.argument(node, argument).as<GraphName>().name);
+  }
+
+  std::shared_ptr<const Routine> nested(NodeId node, std::size_t argument) const {
     const ProgramOptions own{options_.check_results, options_.device, options_.tamper};
-    const auto branch = [&](std::size_t argument) {
-      const Graph& body = *module_.find_graph(graph_.argument(node, argument).as<GraphName>().name);
-      return Assembler(module_, body, own).assemble(false);
-    };
-    return [when_true = branch(1), when_false = branch(2)](Context& context, Stack& stack) {
+    return Assembler(module_, body(node, argument), own).assemble(false);
+  }
+
+  Kernel conditional(NodeId node) const {
+    return [when_true = nested(node, 1), when_false = nested(node, 2)](Context& context,
+                                                                       Stack& stack) {
       const bool chosen =
           stack[0].isTensor() ? stack[0].toTensor().is_nonzero() : stack[0].toScalar().toBool();
       const Routine& body = chosen ? *when_true : *when_false;

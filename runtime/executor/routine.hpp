@@ -32,12 +32,16 @@ struct Destination {
   std::string name;
   /// The type to check the value against, or none.
   Term type;
+  /// For an input: zeros need no memory, as it is only added to other values.
+  bool is_only_added = false;
 };
 
 struct Instruction {
   Kernel kernel;
   std::vector<Operand> operands = {};
   std::vector<Destination> results = {};
+  /// The registers that are emptied before the kernel runs, so that it may reuse their memory.
+  std::vector<Register> spent = {};
   /// Lists among the kernel's results stand for their items.
   bool variadic = false;
   /// It allocates only through the spare buffers, if at all, so they may outlast it.

@@ -1,5 +1,6 @@
 #include "executor/step_node.hpp"
 
+#include <ATen/ops/_efficientzerotensor.h>
 #include <ATen/ops/empty_permuted.h>
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/functions/utils.h>
@@ -45,8 +46,10 @@ class StepNode final : public autograd::Node {
     std::set<std::size_t> absent;
     for (std::size_t i = 0; const at::Tensor& tangent : std::exchange(tangents, {})) {
       if (!tangent.defined()) absent.insert(i);
-      values.emplace_back(
-          laid_out(tangent.defined() ? tangent : input_metadata(i).zeros_like(), i));
+      const autograd::InputMetadata& like = input_metadata(i);
+      values.emplace_back(tangent.defined() ? laid_out(tangent, i)
+                                            : at::_efficientzerotensor_symint(
+                                                  like.shape_as_dim_vector(), like.options()));
       ++i;
     }
     return backward(std::move(values), absent);

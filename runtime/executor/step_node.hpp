@@ -20,7 +20,8 @@ struct Differentiable {
 };
 
 /// Runs the sections of backward on the saved values and then the tangents, of which the `absent`
-/// ones are zeros that autograd did not give. Gives a gradient for each input, or an undefined one.
+/// ones, which autograd did not give, are zeros with no memory. Gives a gradient for each input, or
+/// an undefined one.
 using Backward = std::function<std::vector<at::Tensor>(Stack, const std::set<std::size_t>& absent)>;
 
 /// Makes one node the history of the outputs, which must have none. It keeps `saved` as autograd

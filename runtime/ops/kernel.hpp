@@ -30,6 +30,8 @@ struct Context {
   int guards = 0;
   /// Set while a draw is repeated. After an exception it puts the generator back.
   std::function<void()> resume_draws{};
+  /// In a loop's body, what the earlier parts have made of each result.
+  std::vector<at::Tensor> sums{};
 };
 
 /// Takes one argument for each parameter from the stack, and leaves the results there.

@@ -7,6 +7,7 @@
 
 #include <algorithm>
 #include <array>
+#include <numeric>
 #include <string_view>
 #include <utility>
 
@@ -134,6 +135,22 @@ at::Tensor copy_with_strides(const at::Tensor& tensor, at::IntArrayRef strides) 
   }
   target.copy_(source);
   return copy;
+}
+
+std::vector<std::int64_t> memory_order(const Term& type) {
+  static constexpr std::int64_t kAnySize = 64;
+  const auto* tensor = type.get<TensorType>();
+  if (tensor == nullptr) return {};
+  std::vector<std::int64_t> order(tensor->shape.size());
+  std::iota(order.begin(), order.end(), 0);
+  if (const auto* strides = tensor->strides.get<List>()) {
+    std::ranges::stable_sort(order, std::greater(), [strides](std::int64_t dim) {
+      return size_of((*strides)[dim]).evaluate([](const std::string&) {
+        return std::optional(kAnySize);
+      });
+    });
+  }
+  return order;
 }
 
 std::optional<std::string> mismatch(const c10::IValue& value, const Term& type) {

@@ -25,4 +25,7 @@ at::Tensor copy_with_strides(const at::Tensor& tensor, at::IntArrayRef strides);
 /// What the value is, if it is not of the type. Symbolic sizes match any size.
 std::optional<std::string> mismatch(const c10::IValue& value, const Term& type);
 
+/// The dimensions of the type, from that with the longest stride down.
+std::vector<std::int64_t> memory_order(const Term& type);
+
 }  // namespace regraft::impl::runtime

@@ -1,13 +1,12 @@
 // The kernels for a tensor in equal parts along one dimension. That dimension is `blocks` runs,
 // each of which is divided.
 #include <algorithm>
-#include <numeric>
 #include <ranges>
 #include <utility>
 
-#include "ir/size.hpp"
 #include "ir/text.hpp"
 #include "ops/kernel.hpp"
+#include "ops/literals.hpp"
 #include "syntax/diagnostic.hpp"
 
 namespace regraft::impl::runtime {
@@ -32,23 +31,6 @@ at::Tensor take_parts(const at::Tensor& x, std::int64_t dim, std::int64_t blocks
       .slice(0, first, end)
       .clone(at::MemoryFormat::Contiguous)
       .flatten(dim + 1, dim + 2);
-}
-
-/// The dimensions of the type, from that with the longest stride down.
-std::vector<std::int64_t> memory_order(const Term& type) {
-  static constexpr std::int64_t kAnySize = 64;
-  const auto* tensor = type.get<TensorType>();
-  if (tensor == nullptr) return {};
-  std::vector<std::int64_t> order(tensor->shape.size());
-  std::iota(order.begin(), order.end(), 0);
-  if (const auto* strides = tensor->strides.get<List>()) {
-    std::ranges::stable_sort(order, std::greater(), [strides](std::int64_t dim) {
-      return size_of((*strides)[dim]).evaluate([](const std::string&) {
-        return std::optional(kAnySize);
-      });
-    });
-  }
-  return order;
 }
 
 /// The reverse of taking all parts, into a dense tensor whose dimensions lie in that order.

@@ -97,7 +97,7 @@ class Rules {
 
   py::tuple apply(Module& module, const Module* layout, const py::object& oracle,
                   const Conditions& conditions, const py::object& derivatives) const {
-    RewriteSettings settings{layout != nullptr ? layout->graphs.data() : nullptr,
+    RewriteSettings settings{layout != nullptr ? &layout->graphs.front() : nullptr,
                              oracle_from(oracle), conditions};
     settings.differentiation = differentiation_from(derivatives);
     const Report report = rewrite(module, *set_, settings);
@@ -188,7 +188,7 @@ class Rules {
 
   /// For each node of the module's last graph, its name in a profile, if it is a call.
   std::vector<std::string> signatures(const Module& module, const Conditions& conditions) const {
-    const CostModel cost_model(set_->formulas, *module.dialects, conditions);
+    const CostModel cost_model(set_->formulas, module, conditions);
     const Graph& graph = module.graphs.back();
     std::vector<std::string> all;
     for (const NodeId node : graph.nodes())

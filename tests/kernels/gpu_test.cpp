@@ -71,9 +71,10 @@ std::vector<Launch> every_kernel(Matrices<T>& m, Element element, Index width) {
   }
   const Rows logits = m.next();
   float* statistics = floats(m.next_wide());
-  add(CrossEntropy{floats(m.next_wide()), statistics, logits, kTargets.data(), -100}, kRows, width);
+  add(CrossEntropy{floats(m.next_wide()), statistics, logits, kTargets.data(), -100, 0.1F}, kRows,
+      width);
   add(CrossEntropyBackward{m.next(), logits, floats(m.next_wide()), statistics, kTargets.data(),
-                           -100},
+                           -100, 0.1F},
       kRows, width);
   for (const bool unpacks : {false, true}) {
     const Repack::Piece piece{m.next().data, (2 * width) + 1, width, 0, 0};

@@ -26,6 +26,7 @@ from regraft._compat import aot, private
 from regraft._config.dumps import Dumps
 from regraft._config.rule_config import PlanKey
 from regraft._engine import Module, Rules
+from regraft._fx.deferral import defer_results
 from regraft._fx.executors import RegionCompiler, RegionKernels
 from regraft._fx.fake_types import infer_types
 from regraft._fx.guards import noting_devices
@@ -45,7 +46,7 @@ from regraft._reporting.report import Report
 from regraft._support.errors import Error, Unsupported
 from regraft._support.log import log
 from regraft._support.store import Store
-from regraft._tracing.dynamo import retry_if_sized_by_data
+from regraft._tracing.dynamo import is_whole_call, retry_if_sized_by_data
 
 
 class Tracer:
@@ -65,6 +66,7 @@ class Tracer:
         kinds = Kinds(graph, names.origins)
         traced = self._regions(graph, names, kinds) if may_match(self._rules, graph) else ()
         firings = [(region.kind, self._rewrite_forward(region)) for region in traced]
+        recipes = defer_results(graph) if is_whole_call() else []
         calls, name = kinds.settle(), f"step{self._steps or ''}"
 
         def differentiate() -> Step:
@@ -77,6 +79,7 @@ class Tracer:
         for kind, fired in firings:
             self._fired.update({rule: n * (kind.count if kind else 1) for rule, n in fired.items()})
         self._steps += 1
+        step.recipes = recipes
         return step
 
     def _remembered(
@@ -126,7 +129,7 @@ class Tracer:
         for region in regions(graph, parameters, kinds):
             name = f"forward{self._region_count or ''}"
             try:
-                traced = TracedRegion(region, name, names, self._rules.is_standard)
+                traced = TracedRegion(region, name, names, self._rules.is_standard, is_whole_call())
             except Unsupported as reason:
                 note = at_compiled_code(str(reason))
                 warnings.warn(f"the forward stage passes over part of {note}", stacklevel=1)
@@ -210,7 +213,9 @@ class Compiler(Tracer):
         plain.written = step.epilogue.written
         self.compiles.note_stage("applying the rules")
         self._executables.append(made := Executable(step, self.planner, self._plans(step)))
-        return CompiledGraph(made, step.epilogue, plain, boundary, list(names.parameters))
+        return CompiledGraph(
+            made, step.epilogue, step.recipes, plain, boundary, list(names.parameters)
+        )
 
     def _remembered(
         self, name: str, graph: GraphModule, names: Names, differentiate: Callable[[], Step]

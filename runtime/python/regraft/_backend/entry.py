@@ -24,7 +24,7 @@ from regraft._model.copies import Ways
 from regraft._model.generation import is_outdated
 from regraft._support.errors import Error
 from regraft._support.log import log
-from regraft._tracing.dynamo import compile_apart, tracing
+from regraft._tracing.dynamo import CALL_PREFIX, compile_apart, tracing
 from regraft._tracing.input_gradients import check_results
 from regraft._tracing.masks import check_masks
 from regraft._tracing.overrides import ModelCall
@@ -213,5 +213,5 @@ def _compile_with_blocks(
 
 def _own_copy(function: Callable[..., Any]) -> Callable[..., Any]:
     """Dynamo keeps what it learns on the code object, and one model's shapes are not another's."""
-    code = function.__code__.replace(co_name=f"call_{next(_copies)}")
+    code = function.__code__.replace(co_name=f"{CALL_PREFIX}{next(_copies)}")
     return types.FunctionType(code, function.__globals__)

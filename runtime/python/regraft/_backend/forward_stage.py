@@ -15,6 +15,7 @@ from torch.fx import Graph, GraphModule, Node
 from regraft._compat import aot, private
 from regraft._config.rules import load_rules
 from regraft._engine import Module, Rules
+from regraft._fx.deferral import goes_to_caller
 from regraft._fx.derivatives import Derivatives
 from regraft._fx.emitter import TAGS, emit
 from regraft._fx.nodes import bodies, example, placeholders, set_rule_tags
@@ -40,7 +41,7 @@ def may_match(rules: Rules, graph: GraphModule) -> bool:
 
 def allows_blocks(rules: Rules) -> bool:
     """The standard sets treat all calls of a block alike, and match nothing across two."""
-    return set(rules.rules_at("forward")) <= _forward_rules(*_FOR_ONE_CALL, "fuse")
+    return set(rules.rules_at("forward")) <= _forward_rules(*_FOR_ONE_CALL, "fuse", "chunk")
 
 
 @functools.cache
@@ -50,7 +51,12 @@ def _forward_rules(*sets: str) -> set[str]:
 
 class TracedRegion:
     def __init__(
-        self, region: Region, name: str, names: Names, is_standard: Callable[[str], bool]
+        self,
+        region: Region,
+        name: str,
+        names: Names,
+        is_standard: Callable[[str], bool],
+        may_defer: bool,
     ) -> None:
         self._region, self._inputs, self.kind = region, region.inputs(), region.kind
         self._outputs = region.outputs()
@@ -67,9 +73,17 @@ class TracedRegion:
             [given[n] if n in given and region.is_outermost else n.name for n in self._inputs],
             names.frozen,
         )
-        self.step: Step = translate(name, own, is_standard, aot.Halves(traced), stage="forward")
+        last = self._to_caller() if may_defer and region.is_outermost else []
+        self.step: Step = translate(
+            name, own, is_standard, aot.Halves(traced), None, "forward", last
+        )
         if self.step.constants:
             raise Unsupported("it holds a large constant")
+
+    def _to_caller(self) -> list[int]:
+        own = set(self._region.nodes)
+        later = ([user for user in node.users if user not in own] for node in self._outputs)
+        return [i for i, users in enumerate(later) if goes_to_caller(self._outputs[i], users)]
 
     def _excerpt(self) -> GraphModule:
         graph = Graph()

@@ -41,7 +41,7 @@ def _rms_norm_backward_fake(
 
 
 @register_fake("regraft::cross_entropy")
-def _cross_entropy_fake(logits: Tensor, targets: Tensor, ignored: int) -> tuple[Tensor, Tensor]:
+def _cross_entropy_fake(logits: Tensor, targets: Tensor, *others: object) -> tuple[Tensor, Tensor]:
     losses = logits.new_empty(logits.shape[:1], dtype=torch.float32)
     return losses, losses.new_empty(logits.shape[0], 2)
 
@@ -87,13 +87,14 @@ def _rotary_gradients(ctx: Any, dy: Tensor) -> Any:
 
 
 def _save_statistics(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
-    logits, targets, ctx.ignored = inputs
+    logits, targets, *ctx.settings = inputs
     ctx.mark_non_differentiable(output[1])
     ctx.save_for_backward(logits, output[1], targets)
 
 
 def _cross_entropy_gradients(ctx: Any, dlosses: Tensor, dstatistics: Tensor) -> Any:
-    return _ops.cross_entropy_backward.default(dlosses, *ctx.saved_tensors, ctx.ignored), None, None
+    dlogits = _ops.cross_entropy_backward.default(dlosses, *ctx.saved_tensors, *ctx.settings)
+    return dlogits, None, None, None
 
 
 def _grouped_mm_gradients(ctx: Any, dy: Tensor) -> Any:

@@ -7,6 +7,7 @@ import torch
 from torch.fx import Node
 
 from regraft._compat import aot
+from regraft._fx.deferral import Recipe
 from regraft._fx.origins import Origins
 from regraft._fx.tangents import Tangents
 from regraft._fx.writer import Source, Types
@@ -36,6 +37,7 @@ class Step:
     constants: list[torch.Tensor] = field(default_factory=list)
     """Those too large to stand in the graph."""
     epilogue: aot.Epilogue = field(default_factory=aot.Epilogue)
+    recipes: Sequence[Recipe] = ()
     differentiable: Sequence[int] = ()
     """For each tangent, which of forward's outputs it belongs to."""
     tangent_orders: Sequence[Sequence[int]] = ()

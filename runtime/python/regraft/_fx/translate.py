@@ -33,6 +33,7 @@ def translate(
     halves: aot.Halves,
     stamps: Stamps | None = None,
     stage: str = "step",
+    to_caller: Sequence[int] = (),
 ) -> Step:
     stamps = stamps or Stamps()
     step = Step(name, Source(), epilogue=halves.epilogue, differentiable=halves.differentiable)
@@ -44,7 +45,7 @@ def translate(
     positions = body.add_inputs(halves.forward, stamps)
     body.add_constants(*(graph for h in (halves, *blocks) for graph in (h.forward, h.backward)))
     results, saved = body.add_forward(halves)
-    body.writer.add_return(results)
+    body.writer.add_return(results, to_caller)
     if halves.backward is not None:
         body.writer.add(Call("backward"))
         tangents = [body.add_input(node, "tangent") for node in aot.tangents_of(halves.backward)]

@@ -133,8 +133,8 @@ class GraphWriter:
     def add_parameter(self, name: str, type: Type, trainable: bool) -> Value:
         return self.add(Call("param", [name]), name, [type], {"frozen": not trainable})[0]
 
-    def add_return(self, returned: Sequence[object] = ()) -> None:
-        self.add(Call("return", [returned]))
+    def add_return(self, returned: Sequence[object] = (), to_caller: Sequence[int] = ()) -> None:
+        self.add(Call("return", [returned]), tags={"to_caller": list(to_caller)})
 
     def write_to(self, builder: Builder) -> None:
         for (op, arguments, named), results, tags in self.nodes:

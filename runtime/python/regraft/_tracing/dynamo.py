@@ -11,7 +11,7 @@ import torch
 import torch._functorch.config
 from torch._dynamo import config, convert_frame
 from torch._dynamo.exc import BackendCompilerFailed, InternalTorchDynamoError, Unsupported
-from torch._dynamo.symbolic_convert import InstructionTranslatorBase
+from torch._dynamo.symbolic_convert import InstructionTranslator, InstructionTranslatorBase
 from torch._dynamo.types import ConvertFrameReturn
 from torch.fx import GraphModule
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
@@ -33,6 +33,8 @@ from regraft._tracing.input_gradients import without_repeated_hooks
 from regraft._tracing.overrides import OWN_BACKEND, ModelCall, current_call, instead_of, overriding
 
 RECOMPILE_LIMIT = 32
+CALL_PREFIX = "regraft_call_"
+"""Of the name of the frame that a model's call starts from."""
 
 _OLD_DYNAMO = torch.__version__ < "2.14"
 _ALIASING_CHECK = [n for n in ["check_custom_op_aliasing"] if hasattr(torch._functorch.config, n)]
@@ -53,6 +55,14 @@ def retry_if_sized_by_data(graph: GraphModule) -> None:
     is_own = _frames and _frames[-1] is not None and config.capture_scalar_outputs
     if is_own and any(map(private.depends_on_data, values)):
         raise _SizedByData
+
+
+def is_whole_call() -> bool:
+    """Whether the graph that is being compiled is all of a model's call."""
+    code = _frames[-1] if _frames else None
+    if code is None or not code.co_name.startswith(CALL_PREFIX):
+        return False
+    return not InstructionTranslator.current_tx().output.compile_subgraph_reason.graph_break
 
 
 def compile_apart(function: Callable[..., Any], backend: Callable[..., Any]) -> Callable[..., Any]:
