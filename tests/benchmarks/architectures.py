@@ -44,6 +44,7 @@ WHOLE, IN_PARTS, WRONG, ERROR, UNFIT = "whole", "in parts", "WRONG", "ERROR", "l
 class Outcome(NamedTuple):
     verdict: str
     detail: str = ""
+    is_chunked: bool = False
 
 
 def tiny(kind):
@@ -87,7 +88,8 @@ def judge(kind, rules):
             raise ValueError("its gradients are not finite")
     except Exception as error:
         return Outcome(UNFIT, repr(error))
-    regraft.compile(model, rules, options={"min_shard_bytes": 0})
+    options = {"chunk_rows": 8} if "chunk" in rules else {}
+    regraft.compile(model, rules, options={"min_shard_bytes": 0} | options)
     found = gradients(model, [dist.get_rank()])
     try:
         torch.testing.assert_close(found, expected, atol=TOLERANCE, rtol=TOLERANCE)
@@ -96,7 +98,8 @@ def judge(kind, rules):
     told = regraft.report(model)
     if told.uncompiled:
         return Outcome(IN_PARTS, told.uncompiled[0])
-    return Outcome(WHOLE, "".join(f"again, for {each.cause}" for each in told.compiles[1:]))
+    again = "".join(f"again, for {each.cause}" for each in told.compiles[1:])
+    return Outcome(WHOLE, again, "differentiate_at_once" in told.fired)
 
 
 def rank_main(rank, world, folder, kind, rules, outcomes):
@@ -127,17 +130,20 @@ def on_ranks(kind, world, rules):
     each = [lost if outcomes.empty() else outcomes.get() for _ in ranks]
     worst = min(each, key=lambda own: [WRONG, ERROR, UNFIT, IN_PARTS, WHOLE].index(own.verdict))
     detail = " ".join(worst.detail.split())[:200]
-    print(f"{kind:28}{worst.verdict:10}{time.monotonic() - start:4.0f} s  {detail}", flush=True)
+    verdict = worst.verdict + ", chunked" * worst.is_chunked
+    print(f"{kind:28}{verdict:16}{time.monotonic() - start:4.0f} s  {detail}", flush=True)
     return worst
 
 
-def report(kinds=(), world=2, rules=("zero3", "schedule", "fuse")):
+def report(kinds=(), world=2, rules=("zero3", "schedule", "fuse", "chunk")):
     multiprocessing.get_context("forkserver").set_forkserver_preload([__name__])
     with ThreadPoolExecutor(max(len(os.sched_getaffinity(0)) // world, 1)) as pool:
         chosen = kinds or MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
         outcomes = list(pool.map(lambda kind: on_ranks(kind, world, rules), chosen))
-    counts, once = Counter(own.verdict for own in outcomes), outcomes.count(Outcome(WHOLE))
+    counts = Counter(own.verdict for own in outcomes)
+    once = sum(own.verdict == WHOLE and not own.detail for own in outcomes)
     print(f"\nOf {len(outcomes) - counts.pop(UNFIT, 0)} that plain PyTorch trains: {dict(counts)}")
     print(f"{once} are compiled whole and once.")
+    print(f"In {sum(own.is_chunked for own in outcomes)} the loss never holds its logits.")
     if counts[WRONG] or counts[ERROR]:
         raise SystemExit("some models do not train as the plain ones do")

@@ -23,7 +23,7 @@ from regraft._config.dumps import Dumps, Folder
 from regraft._config.layouts import Layouts
 from regraft._config.rule_config import PlanKey, RuleConfig
 from regraft._config.rule_set import RuleSets, set_names
-from regraft._config.rules import ALWAYS_APPLIED, load_rules, parameters_graph
+from regraft._config.rules import ALWAYS_APPLIED, load_rules, parameters_graph, usual_sets
 from regraft._distributed.devices import default_device_type, take_own_gpu
 from regraft._distributed.mesh_info import MeshInfo, mesh_info_of
 from regraft._fx.executors import GraphCompiler, Inductor, RegionCompiler, UsersCompilers
@@ -54,7 +54,7 @@ class Loop(Protocol):
 
 def compile(
     model: M,
-    rules: RuleSets = ("zero3",),
+    rules: RuleSets | None = None,
     mesh: DeviceMesh | None = None,
     options: Mapping[str, object] | None = None,
     executor: str = "native",
@@ -67,6 +67,7 @@ def compile(
 ) -> M:
     """Shards the model in place as the rules say, and makes its calls run their rewritten graphs.
 
+    Without `rules`, it takes the standard sets that help on this mesh.
     All ranks must call this alike. The parameters become DTensors that behave as whole tensors, and
     start from rank 0's values. `mesh` defaults to all ranks, or to this process alone where
     there is no process group. `dump` is a folder for each stage's graph before and after its rules.
@@ -84,6 +85,9 @@ def compile(
         raise Error("a GPU offloads to pinned host memory, so leave out offload_dir")
     if loop is not None:
         loop.check_for_own_loop(mesh_info.count)
+    if rules is None:
+        rules, usual = usual_sets(getattr(mesh, "mesh_dim_names", None) or ())
+        options = usual | dict(options or {})
     measured = read_profile(mesh_info, profile)
     with mesh_info.checker.telling_of_failure():
         setup = Setup(mesh_info, mesh, Dumps(dump), _EXECUTORS[executor](), dynamic)

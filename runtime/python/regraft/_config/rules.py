@@ -18,6 +18,13 @@ from regraft._support.errors import Error, Unsupported
 
 ALWAYS_APPLIED = ("device_guards", "param_dtype", "attention", "experts", "casts")
 """The sets that `regraft.compile` puts before the user's."""
+_BY_AXIS = {"tp": "tensor_parallel", "sp": "sequence_parallel"}
+
+
+def usual_sets(axes: Iterable[str]) -> tuple[list[str], dict[str, object]]:
+    """With their options, for a mesh with these axes. Narrower logits are not worth a loop."""
+    parallel = [_BY_AXIS[axis] for axis in axes if axis in _BY_AXIS]
+    return [*parallel, "zero3", "schedule", "fuse", "chunk"], {"min_chunk_columns": 16384}
 
 
 def load_rules(

@@ -26,7 +26,6 @@ from regraft._model.state import settle
 from regraft._model.wrappers import OWN_OPTIMIZER
 from regraft._support.errors import Error
 
-DEFAULT_RULES = ("zero3", "schedule")
 _KINDS = ("NO", "MULTI_CPU", "MULTI_GPU")
 
 
@@ -40,7 +39,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
     def __init__(
         self,
         *arguments: Any,
-        rules: RuleSets = DEFAULT_RULES,
+        rules: RuleSets | None = None,
         options: Mapping[str, object] | None = None,
         mesh: DeviceMesh | None = None,
         **named: Any,
@@ -57,7 +56,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         return stock  # type: ignore[no-any-return]
 
     def _start(
-        self, rules: RuleSets, options: Mapping[str, object] | None, mesh: DeviceMesh | None
+        self, rules: RuleSets | None, options: Mapping[str, object] | None, mesh: DeviceMesh | None
     ) -> None:
         others = {
             self.distributed_type.name: self.distributed_type.name not in _KINDS,

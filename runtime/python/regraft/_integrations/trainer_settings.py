@@ -9,7 +9,6 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from regraft._config.rule_set import RuleSets
-from regraft._integrations.accelerator import DEFAULT_RULES
 from regraft._integrations.deepspeed_loop import Loop, loop_of
 from regraft._integrations.training_arguments import arguments_under
 from regraft._support.errors import Error
@@ -17,7 +16,7 @@ from regraft._support.errors import Error
 
 @dataclasses.dataclass
 class Settings:
-    rules: RuleSets = DEFAULT_RULES
+    rules: RuleSets | None = None
     options: Mapping[str, object] | None = None
     mesh: DeviceMesh | None = None
     loop: Loop | None = None
