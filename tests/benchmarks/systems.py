@@ -1,15 +1,18 @@
 """One model under regraft and under each of its peers, all with fused AdamW.
 
 A system's name is "DDP", "FSDP2", "DeepSpeed" or "regraft", and then words. A peer may be
-"compiled" or "checkpointed". regraft takes its budget, further sets, and perhaps "autocast" or
-"static".
+"compiled", "checkpointed" or "chunked". regraft takes its budget, further sets, and perhaps
+"autocast" or "static".
 """
 
 import os
+import types
 
 import torch
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.nn import functional
 from transformers import LlamaConfig, LlamaForCausalLM, Qwen3MoeConfig, Qwen3MoeForCausalLM
+from transformers.modeling_outputs import CausalLMOutput
 
 import regraft
 
@@ -48,6 +51,15 @@ def mixture_of_experts():
     return Qwen3MoeForCausalLM(config)
 
 
+def with_chunked_loss(model, input_ids, labels):
+    """PyTorch's own, in the place of the model's forward."""
+    hidden = model.model(input_ids=input_ids).last_hidden_state.flatten(0, 1)
+    targets = functional.pad(labels, (0, 1), value=-100)[:, 1:].flatten()
+    options = torch.nn.LinearCrossEntropyOptions()
+    loss = functional.linear_cross_entropy(hidden, model.lm_head.weight, targets, options=options)
+    return CausalLMOutput(loss=loss)
+
+
 class System:
     """In bf16 it computes on bf16 copies of f32 weights, unless it is DDP or asks for autocast."""
 
@@ -58,6 +70,8 @@ class System:
         narrow = bf16 and not self.autocast
         if "checkpointed" in words:
             model.gradient_checkpointing_enable()
+        if "chunked" in words:
+            model.forward = types.MethodType(with_chunked_loss, model)
         if "compiled" in words:
             for block in (*model.model.layers, model.model.norm):
                 block.compile()

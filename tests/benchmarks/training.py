@@ -1,6 +1,7 @@
 """Trains one model on two Gloo ranks with regraft and with its peers, for step time and memory."""
 
 import copy
+import functools
 import gc
 import importlib.util
 import json
@@ -41,6 +42,12 @@ WORKLOADS = {
     "f32": Workload((*PEERS, *OURS)),
     "bf16": Workload((*PEERS, *OURS, "regraft min fuse autocast"), bf16=True),
     "long": Workload((*PEERS, *OURS), length=1024, timed_steps=5),
+    "logits": Workload(
+        ("FSDP2 compiled chunked", "regraft min fuse chunk"),
+        length=1024,
+        timed_steps=3,
+        build=functools.partial(llama, vocabulary=64000),
+    ),
     "slow_link": Workload((*PEERS, *OURS)),
     "experts": Workload(("FSDP2", *OURS), build=mixture_of_experts),
     "symbolic": Workload(("regraft auto fuse static", "regraft auto fuse")),
@@ -124,7 +131,7 @@ def measure_memory(folder, workload, names):
     torch.compiler.reset()
     gc.collect()
     floor = kibibytes("VmRSS")
-    trainer = Trainer(name, llama(), workload)
+    trainer = Trainer(name, workload.build(), workload)
     for _ in range(SKIPPED_STEPS):
         trainer.step()
     gc.collect()

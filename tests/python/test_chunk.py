@@ -124,6 +124,7 @@ def train(name):
     fired = regraft.report(model).fired
     assert fired["differentiate_at_once"] == 1 and not holds_logits(model, VOCABULARY)
     assert ("split_mlp" in fired) == (budget == "min" and name != "recompute")
+    assert not holds_logits(model, 40)
 
 
 @pytest.mark.parametrize("name", [n if i < 3 else slow(n) for i, n in enumerate(JOBS)])

@@ -94,18 +94,9 @@ def write_rules(folder, rules, stage="step"):
 
 SETS = sorted(file.stem for file in (ROOT / "rules").glob("*.rules"))
 SLOW_SETS = {
-    *(
-        "attention",
-        "casts",
-        "chunk",
-        "fuse",
-        "heads",
-        "losses",
-        "mixed_precision",
-        "recompute",
-        "sequence_parallel",
-    ),
+    *("attention", "casts", "chunk", "fuse", "heads", "losses", "mixed_precision", "recompute"),
     *("offload_activations", "offload_optimizer", "offload_parameters", "zero1", "zero2"),
+    "sequence_parallel",
 }
 
 

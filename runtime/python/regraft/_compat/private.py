@@ -1,4 +1,4 @@
-"""PyTorch's private interfaces, except AOTAutograd's in aot.py and Dynamo's in _tracing.
+"""PyTorch's private interfaces, except those in aot.py and hollow.py, and Dynamo's in _tracing.
 
 tests/python/test_private.py checks each one.
 """
