@@ -100,7 +100,7 @@ class Deferred(torch.Tensor):
                 history, operands = vars(tensor)["_regraft_recipe"]
                 value = history.read(operands)
                 del vars(tensor)["_regraft_recipe"]
-                tensor.__class__ = torch.Tensor
+                tensor.__class__ = torch.Tensor  # type: ignore[assignment]
                 tensor.data = value
         return function(*args, **(kwargs or {}))
 
