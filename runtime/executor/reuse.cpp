@@ -49,10 +49,14 @@ bool is_sole_owner(const at::Tensor& x) {
 
 bool is_zeros(const c10::IValue& x) { return x.isTensor() && x.toTensor()._is_zerotensor(); }
 
+/// A result is laid out like the first operand, so the second must be too.
+bool prefers_second(const at::Tensor& a, const at::Tensor& b) {
+  return !is_sole_owner(a) && is_sole_owner(b) && a.strides() == b.strides();
+}
+
 Kernel reusing(Kernel plain, const InPlace& form, bool swaps) {
   return [plain = std::move(plain), &form, swaps](Context& context, Stack& stack) {
-    if (swaps && (is_zeros(stack[0]) ||
-                  (!is_sole_owner(stack[0].toTensor()) && is_sole_owner(stack[1].toTensor()))))
+    if (swaps && (is_zeros(stack[0]) || prefers_second(stack[0].toTensor(), stack[1].toTensor())))
       std::swap(stack[0], stack[1]);
     const at::Tensor& own = stack[0].toTensor();
     if (form.ignores_zeros && is_zeros(stack[1])) {

@@ -57,8 +57,8 @@ void RunLog::hold(const c10::IValue& value, std::string_view name) {
 void RunLog::drop(const c10::IValue& value) {
   const c10::Storage* const storage = storage_of(value);
   const auto found = storage == nullptr ? live_.end() : live_.find(storage->unsafeGetStorageImpl());
-  if (found != live_.end() && found->second.registers > 0 && --found->second.registers == 0)
-    dropped_.push_back(found->first);
+  if (found == live_.end() || found->second.registers == 0) return;
+  if (--found->second.registers == 0) dropped_.push_back(found->first);
 }
 
 bool RunLog::close_if_freed(const Watch& watch) {

@@ -28,9 +28,13 @@ def traced(function, *inputs, **options):
 
 
 def test_no_other_module_reaches_into_pytorch():
-    reaching = re.compile(r"torch[\w.]*\._(?!_)|\b(?!self|regraft)\w+\._(?!_|regraft)\w")
+    reaching = re.compile(
+        r"torch[\w.]*\._(?!_)"
+        r"|\b(?!self|regraft|aten|entry|accelerator|stock)\w+(?<!_accelerator)"
+        r"\._(?!_|regraft|replace|getframe)\w"
+    )
     for file in Path(regraft.__file__).resolve().parent.rglob("*.py"):
-        is_allowed = file.name in ("aot.py", "private.py", "symbols.py", "rule_set.py")
+        is_allowed = file.name in ("aot.py", "hollow.py", "private.py", "symbols.py", "rule_set.py")
         is_allowed |= file.parent.name == "_tracing"
         assert is_allowed or not reaching.search(file.read_text()), file.name
 

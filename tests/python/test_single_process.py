@@ -200,7 +200,7 @@ def test_misuse_is_a_clear_error(tmp_path):
 
 def test_each_stage_is_dumped_before_and_after(command, tmp_path):
     options = {"min_shard_bytes": 0}
-    model = regraft.compile(nn.Linear(4, 3), options=options, dump=tmp_path / "dump")
+    model = regraft.compile(nn.Linear(4, 3), ["zero3"], options=options, dump=tmp_path / "dump")
     model(torch.ones(2, 4)).sum().backward()
     files = sorted((tmp_path / "dump").iterdir())
     stages = ("000-layout", "001-capture", "002-step")

@@ -52,7 +52,8 @@ TEST_CASE("arithmetic reuses an operand's memory only if nothing else holds it")
   CHECK(elements(held) == std::vector<float>{0, 1, 2});
   Program::Values given{counting(3)};
   const void* const memory = given[0].toTensor().data_ptr();
-  CHECK(run.forward(std::move(given))[0].toTensor().data_ptr() == memory);
+  const Program::Values made = run.forward(std::move(given));
+  CHECK(made[0].toTensor().data_ptr() == memory);
 }
 
 TEST_CASE("zeros with no memory are passed over where they are added, and else get some") {

@@ -121,6 +121,7 @@ FUNCTIONALIZED = torch.ops.higher_order.auto_functionalized
 
 # Modules and autograd.
 
+FULLY_SHARD_MODULE = "torch.distributed.fsdp._fully_shard._fully_shard"
 CALL_METHOD = "_call_impl"
 """What `Module.__call__` calls. It runs the hooks and `forward`."""
 APPLY_METHOD = "_apply"

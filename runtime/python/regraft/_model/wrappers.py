@@ -12,6 +12,7 @@ from types import FrameType
 from torch import nn
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 
+from regraft._compat import private
 from regraft._support.errors import Error
 
 WRAPPERS = (nn.parallel.DistributedDataParallel, nn.DataParallel, FullyShardedDataParallel)
@@ -23,7 +24,7 @@ _STOCK = (
     "transformers', as in `class Mine(regraft.Trainer, trl.SFTTrainer)`. Both compile the model"
 )
 _SHARDING = {
-    ("torch.distributed.fsdp._fully_shard._fully_shard", "fully_shard"): "fully_shard",
+    (private.FULLY_SHARD_MODULE, "fully_shard"): "fully_shard",
     ("torch.distributed.fsdp.fully_sharded_data_parallel", "__init__"): "FSDP",
     ("deepspeed.runtime.engine", "__init__"): "DeepSpeed",
 }
