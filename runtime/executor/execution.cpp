@@ -216,7 +216,10 @@ void Execution::execute(const Instruction& instruction, const Kernel& kernel) {
   if (cut_off_ || (failed_ && !instruction.collective)) return;
   attempt(instruction.collective, [&] {
     if (!instruction.keeps_spares) context_.collectives.spares().drop();
-    if (options_.log != nullptr) options_.log->reach(instruction.position);
+    if (options_.log != nullptr) {
+      options_.log->reach(instruction.position);
+      context_.scratch_bytes = 0;
+    }
     context_.on_gpu_streams = streams_.on_gpu();
     stack_.clear();
     for (const Operand& operand : instruction.operands) {
@@ -241,11 +244,13 @@ void Execution::execute(const Instruction& instruction, const Kernel& kernel) {
   });
 }
 
-/// A transfer's own buffers count as its first result's.
+/// A kernel's scratch and a transfer's own buffers count as its first result's.
 void Execution::log_results(const Instruction& instruction, RunLog& log) const {
   for (const Destination& result : instruction.results)
     log.hold(registers_[result.target], result.name);
-  if (!instruction.transfer || instruction.results.empty()) return;
+  if (instruction.results.empty()) return;
+  log.add_scratch(context_.scratch_bytes.value_or(0), instruction.results[0].name);
+  if (!instruction.transfer) return;
   for (const at::Tensor& buffer : context_.prepared.staging) {
     log.hold(buffer, instruction.results[0].name);
     log.drop(buffer);

@@ -24,6 +24,10 @@ struct Result {
   std::vector<std::int64_t> order;
 };
 
+bool has_dimension(const TensorType& type, std::int64_t dim) {
+  return dim >= 0 && std::cmp_less(dim, type.shape.size());
+}
+
 void check(const Graph& graph, NodeId loop, const Graph& body, const Routine& routine) {
   const auto count = [&](std::size_t argument) {
     return graph.argument(loop, argument).as<List>().size();
@@ -35,6 +39,26 @@ void check(const Graph& graph, NodeId loop, const Graph& body, const Routine& ro
   require(routine.inputs.size() == count(2) + count(4), " does not give it each of its inputs");
   require(routine.outputs.size() == count(5) && graph.result_count(loop) == count(5),
           " needs one item of 'joined' and one result for each of its outputs");
+  const auto* divided = routine.inputs[0].type.get<TensorType>();
+  const auto axis = graph.argument(loop, 3).as<List>()[0].as<std::int64_t>();
+  require(divided != nullptr && has_dimension(*divided, axis),
+          " divides a dimension that it lacks");
+  const Term& part_size = divided->shape[axis];
+  for (std::size_t i = 0; i < count(5); ++i) {
+    const auto* part = routine.outputs[i].operand.type.get<TensorType>();
+    const auto* whole = graph.type(graph.result(loop, i)).get<TensorType>();
+    const Term joined = graph.argument(loop, 5).as<List>()[i];
+    require(part != nullptr && whole != nullptr && part->dtype == whole->dtype &&
+                part->shape.size() == whole->shape.size(),
+            concat(" declares another dtype or rank for result ", i, " than the body gives"));
+    if (const auto* dim = joined.get<std::int64_t>()) {
+      require(has_dimension(*part, *dim),
+              concat(" joins result ", i, " along a dimension that it lacks"));
+    } else {
+      require(part_size.is<std::int64_t>() || std::ranges::count(part->shape, part_size) == 0,
+              concat(" adds up result ", i, ", whose shape depends on the part: join it"));
+    }
+  }
   for (const NodeId node : body.nodes()) {
     const Operator& op = body.op(node);
     require(op.role != Role::call || (op.removable() && !op.traits.async),
@@ -65,6 +89,8 @@ at::Tensor laid_out(const at::Tensor& like, at::IntArrayRef shape, const Result&
 
 /// Terms in 16 bits are added up in f32.
 void add(at::Tensor& sum, const at::Tensor& term, const Result& result, bool is_only) {
+  TORCH_CHECK(!sum.defined() || sum.sizes() == term.sizes(), "a loop adds up terms of the shapes ",
+              sum.sizes(), " and ", term.sizes());
   const bool is_narrow = c10::isReducedFloatingType(term.scalar_type());
   if (!sum.defined()) {
     const bool can_keep = (is_only || !is_narrow) && term.use_count() == 1 &&
@@ -100,6 +126,7 @@ class Loop {
     own.guards = context.guards;
     own.sums.resize(results_.size());
     std::vector<at::ScalarType> dtypes(results_.size());
+    RunLog first_part;
     for (std::int64_t start = 0; start == 0 || start < rows; start += size) {
       const std::int64_t length = std::min(size, rows - start);
       Stack inputs;
@@ -107,32 +134,36 @@ class Loop {
         inputs.emplace_back(
             divided[i].toTensor().narrow(dims[i].toInt(), start, length).contiguous());
       std::ranges::copy(arguments[3].toListRef(), std::back_inserter(inputs));
-      const Stack outputs = run_body(own, std::move(inputs));
+      const bool is_measured = start == 0 && context.scratch_bytes;
+      const Stack outputs = run_body(own, std::move(inputs), is_measured ? &first_part : nullptr);
       for (std::size_t i = 0; i < results_.size(); ++i) {
         const at::Tensor& part = outputs[i].toTensor();
         dtypes[i] = part.scalar_type();
         if (results_[i].dim) {
+          TORCH_CHECK(part.size(*results_[i].dim) == length, "a loop joins parts of the size ",
+                      part.size(*results_[i].dim), " along an axis whose parts have ", length);
           place(own.sums[i], part, results_[i], start, rows);
         } else {
           add(own.sums[i], part, results_[i], rows <= size);
         }
       }
     }
+    if (context.scratch_bytes) context.scratch_bytes = first_part.transient_peak();
     Stack made;
     for (std::size_t i = 0; i < results_.size(); ++i) made.emplace_back(own.sums[i].to(dtypes[i]));
     return made;
   }
 
  private:
-  Stack run_body(Context& context, Stack inputs) const {
-    const RunOptions options;
+  Stack run_body(Context& context, Stack inputs, RunLog* log) const {
+    const RunOptions options{.log = log};
     const std::unique_ptr<Streams> streams = inline_streams();
     return Execution(body_, context, *streams, std::move(inputs), options).run();
   }
 
   static void place(at::Tensor& whole, const at::Tensor& part, const Result& result,
                     std::int64_t start, std::int64_t rows) {
-    const std::int64_t dim = c10::maybe_wrap_dim(result.dim.value_or(0), part.dim());
+    const std::int64_t dim = result.dim.value_or(0);
     if (!whole.defined()) {
       std::vector<std::int64_t> shape = part.sizes().vec();
       shape.at(dim) = rows;

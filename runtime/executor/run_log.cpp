@@ -2,6 +2,9 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <algorithm>
+#include <map>
+
 namespace regraft::impl::runtime {
 namespace {
 
@@ -59,6 +62,25 @@ void RunLog::drop(const c10::IValue& value) {
   const auto found = storage == nullptr ? live_.end() : live_.find(storage->unsafeGetStorageImpl());
   if (found == live_.end() || found->second.registers == 0) return;
   if (--found->second.registers == 0) dropped_.push_back(found->first);
+}
+
+void RunLog::add_scratch(std::size_t bytes, std::string_view name) {
+  if (bytes > 0) allocations_.push_back({name, bytes, now_, now_});
+}
+
+std::size_t RunLog::transient_peak() {
+  begin_run();
+  std::size_t live = 0, peak = 0;
+  std::multimap<Moment, std::size_t> endings;
+  for (const Allocation& each : allocations_) {
+    if (!each.last) continue;
+    for (; !endings.empty() && endings.begin()->first < each.first; endings.erase(endings.begin()))
+      live -= endings.begin()->second;
+    endings.emplace(*each.last, each.bytes);
+    live += each.bytes;
+    peak = std::max(peak, live);
+  }
+  return peak;
 }
 
 bool RunLog::close_if_freed(const Watch& watch) {

@@ -41,6 +41,11 @@ class RunLog {
   /// A register has been given the value, or has let go of it.
   void hold(const c10::IValue& value, std::string_view name);
   void drop(const c10::IValue& value);
+  /// Memory that only the current instruction has had.
+  void add_scratch(std::size_t bytes, std::string_view name);
+
+  /// The most bytes that were held at once, of those that have been freed by now. It ends the run.
+  std::size_t transient_peak();
 
  private:
   struct Watch {

@@ -5,6 +5,7 @@
 #include <c10/core/DeviceGuard.h>
 
 #include <functional>
+#include <optional>
 #include <string_view>
 #include <vector>
 
@@ -30,6 +31,8 @@ struct Context {
   int guards = 0;
   /// Set while a draw is repeated. After an exception it puts the generator back.
   std::function<void()> resume_draws{};
+  /// If set, a kernel that runs a graph puts here the most bytes that this held for a while.
+  std::optional<std::size_t> scratch_bytes{};
   /// In a loop's body, what the earlier parts have made of each result.
   std::vector<at::Tensor> sums{};
 };

@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn import functional
+from torch.utils import checkpoint
 
 import regraft
 from conftest import slow
@@ -67,6 +68,11 @@ def by_logsumexp(_, logits, ids):
 LOSSES = {
     "capped, shifted and smoothed": capped,
     "a sum": lambda _, x, ids: (mean(x, ids, reduction="sum", ignore_index=3) / 7, x),
+    "classes second": lambda _, x, ids: (functional.cross_entropy(x.transpose(1, 2), ids), x),
+    "in two steps": lambda _, x, ids: (
+        functional.nll_loss(x.log_softmax(-1).view(-1, CLASSES), ids.flatten()),
+        x,
+    ),
     "chosen tokens": chosen,
     "chosen tokens by logsumexp": by_logsumexp,
 }
@@ -183,7 +189,20 @@ def twice(loss, logits):
     (loss + logits.sum()).backward()
 
 
+def in_a_checkpoint(loss, logits, **settings):
+    def square(x):
+        return (x[0] @ x[1].T).sin().sum()
+
+    (loss + checkpoint.checkpoint(square, logits, use_reentrant=False, **settings)).backward()
+
+
+def products_are_kept():
+    return checkpoint.create_selective_checkpoint_contexts([torch.ops.aten.mm.default])
+
+
 READS = {
+    "a checkpoint": in_a_checkpoint,
+    "a selective one": lambda y, x: in_a_checkpoint(y, x, context_fn=products_are_kept),
     "numpy": lambda _, x: torch.from_numpy(x.detach().numpy()),
     "in a list": lambda _, x: torch.cat([x, x]),
     "a list": lambda _, x: torch.tensor(x.tolist()),
@@ -211,6 +230,22 @@ def test_a_first_read(pair, name):
         found.append((READS[name](loss, logits), [p.grad for p in model.parameters()]))
         assert type(logits) is torch.Tensor
     assert_same(*found)
+
+
+def test_a_second_backward_needs_the_graph_retained(pair):
+    for model in pair:
+        loss, logits = model(torch.tensor([[1, 2], [3, 4]]))
+        loss.backward()
+        with pytest.raises(RuntimeError, match="retain_graph=True"):
+            logits.sum().backward()
+
+
+def test_the_report_measures_a_part():
+    model = regraft.compile(Head(plain), ["chunk"], options={"chunk_rows": 500})
+    for _ in range(3):
+        model(torch.ones(2, 500, dtype=torch.int64))[0].backward()
+    told = regraft.report(model)
+    assert told.measured.peak_bytes == pytest.approx(told.planned.peak_bytes, rel=0.15)
 
 
 def test_what_unread_logits_hold_goes_with_them(pair):

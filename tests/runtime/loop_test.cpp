@@ -40,6 +40,11 @@ TEST_CASE("a loop adds terms of 16 bits up in 32") {
 TEST_CASE("a loop that does not fit its body is refused") {
   CHECK_CONTAINS(error_of([] { run_file(loop_over("f32", "[0]"), {}); }),
                  "the loop over @body needs one item of 'joined'");
+  CHECK_CONTAINS(error_of([] { run_file(loop_over("f32", "[none, none]"), {}); }),
+                 "adds up result 0, whose shape depends on the part");
+  CHECK_CONTAINS(error_of([] { run_file(loop_over("f32", "[2, none]"), {}); }),
+                 "joins result 0 along a dimension that it lacks");
+  CHECK_THROWS_AS(run_file(loop_over("f32", "[0, 0]"), {counting(4).view({4, 1})}), c10::Error);
 }
 
 TEST_CASE("arithmetic reuses an operand's memory only if nothing else holds it") {

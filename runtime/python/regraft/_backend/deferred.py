@@ -10,16 +10,20 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-from torch.autograd.graph import GradientEdge, get_gradient_edge
+from torch.autograd.graph import GradientEdge, get_gradient_edge, saved_tensors_hooks
 from torch.fx import GraphModule
 
 from regraft._compat import private
-from regraft._compat.hollow import hollow_like, keeps_graph
+from regraft._compat.hollow import hollow_like, keeps_graph, without_dispatch_modes
 from regraft._fx.deferral import Recipe
 
 _UNREAD = (
     "this result of a compiled model is computed at its first read, and this code has gone around "
     "that: call .contiguous() on it first, or compile without the set chunk"
+)
+_SECOND_BACKWARD = (
+    "backward goes through the model's call a second time, after what that has saved was freed: "
+    "pass retain_graph=True to the first backward, or add the losses up"
 )
 _PROPERTIES = ("shape", "ndim", "dtype", "device", "requires_grad", "is_cuda", "is_cpu", "layout")
 _METHODS = ("size", "dim", "numel", "is_floating_point", "element_size", "__len__")
@@ -29,7 +33,14 @@ _NO_READS |= {getattr(torch.Tensor, name) for name in _METHODS} | {torch.is_floa
 
 @contextlib.contextmanager
 def _recording() -> Iterator[None]:
-    with torch.inference_mode(False), torch.enable_grad(), private.without_autocast():
+    """Apart from what the reader has entered, such as a checkpoint that counts what is saved."""
+    with (
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        private.without_autocast(),
+        without_dispatch_modes(),
+        saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved),
+    ):
         yield
 
 
@@ -58,6 +69,8 @@ class _History:
         """A write may have reached what the last step has saved."""
         found = {}
         if tangent is not None:
+            if self._is_over:
+                raise RuntimeError(_SECOND_BACKWARD)
             if is_written:
                 self._run()
             leaves = [x for x in self._operands if isinstance(x, torch.Tensor) and x.requires_grad]

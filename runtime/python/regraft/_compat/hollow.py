@@ -1,8 +1,10 @@
 """Tensors whose memory comes later, through PyTorch's private interfaces."""
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
 _native = torch._C
+without_dispatch_modes = _disable_current_modes
 
 
 def hollow_like(like: torch.Tensor, device: torch.device, complaint: str) -> torch.Tensor:
