@@ -113,8 +113,8 @@ def main(source="conda", version=None, transformers=None):
         names = zipfile.ZipFile(wheel).namelist()
         assert {"regraft/py.typed", "regraft/_engine.pyi", "regraft/rules/zero3.rules"} <= {*names}
         print(f"{wheel.name}: {wheel.stat().st_size / 1e6:.1f} MB")
-        for requirement in (wheel.as_uri(), f"git+{ROOT.as_uri()}"):
-            user.run("pip", "install", "--no-cache-dir", f"regraft[transformers] @ {requirement}")
+        for requirement in (f"{wheel}[transformers]", f"git+{ROOT.as_uri()}"):
+            user.run("pip", "install", "--no-cache-dir", requirement)
             user.try_out()
 
 
