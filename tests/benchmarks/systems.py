@@ -7,6 +7,7 @@ A system's name is "DDP", "FSDP2", "DeepSpeed" or "regraft", and then words. A p
 
 import os
 import types
+from unittest import mock
 
 import torch
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
@@ -90,10 +91,16 @@ class System:
         self.optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
         if "offload_optimizer" in words:
             regraft.attach(model, self.optimizer)
-        self.engine = self._deepspeed(mesh, bf16) if kind == "DeepSpeed" else None
+        # DeepSpeed puts in a `linear` of its own for the whole process. The others must not get it.
+        with mock.patch.object(functional, "linear", functional.linear):
+            self.engine = self._deepspeed(mesh, bf16) if kind == "DeepSpeed" else None
+            self.linear = functional.linear
 
     def forward(self, inputs):
-        with torch.autocast(self.device, torch.bfloat16, self.autocast):
+        with (
+            torch.autocast(self.device, torch.bfloat16, self.autocast),
+            mock.patch.object(functional, "linear", self.linear),
+        ):
             return (self.engine or self.model)(**inputs).loss
 
     def step(self, inputs):
