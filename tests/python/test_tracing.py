@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
 import regraft
@@ -339,3 +340,25 @@ def test_what_cannot_be_run_again_raises():
         model.a.bias.add_(1)
     with pytest.raises(regraft.Error, match="changed between forward and backward"):
         torch.autograd.grad(score, x, create_graph=True)
+
+
+class AsksForAMark(nn.Linear):
+    def forward(self, x):
+        return super().forward(x) * (2 if hasattr(self.weight, "mark") else 1)
+
+
+def marking(model, _):
+    x = torch.ones(2, 4)
+    before = model(x)
+    if isinstance(model[0].weight, DTensor):
+        assert not regraft.report(model).uncompiled
+    model[1].weight.mark = True
+    return before, model(x)
+
+
+def marked_later():
+    like_one_process(lambda: nn.Sequential(AsksForAMark(4, 4), AsksForAMark(4, 4)), marking)
+
+
+def test_asking_a_weight_for_a_mark_breaks_no_graph_until_one_has_it():
+    on_ranks(2, marked_later)

@@ -31,7 +31,13 @@ from regraft._compat import private
 from regraft._compat.functions import is_draw
 from regraft._distributed.unshard import unsharded
 from regraft._fx.nodes import is_dense
-from regraft._tracing.overrides import break_graph, current_call, instead_of, is_own_trace
+from regraft._tracing.overrides import (
+    break_graph,
+    current_call,
+    install_check,
+    instead_of,
+    is_own_trace,
+)
 
 GETATTR = "var_getattr" if "var_getattr" in vars(TensorVariable) else "tp_getattro_impl"
 _LEVELS = logging.getLevelNamesMapping()
@@ -127,6 +133,26 @@ def _marker_attribute(theirs: Any, tensor: TensorVariable, tx: Any, name: str) -
     if is_own and _is_marker(tensor):
         break_graph(f"a parameter's attribute {name} is read")
     return theirs(tensor, tx, name)
+
+
+@instead_of(TensorVariable, "call_obj_hasattr")
+def _marker_has(theirs: Any, tensor: TensorVariable, tx: Any, name: str) -> Any:
+    """Libraries ask any weight for their own marks, as DeepSpeed's `linear` does. A repeated block
+    is traced once, so the answer must hold for all of the model's."""
+
+    def is_absent(_: object = None) -> bool:
+        call = current_call()
+        return call is not None and not any(hasattr(p, name) for p in call.model.parameters())
+
+    if not _is_marker(tensor):
+        return theirs(tensor, tx, name)
+    absent = vars(tx.output).setdefault("regraft_absent", set())
+    if name not in absent:
+        if not is_absent():
+            return theirs(tensor, tx, name)
+        absent.add(name)
+        install_check(tx.import_source(__name__), is_absent, f"finds no parameter with {name}")
+    return ConstantVariable.create(False)
 
 
 @instead_of(SideEffects, "store_attr")
