@@ -28,15 +28,15 @@ def traced(function, *inputs, **options):
 
 
 def test_no_other_module_reaches_into_pytorch():
-    reaching = re.compile(
-        r"torch[\w.]*\._(?!_)"
-        r"|\b(?!self|regraft|aten|entry|accelerator|stock)\w+(?<!_accelerator)"
-        r"\._(?!_|regraft|replace|getframe)\w"
-    )
+    reaching = re.compile(r"torch[\w.]*\._(?!_)|\b(?!self|regraft)\w+\._(?!_|regraft)\w+")
+    not_pytorchs = {"aten._to", "entry._whole", "run._replace", "sys._getframe"}
+    not_pytorchs |= {"stock._start", "stock._saves_state"}
+    not_pytorchs |= {"accelerator._models", "accelerator._optimizers"}
+    not_pytorchs |= {f"_accelerator._{way}_model_state_pre_hook" for way in ("save", "load")}
     for file in Path(regraft.__file__).resolve().parent.rglob("*.py"):
         is_allowed = file.name in ("aot.py", "hollow.py", "private.py", "symbols.py", "rule_set.py")
         is_allowed |= file.parent.name == "_tracing"
-        assert is_allowed or not reaching.search(file.read_text()), file.name
+        assert is_allowed or set(reaching.findall(file.read_text())) <= not_pytorchs, file.name
 
 
 def test_schemas():
