@@ -129,12 +129,12 @@ struct Function {
 };
 
 /// Expressions over an operator's arguments. In the slot after them, `strides` also has the
-/// result's type, and `region` the result's index. `axes` has all results and all arguments. `cost`
-/// and `scratch` have the first result's type and the bytes moved, and see types in the place of
-/// values.
+/// result's type, and `region` the result's index. `axes` and `meaning` have all results and all
+/// arguments. `cost` and `scratch` have the first result's type and the bytes moved, and see types
+/// in the place of values.
 struct TypeRule {
   std::size_t frame_size = 0;
-  std::optional<Code> condition, type, strides, region, axes, cost, scratch;
+  std::optional<Code> condition, type, strides, region, axes, meaning, cost, scratch;
   /// `condition` or `type` looks at more of the graph than the arguments' types.
   bool inspects = false;
 };

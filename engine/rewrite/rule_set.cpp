@@ -97,6 +97,7 @@ class Loader {
     Scope all;
     for (const fs::path& file : files) all.import(load_file(file, {}).own);
     prelude_ = std::move(all);
+    result_->dialect_functions.insert(prelude_.functions.begin(), prelude_.functions.end());
     const auto formula = [this](std::string_view name, std::size_t arity) -> const Function* {
       const auto found = prelude_.functions.find(name);
       const bool usable = found != prelude_.functions.end() && found->second->arity == arity &&
@@ -333,7 +334,7 @@ class Loader {
 
   void describe(const Unit& unit, const Operator& op, const ast::TypeRule& syntax) {
     if (!syntax.condition && !syntax.type && !syntax.strides && !syntax.region && !syntax.cost &&
-        !syntax.scratch && !syntax.axes)
+        !syntax.scratch && !syntax.axes && !syntax.meaning)
       return;
     std::vector<TypeRule>& all = result_->formulas.by_operator;
     all.resize(result_->dialects->operator_count());

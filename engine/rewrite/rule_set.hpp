@@ -43,6 +43,8 @@ struct RuleSet {
   std::deque<Function> functions;
   std::deque<Rule> rules;
   Formulas formulas;
+  /// The public functions of the standard dialects, by which tools ask them about the mesh.
+  std::map<std::string, const Function*, std::less<>> dialect_functions;
   /// In the order in which they run.
   std::vector<Pass> passes;
   std::map<std::string, Term> options;

@@ -239,6 +239,7 @@ void check_type_rule(const ast::TypeRule& syntax, const Operator& op,
   add(syntax.strides, rule.strides, sort::kList, {"result"});
   add(syntax.region, rule.region, sort::kList, {"part"});
   add(syntax.axes, rule.axes, sort::kList, {"results", "arguments"});
+  add(syntax.meaning, rule.meaning, sort::kList, {"results", "arguments"});
   add(syntax.cost, rule.cost, sort::kNumber, {"result", "moved"});
   add(syntax.scratch, rule.scratch, sort::kNumber, {"result", "moved"});
 }

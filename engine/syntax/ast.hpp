@@ -99,7 +99,7 @@ struct Rule {
 
 /// How the results of an operator follow from its arguments.
 struct TypeRule {
-  std::optional<Expr> condition, type, strides, region, axes, cost, scratch;
+  std::optional<Expr> condition, type, strides, region, axes, meaning, cost, scratch;
 };
 
 struct OperatorDeclaration {

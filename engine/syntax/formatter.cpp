@@ -76,7 +76,7 @@ class Formatter {
     if (among(token, {"=>", "where", "let", "for"})) return true;
     if (among(token, {"order", "offer"}) && after_operand_ && !head_open_) return !in_signature();
     return in_signature() && after_operand_ &&
-           among(token, {"is", "gives", "strides", "covers", "axes", "costs", "scratch"});
+           among(token, {"is", "gives", "strides", "covers", "axes", "means", "costs", "scratch"});
   }
   bool in_signature() const { return among(statement_, {"op", "describe"}); }
 
