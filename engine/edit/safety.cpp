@@ -236,6 +236,17 @@ NodeId Safety::last_reader(UseId use) const {
 }
 
 void Safety::check_move(NodeId node, NodeId position) const {
+  // Most nodes conflict with none, and a rule that orders a whole graph moves each of them far.
+  const Operator& op = graph_.op(node);
+  const auto is_constant = [this](UseId use) {
+    const ValueId value = graph_.value(use);
+    return !op.traits.waits && aliasing_.writes(value).empty() && aliasing_.releases(value).empty();
+  };
+  if (!has_effects(op, journal_.changes) && !op.opaque() && op.traits.reads.empty() &&
+      (graph_.mutating_nodes() == 0 || std::ranges::all_of(graph_.operands(node), is_constant)) &&
+      (!op.traits.collective || (observations_.local.empty() && observations_.sizes.empty()))) {
+    return;
+  }
   const auto check = [&](NodeId other) {
     if (effects_conflict(graph_.op(node), graph_.op(other), journal_.changes) ||
         storage_conflicts(graph_, aliasing_, node, other)) {

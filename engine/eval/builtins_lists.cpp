@@ -5,6 +5,7 @@
 #include <array>
 #include <boost/unordered/unordered_flat_map.hpp>
 #include <charconv>
+#include <cmath>
 
 #include "eval/builtins.hpp"
 #include "ir/text.hpp"
@@ -112,6 +113,26 @@ Term groups(const Call& call) {
   return List(std::make_move_iterator(all.begin()), std::make_move_iterator(all.end()));
 }
 
+Term sorted(const Call& call) {
+  std::vector<std::pair<std::vector<double>, std::size_t>> places;
+  for (const Term& key : one_for_each(call)) {
+    std::vector<double> numbers;
+    for (const Term& part : key.is<List>() ? key.as<List>() : List{key}) {
+      if (part.is<Unknown>() || part.is<Size>()) return Unknown();
+      if (!part.is<std::int64_t>() && !part.is<double>())
+        throw Misuse("numbers, or lists of them", key, call.graph());
+      numbers.push_back(part.is<double>() ? part.as<double>()
+                                          : static_cast<double>(part.as<std::int64_t>()));
+      if (std::isnan(numbers.back())) return Unknown();
+    }
+    places.emplace_back(std::move(numbers), places.size());
+  }
+  std::ranges::sort(places);
+  List items;
+  for (const auto& place : places) items.push_back(call.list(0)[place.second]);
+  return items;
+}
+
 Term runs(const Call& call) {
   std::vector<List> all;
   for (std::size_t i = 0; const Term& continues : one_for_each(call)) {
@@ -180,6 +201,7 @@ constexpr std::array kBuiltins = std::to_array<Builtin>({
     peeking({"first", {kList, kAny}, kAny, first_or, true}),
     peeking({"last", {kList, kAny}, kAny, last_or, true}),
     {"groups", {kList, kList}, kList, groups},
+    {"sorted", {kList, kList}, kList, sorted},
     {"runs", {kList, kList}, kList, runs},
     {"reversed",
      {kList},

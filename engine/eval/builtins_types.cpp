@@ -1,5 +1,6 @@
 // Functions on types. Each takes a value, a type or a number, which counts as a scalar.
 #include <array>
+#include <cctype>
 
 #include "analysis/shapes.hpp"
 #include "eval/builtins.hpp"
@@ -147,6 +148,16 @@ Term symbol(const Call& call) {
   return Size::symbol(name);
 }
 
+/// Any text may name it, as a value's name does.
+Term about(const Call& call) {
+  const Term estimate = known_size(call.graph(), call[0]);
+  if (!estimate.is<std::int64_t>() && !estimate.is<Size>()) return Unknown();
+  std::string name = call.text(1);
+  std::ranges::replace_if(name, [](unsigned char c) { return std::isalnum(c) == 0; }, '_');
+  const auto made = Size::call("about", size_of(estimate), Size::symbol("n" + name));
+  return made ? Term(*made) : Unknown();
+}
+
 Term type(const Call& call) { return type_of(call.graph(), call[0]); }
 
 Term shape(const Call& call) { return shape_of(call.graph(), call[0]); }
@@ -170,6 +181,7 @@ constexpr std::array kBuiltins = std::to_array<Builtin>({
     {"contiguous", {kNode}, kTruth, contiguous},
     {"tensor", {kWord, kList, kWord}, kWord, tensor},
     {"symbol", {kText}, kNumber, symbol},
+    {"about", {kNumber, kText}, kNumber, about},
     {"broadcast", {kList}, kList, sized<broadcast_all>},
     {"dense_strides", {kList}, kList, dense},
     {"reshaped_strides", {kNode, kList}, kList, sized<reshaped>},

@@ -42,11 +42,13 @@ Size Size::symbol(std::string name) {
   return size;
 }
 
+// about(estimate, name) depends on the data. It equals only itself, and evaluates to its estimate.
 std::optional<Size> Size::call(std::string_view function, const Size& a, const Size& b) {
   if (function == "floordiv") return floordiv(a, b);
   if (function == "mod") return mod(a, b);
   if (function == "min") return min(a, b);
   if (function == "max") return max(a, b);
+  if (function == "about") return opaque(function, a, b, true);
   return std::nullopt;
 }
 
@@ -60,6 +62,7 @@ std::optional<std::int64_t> Size::evaluate(const SymbolValues& values) const {
   const auto number = [&values](const Factor& factor) -> std::optional<std::int64_t> {
     if (!factor.arguments) return values(factor.text);
     const auto a = factor.arguments->front().evaluate(values);
+    if (factor.function() == "about") return a;
     const auto b = factor.arguments->back().evaluate(values);
     if (!a || !b) return std::nullopt;
     const auto result = call(factor.function(), Size(*a), Size(*b));

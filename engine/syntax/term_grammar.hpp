@@ -49,7 +49,7 @@ inline constexpr auto symbol_or_call = act([](Term& value, const SizeCall& call)
   auto result = Size::call(call.function, size_of(call.arguments[0]), size_of(call.arguments[1]));
   if (!result) {
     throw Fault(call.function, concat("unknown function '", call.function, "' in a size"),
-                "the functions are floordiv, mod, min and max");
+                "the functions are floordiv, mod, min, max and about");
   }
   value = *std::move(result);
 });

@@ -24,8 +24,9 @@ namespace {
 #define all_to_all_single alltoall_base
 #endif
 
-/// Messages with one tag are matched in order. This one is far from those that programs choose.
+/// Messages with one tag are matched in order. These are far from those that programs choose.
 constexpr int kTag = 0x72677266;
+constexpr int kTagOfMessages = kTag + 1;
 
 /// Gloo rejects some dtypes, such as float8, even where it only moves them.
 at::Tensor as_bytes(const at::Tensor& tensor) { return tensor.view(-1).view(at::kByte); }
@@ -52,7 +53,7 @@ struct Swap {
 };
 using Messages = std::vector<c10::intrusive_ptr<c10d::Work>>;
 
-Messages post(c10d::ProcessGroup& peers, std::vector<Swap> swaps) {
+Messages start(c10d::ProcessGroup& peers, std::vector<Swap> swaps) {
   Messages messages;
   for (Swap& swap : swaps) {
     messages.push_back(peers.recv(swap.target, swap.from, kTag));
@@ -111,12 +112,33 @@ class C10dTransport final : public Transport {
     return completion(group()->allreduce(tensors, options_for<c10d::AllreduceOptions>(in_place)));
   }
 
-  Completion all_to_all(const at::Tensor& out, const at::Tensor& in) override {
+  Completion all_to_all(const at::Tensor& out, const at::Tensor& in, Counts sent,
+                        Counts received) override {
+    const auto in_bytes = [&in](Counts counts) {
+      std::vector<std::int64_t> bytes(counts.begin(), counts.end());
+      for (std::int64_t& count : bytes) count *= in.element_size();
+      return bytes;
+    };
     at::Tensor target = as_bytes(out);
     at::Tensor source = as_bytes(in);
-    std::vector<std::int64_t> equal_parts;
-    return completion(group()->all_to_all_single(target, source, equal_parts, equal_parts,
+    std::vector<std::int64_t> incoming = in_bytes(received);
+    std::vector<std::int64_t> outgoing = in_bytes(sent);
+    return completion(group()->all_to_all_single(target, source, incoming, outgoing,
                                                  options_for<c10d::AllToAllOptions>(in)));
+  }
+
+  Completion send(const at::Tensor& in, int to) override {
+    return post(in.is_cpu(),
+                [to, source = std::vector{as_bytes(in)}](c10d::ProcessGroup& peers) mutable {
+                  return Messages{peers.send(source, to, kTagOfMessages)};
+                });
+  }
+
+  Completion receive(const at::Tensor& out, int from) override {
+    return post(out.is_cpu(),
+                [from, target = std::vector{as_bytes(out)}](c10d::ProcessGroup& peers) mutable {
+                  return Messages{peers.recv(target, from, kTagOfMessages)};
+                });
   }
 
  private:
@@ -138,12 +160,23 @@ class C10dTransport final : public Transport {
       const int to = (rank_ + step) % size_;
       swaps.push_back({from, to, {as_bytes(incoming(from))}, {as_bytes(outgoing(to))}});
     }
+    return post(true, [swaps = std::move(swaps)](c10d::ProcessGroup& peers) mutable {
+      return start(peers, std::move(swaps));
+    });
+  }
+
+  /// A GPU's messages start at once, as they follow the current stream.
+  Completion post(bool on_cpu, std::function<Messages(c10d::ProcessGroup&)> messages) {
     const auto task = std::make_shared<std::packaged_task<Messages()>>(
-        [peers = group(), swaps = std::move(swaps)]() mutable {
-          return post(*peers, std::move(swaps));
+        [peers = group(), messages = std::move(messages)]() mutable {
+          return std::exchange(messages, {})(*peers);
         });
-    if (!poster_) poster_.emplace(1);
-    poster_->run([task] { (*task)(); });
+    if (on_cpu) {
+      if (!poster_) poster_.emplace(1);
+      poster_->run([task] { (*task)(); });
+    } else {
+      (*task)();
+    }
     return [posted = std::make_shared<std::future<Messages>>(task->get_future())] {
       for (const auto& message : posted->get()) message->wait();
     };

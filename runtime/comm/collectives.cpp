@@ -137,7 +137,7 @@ Transfer Collectives::all_to_all(Transport& group, const at::Tensor& x) {
               group.size(), " ranks");
   const at::Tensor in = plain(x);
   const at::Tensor out = with_rows(x, x.size(0), x.scalar_type());
-  return sending({{out}}, in, [&group, out, in] { return group.all_to_all(out, in); });
+  return sending({{out}}, in, [&group, out, in] { return group.all_to_all(out, in, {}, {}); });
 }
 
 Transfer Collectives::copy(const at::Tensor& x, c10::Device device, bool overlaps) {

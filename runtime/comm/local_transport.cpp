@@ -15,11 +15,18 @@ class LocalTransport final : public Transport {
   Completion reduce_scatter(const at::Tensor& out, const at::Tensor& in, int /*divisor*/) override {
     return copy(out, in);
   }
-  Completion all_to_all(const at::Tensor& out, const at::Tensor& in) override {
+  Completion all_to_all(const at::Tensor& out, const at::Tensor& in, Counts /*sent*/,
+                        Counts /*received*/) override {
     return copy(out, in);
   }
   Completion all_reduce(const at::Tensor& /*in_place*/) override {
     return [] {};
+  }
+  Completion send(const at::Tensor& /*in*/, int /*to*/) override {
+    TORCH_CHECK(false, "this rank is alone, so it can send to none");
+  }
+  Completion receive(const at::Tensor& /*out*/, int /*from*/) override {
+    TORCH_CHECK(false, "this rank is alone, so it can receive from none");
   }
 
  private:

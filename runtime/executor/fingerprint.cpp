@@ -1,6 +1,7 @@
 #include "executor/fingerprint.hpp"
 
 #include <algorithm>
+#include <array>
 
 #include "ir/text.hpp"
 
@@ -62,7 +63,8 @@ bool is_fixed(const Term& type) {
 
 bool is_on_activations(const List& arguments) {
   const auto* group = arguments.empty() ? nullptr : arguments.back().get<std::string>();
-  return group != nullptr && (*group == "model" || *group == "tp" || *group == "sp");
+  constexpr auto kGroups = std::to_array<std::string_view>({"model", "ep", "sp", "tp", "pp"});
+  return group != nullptr && std::ranges::count(kGroups, *group) > 0;
 }
 
 }  // namespace

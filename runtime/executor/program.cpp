@@ -191,6 +191,7 @@ class Assembler {
     if (graph_.result_count(node) == 1) {
       if (Kernel found = parts_kernel(op.name, graph_.type(graph_.result(node)))) return found;
     }
+    if (Kernel found = stage_kernel(op.name, message_type(node))) return found;
     for (const auto find : {comm_kernel, device_kernel, random_kernel, sym_kernel}) {
       if (Kernel found = find(op.name)) return found;
     }
@@ -200,6 +201,13 @@ class Assembler {
     throw Error(
         {.message = concat("the runtime has no kernel for ", op.name),
          .hint = "register it with torch.library, in a module that is given with --import"});
+  }
+
+  /// That of the node's result, or else of its first operand.
+  Term message_type(NodeId node) const {
+    if (graph_.result_count(node) > 0) return graph_.type(graph_.result(node, 0));
+    auto operands = graph_.operands(node);
+    return operands.empty() ? Term() : graph_.type(graph_.value(operands.front()));
   }
 
   /// Some of PyTorch's kernels lay their result out otherwise than it was traced. So a view that is

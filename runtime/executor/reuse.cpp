@@ -71,6 +71,21 @@ Kernel reusing(Kernel plain, const InPlace& form, bool swaps) {
   };
 }
 
+/// Whether it adds a product to a sum of the result's type, as micro-batches do to a gradient.
+bool accumulates_product(const Graph& graph, NodeId node) {
+  return graph.op(node).name == "aten.addmm" && graph.argument(node, 3) == Term(1) &&
+         graph.argument(node, 4) == Term(1);
+}
+
+Kernel accumulating(Kernel plain) {
+  return [plain = std::move(plain)](Context& context, Stack& stack) {
+    if (!is_sole_owner(stack[0].toTensor()) || !stack[0].toTensor().is_contiguous())
+      return plain(context, stack);
+    stack[0].toTensor().addmm_(stack[1].toTensor(), stack[2].toTensor());
+    stack.resize(1);
+  };
+}
+
 bool is_only_added(const Graph& graph, ValueId input) {
   return std::ranges::all_of(graph.uses(input), [&](UseId use) {
     const NodeId node = graph.user(use);
@@ -91,10 +106,13 @@ void reuse_operands(const Graph& graph, Routine& routine) {
   for (const StreamStep& step : routine.steps) {
     if (step.kind == run) last_run = step.node;
     const InPlace* form = step.node ? in_place_form(graph, step.node) : nullptr;
-    if (form == nullptr || !is_like_result(graph, step.node, 0) || step.node != last_run) continue;
+    const bool reuses = form != nullptr || (step.node && accumulates_product(graph, step.node));
+    if (!reuses || !is_like_result(graph, step.node, 0) || step.node != last_run) continue;
     Instruction& instruction = routine.instructions[step.node.index];
     const auto is_operand = [&step](const Operand& o) { return o.source == step.value.index; };
-    if (step.kind == run) {
+    if (step.kind == run && form == nullptr) {
+      instruction.kernel = accumulating(std::move(instruction.kernel));
+    } else if (step.kind == run) {
       const bool swaps = form->commutes && is_like_result(graph, step.node, 1);
       instruction.kernel = reusing(std::move(instruction.kernel), *form, swaps);
     } else if ((step.kind == drop || step.kind == free) &&

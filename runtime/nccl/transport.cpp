@@ -59,20 +59,38 @@ class NcclTransport final : public Transport {
     });
   }
 
-  Completion all_to_all(const at::Tensor& out, const at::Tensor& in) override {
-    const std::size_t bytes = in.nbytes() / size_;
-    const auto part = [bytes](const at::Tensor& tensor, int peer) {
-      return static_cast<char*>(tensor.data_ptr()) + (bytes * peer);
+  Completion all_to_all(const at::Tensor& out, const at::Tensor& in, Counts sent,
+                        Counts received) override {
+    const auto bytes = [this](const at::Tensor& all, Counts counts, int peer) {
+      return counts.empty() ? all.nbytes() / size_ : counts[peer] * all.itemsize();
     };
     return enqueue("an all-to-all", [&](ncclComm_t peers, cudaStream_t stream) {
+      auto* source = static_cast<char*>(in.data_ptr());
+      auto* target = static_cast<char*>(out.data_ptr());
       for (int peer = 0; peer < size_; ++peer) {
+        const std::size_t outgoing = bytes(in, sent, peer);
+        const std::size_t incoming = bytes(out, received, peer);
         for (const ncclResult_t status :
-             {ncclSend(part(in, peer), bytes, ncclUint8, peer, peers, stream),
-              ncclRecv(part(out, peer), bytes, ncclUint8, peer, peers, stream)}) {
+             {ncclSend(source, outgoing, ncclUint8, peer, peers, stream),
+              ncclRecv(target, incoming, ncclUint8, peer, peers, stream)}) {
           if (status != ncclSuccess) return status;
         }
+        source += outgoing;
+        target += incoming;
       }
       return ncclSuccess;
+    });
+  }
+
+  Completion send(const at::Tensor& in, int to) override {
+    return enqueue("a send", [&](ncclComm_t peers, cudaStream_t stream) {
+      return ncclSend(in.data_ptr(), in.nbytes(), ncclUint8, to, peers, stream);
+    });
+  }
+
+  Completion receive(const at::Tensor& out, int from) override {
+    return enqueue("a receive", [&](ncclComm_t peers, cudaStream_t stream) {
+      return ncclRecv(out.data_ptr(), out.nbytes(), ncclUint8, from, peers, stream);
     });
   }
 

@@ -119,6 +119,7 @@ class Reader {
 py::object evaluate(const py::object& size, const py::object& symbols) {
   if (py::isinstance<py::int_>(size)) return size;
   const auto apply = [](const std::string& function, const py::object& a, const py::object& b) {
+    if (function == "about") throw py::key_error("a size that depends on the data");
     const char* home = function == "min" || function == "max" ? "builtins" : "operator";
     return py::object(py::module_::import(home).attr(function.c_str())(a, b));
   };

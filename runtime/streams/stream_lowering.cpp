@@ -1,5 +1,6 @@
 // Places the events and the frees of a stream program.
 #include <algorithm>
+#include <ranges>
 #include <utility>
 
 #include "streams/stream_program.hpp"
@@ -107,6 +108,17 @@ class Lowering {
       emit({Kind::wait, StreamRole::compute, cause, {}, flight.done});
       awaited_[flight.role] = flight.done;
     }
+    retire(flight, cause);
+    // A send has no result that anything could wait for, so it ends with a later transfer.
+    const auto has_ended = [&](const Flight& other) {
+      return other.role == flight.role && other.done < flight.done &&
+             graph_.result_count(other.node) == 0;
+    };
+    for (const Flight& other : flights_ | std::views::filter(has_ended)) retire(other, cause);
+    std::erase_if(flights_, has_ended);
+  }
+
+  void retire(const Flight& flight, NodeId cause) {
     emit({Kind::retire, StreamRole::compute, flight.node});
     for (const ValueId value : flight.held) let_go(value, cause);
   }

@@ -22,6 +22,7 @@ bool only_copied(const Graph& graph, ValueId value) {
 std::optional<StreamRole> transfer_role(const Operator& op) {
   if (!op.traits.async || !op.name.starts_with("comm.")) return std::nullopt;
   if (!op.traits.collective) return StreamRole::copy;
+  if (!op.traits.pure) return StreamRole::pipe;
   if (!op.traits.reduces) return StreamRole::gather;
   return op.traits.scatters ? StreamRole::reduce : StreamRole::sum;
 }

@@ -10,12 +10,13 @@ namespace regraft::impl::runtime {
 
 /// All operators run on `compute`, and all memory is taken and given back there. All-reduces
 /// have `sum`, so that those among replicas do not hold up the reduce-scatters on `reduce`.
-enum class StreamRole : std::uint8_t { compute, gather, reduce, sum, copy };
+/// Messages between stages have `pipe`, as a receive lasts until the other stage has computed.
+enum class StreamRole : std::uint8_t { compute, gather, reduce, sum, copy, pipe };
 
 inline constexpr std::array kRoles{StreamRole::compute, StreamRole::gather, StreamRole::reduce,
-                                   StreamRole::sum, StreamRole::copy};
-inline constexpr std::array<std::string_view, kRoles.size()> kRoleNames{"compute", "gather",
-                                                                        "reduce", "sum", "copy"};
+                                   StreamRole::sum,     StreamRole::copy,   StreamRole::pipe};
+inline constexpr std::array<std::string_view, kRoles.size()> kRoleNames{
+    "compute", "gather", "reduce", "sum", "copy", "pipe"};
 
 template <class T>
 struct ByRole : std::array<T, kRoleNames.size()> {

@@ -54,10 +54,19 @@ TEST_CASE("each operation is one group on the current stream, and then has an ev
   CHECK(job.take_log()[1] == "scatter sums of 3 bf16 in c1 on s5");
   shard.all_reduce(at::ones(3, at::kComplexFloat))();
   CHECK(job.take_log()[1] == "sum 6 f32 in c1 on s5");
-  shard.all_to_all(at::ones(4), at::ones(4))();
+  shard.all_to_all(at::ones(4), at::ones(4), {}, {})();
   CHECK(job.take_log() == Log{"{", "to 0: 8 bytes in c1 on s5", "from 0: 8 bytes in c1 on s5",
                               "to 1: 8 bytes in c1 on s5", "from 1: 8 bytes in c1 on s5", "}",
                               "record e4 on s5"});
+  shard.all_to_all(at::ones(5), at::ones(1), std::array<std::int64_t, 2>{1, 0},
+                   std::array<std::int64_t, 2>{2, 3})();
+  CHECK(job.take_log() == Log{"{", "to 0: 4 bytes in c1 on s5", "from 0: 8 bytes in c1 on s5",
+                              "to 1: 0 bytes in c1 on s5", "from 1: 12 bytes in c1 on s5", "}",
+                              "record e5 on s5"});
+  shard.send(at::ones(3), 1)();
+  CHECK(job.take_log()[1] == "to 1: 12 bytes in c1 on s5");
+  shard.receive(at::ones(2), 0)();
+  CHECK(job.take_log()[1] == "from 0: 8 bytes in c1 on s5");
   CHECK_THROWS_WITH(shard.all_reduce(at::ones(1, at::kBool)), ContainsSubstring("cannot add up"));
   job.groups.clear();
   CHECK(job.take_log() == Log{"{", "abort c0", "abort c1", "}"});

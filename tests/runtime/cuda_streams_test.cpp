@@ -24,7 +24,11 @@ class NotingTransport final : public Transport {
   Completion all_gather(Given /*out*/, Given /*in*/) override { return start("gather"); }
   Completion reduce_scatter(Given /*out*/, Given /*in*/, int /*by*/) override { return start(""); }
   Completion all_reduce(Given /*in_place*/) override { return start("reduce"); }
-  Completion all_to_all(Given /*out*/, Given /*in*/) override { return start(""); }
+  Completion all_to_all(Given /*out*/, Given /*in*/, Counts /*to*/, Counts /*from*/) override {
+    return start("");
+  }
+  Completion send(Given /*in*/, int /*to*/) override { return start("send"); }
+  Completion receive(Given /*out*/, int /*from*/) override { return start("receive"); }
   static Completion start(const char* what) {
     note(what);
     return [] { note("its end"); };

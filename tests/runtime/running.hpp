@@ -34,8 +34,16 @@ class MirrorTransport final : public Transport {
   Completion all_reduce(const at::Tensor& in_place) override {
     return later(in_place, [in_place] { return in_place.mul(3); });
   }
-  Completion all_to_all(const at::Tensor& out, const at::Tensor& in) override {
+  Completion all_to_all(const at::Tensor& out, const at::Tensor& in, Counts /*sent*/,
+                        Counts /*received*/) override {
     return later(out, [in] { return in; });
+  }
+  /// The other rank sends back what it was sent last.
+  Completion send(const at::Tensor& in, int /*to*/) override {
+    return later(echo_ = in.new_empty(in.sizes()), [in] { return in; });
+  }
+  Completion receive(const at::Tensor& out, int /*from*/) override {
+    return later(out, [echo = echo_] { return echo; });
   }
 
  private:
@@ -53,6 +61,7 @@ class MirrorTransport final : public Transport {
 
   std::mutex mutex_;
   Log& log_;
+  at::Tensor echo_;
 };
 
 struct Run {
