@@ -81,7 +81,9 @@ Fingerprint fingerprint(const Graph& graph, bool backward, std::string_view labe
     if (!op.traits.collective || graph.in_backward(node) != backward) continue;
     const List arguments = graph.arguments(node);
     if (is_on_activations(arguments)) {
-      made.on_activations.push_back(concat(op.name, " of an activation", label));
+      // Experts serve the tokens of all batches, so all ranks must agree on those.
+      (arguments.back() == Term(std::string("ep")) ? made.phrases : made.on_activations)
+          .push_back(concat(op.name, " of an activation", label));
       made.has_fixed_sizes = false;
       continue;
     }

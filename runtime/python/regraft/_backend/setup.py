@@ -15,6 +15,7 @@ from regraft._config.dumps import Dumps
 from regraft._config.layouts import Layout, Layouts
 from regraft._config.rule_config import PlanKey, RuleConfig
 from regraft._config.rules import parameters_graph
+from regraft._distributed.axes import Groups
 from regraft._distributed.collective_checker import CollectiveFingerprint
 from regraft._distributed.hardware import device_memory
 from regraft._distributed.mesh_info import MeshInfo
@@ -37,7 +38,8 @@ class Setup:
     dumps: Dumps
     region_compiler: RegionCompiler | None
     is_dynamic: bool
-    _parameters_mesh: DeviceMesh | None = None
+    _meshes: dict[Groups, DeviceMesh] = dataclasses.field(default_factory=dict)
+    """Those of the parameters."""
 
     def start(
         self,
@@ -57,11 +59,10 @@ class Setup:
             self._check(model, config, layout)
         checker.announce(describe_model(model, layout, again=False))
         checker.announce(CollectiveFingerprint(f"the transport {transport}"))
-        if self.mesh is not None:
-            self._parameters_mesh = mesh_info.mesh_for_parameters(self.mesh, layout.groups)
+        self._make_meshes(layout)
         comm = mesh_info.new_nccl_comm() if transport == "nccl" else None
-        if self._parameters_mesh is not None:
-            distribute_model(model, self._parameters_mesh, layout, again=False)
+        if self._meshes:
+            distribute_model(model, self._meshes, layout, again=False)
         memory = device_memory(mesh_info, model)
         with checker.telling_of_failure():
             if config.budget == "auto":
@@ -93,8 +94,9 @@ class Setup:
             if self.mesh is not None:
                 check_aliases(model, self.mesh, layout)
         checker.announce(describe_model(model, layout, again=True))
-        if self._parameters_mesh is not None:
-            distribute_model(model, self._parameters_mesh, layout, again=True)
+        self._make_meshes(layout)
+        if self._meshes:
+            distribute_model(model, self._meshes, layout, again=True)
         with checker.telling_of_failure():
             planner.follow_layouts(layouts)
         checker.announce(_END)
@@ -113,6 +115,11 @@ class Setup:
         layouts = Layouts(parameters_graph(model.named_parameters(), self._device()))
         return layouts, layouts.of(PlanKey(config))
 
+    def _make_meshes(self, layout: Layout) -> None:
+        for groups in sorted(set(layout.groups.values()) or {Groups.of({})}):
+            if self.mesh is not None and groups not in self._meshes:
+                self._meshes[groups] = self.mesh_info.mesh_for_parameters(self.mesh, groups)
+
     def _device(self) -> str | None:
         return None if self.mesh is None else self.mesh.device_type
 
@@ -125,7 +132,8 @@ class Setup:
                 config.given.rewrite(unplaced, None, None)
         if self.mesh is not None:
             check_aliases(model, self.mesh, layout)
-        if layout.tagged("group") and not layout.splits:
+        experts = layout.tagged("split_group").keys()
+        if layout.tagged("group").keys() - experts and not layout.splits.keys() - experts:
             warnings.warn(
                 "tensor_parallel splits no weight, so each rank does all the work: see that "
                 "column_modules and row_modules name modules whose sizes divide",

@@ -87,6 +87,7 @@ def run_graph(module: Module, name: str, setup: Setup) -> list[Results]:
     shards = max(_group_sizes(nodes).get("shard", setup.world), 1)
     sizes = [shards] if shards == setup.world else [setup.world // shards, shards]
     axes, groups = mesh_of(tags) or Axes.unnamed(*sizes), Groups.of(tags)
+    others = (Groups.of(node.tags) for node in nodes if "mesh" in node.tags)
 
     def run_rank(rank: int, comm: CommContext) -> Results:
         place = Place(rank, axes, groups.batch)
@@ -105,7 +106,7 @@ def run_graph(module: Module, name: str, setup: Setup) -> list[Results]:
         except Exception as error:  # a kernel in Python may raise anything
             raise Error(str(error) or type(error).__name__) from error
 
-    return on_ranks(axes, groups, run_rank, setup.device)
+    return on_ranks(axes, {groups, *others}, run_rank, setup.device)
 
 
 def _check_memory(nodes: Sequence[Node], setup: Setup) -> None:

@@ -26,10 +26,12 @@ class Layout:
         """What forward is handed these parameters in."""
         for name, tags in self._tags.items():
             _check(name, tags, self.shapes[name])
-        groups = {Groups.of(tags) for tags in self._tags.values()} or {Groups.of({})}
-        if len(groups) > 1:
-            raise Error("the layout rules must give all parameters one group, or none")
-        self.groups = groups.pop()
+        self.stages = self.tagged("stage")
+        self.groups = {name: Groups.of(tags) for name, tags in self._tags.items()}
+        batches = {groups.batch for groups in self.groups.values()} or {""}
+        if len(batches) > 1:
+            raise Error("the layout rules must give all parameters one batch_group, or none")
+        self.batch_group = batches.pop()
 
     def tagged(self, tag: str) -> dict[str, Any]:
         """The tag's value for each parameter that has it."""
@@ -48,9 +50,16 @@ def _check(name: str, tags: Any, shape: list[Any]) -> None:
         raise Error(f'the placement of {name} is "{placement}", not "shard" or "replicate"')
     if placement == "shard" and not shape:
         raise Error(f"the rules shard {name}, which has no rows")
+    axes, data = mesh_of(tags), Groups.of(tags).data
+    if "stage" in tags:
+        stages = axes.size(Groups.of(tags).stages) if axes else 1
+        if not shape or stages == 1 or tags["stage"] not in range(stages):
+            raise Error(
+                f"the rules put {name} on the stage {spell(tags['stage'])} of {stages}: it needs "
+                "rows, and the set pipeline_parallel"
+            )
     if "split" not in tags:
         return
-    axes, data = mesh_of(tags), Groups.of(tags).data
     if axes is None or data == "all":
         raise Error(f"the rules split {name}, which needs the set tensor_parallel")
     ranks = axes.size(axes.outside(data))

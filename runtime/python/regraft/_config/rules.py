@@ -18,7 +18,12 @@ from regraft._support.errors import Error, Unsupported
 
 ALWAYS_APPLIED = ("device_guards", "param_dtype", "attention", "experts", "casts")
 """The sets that `regraft.compile` puts before the user's."""
-_BY_AXIS = {"tp": "tensor_parallel", "sp": "sequence_parallel"}
+_BY_AXIS = {
+    "ep": "expert_parallel",
+    "sp": "sequence_parallel",
+    "tp": "tensor_parallel",
+    "pp": "pipeline_parallel",
+}
 
 
 def usual_sets(axes: Iterable[str]) -> tuple[list[str], dict[str, object]]:

@@ -57,6 +57,11 @@ class Groups(NamedTuple):
     batch: str
     """Its ranks share the work on one batch."""
 
+    @property
+    def stages(self) -> str:
+        """The axis of the pipeline, if there is one."""
+        return "pp" if "pp" in self.batch.split(",") else ""
+
     @classmethod
     def of(cls, tags: Mapping[str, Any]) -> Self:
         shard = tags.get("shard_group", tags.get("group", "shard"))

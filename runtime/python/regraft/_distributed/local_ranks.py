@@ -5,7 +5,7 @@ import logging
 import os
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 import torch
@@ -26,7 +26,10 @@ Results = dict[str, torch.Tensor]
 
 
 def on_ranks(
-    axes: Axes, groups: Groups, run_rank: Callable[[int, CommContext], Results], device: str = "cpu"
+    axes: Axes,
+    groups: Collection[Groups],
+    run_rank: Callable[[int, CommContext], Results],
+    device: str = "cpu",
 ) -> list[Results]:
     """The ranks are forked, so they share the prepared program. The first failure ends them all."""
     if (world := axes.size()) == 1:
@@ -43,7 +46,9 @@ def on_ranks(
         dist.init_process_group(backend, (folder / "store").as_uri(), rank=rank, world_size=world)
         try:
             mesh = init_device_mesh(device, axes.sizes, mesh_dim_names=axes.names)
-            (mesh_info := MeshInfo(mesh)).mesh_for_parameters(mesh, groups)
+            mesh_info = MeshInfo(mesh)
+            for each in sorted(groups):
+                mesh_info.mesh_for_parameters(mesh, each)
             results = run_rank(rank, mesh_info.new_comm())
         except Error as error:
             with contextlib.suppress(FileExistsError), (folder / "error").open("x") as file:

@@ -15,6 +15,7 @@ from regraft import _runtime
 from regraft._compat import private
 from regraft._distributed.axes import NAMES, Axes, Groups
 from regraft._distributed.collective_checker import CollectiveChecker
+from regraft._distributed.placement import STAGES
 from regraft._runtime import CommContext
 from regraft._support.errors import Error, first_line
 
@@ -48,6 +49,10 @@ class MeshInfo:
         rank = dist.get_rank() if self.has_mesh else 0
         return tuple(self.axes.members(self._ranks, rank, group))
 
+    def stage(self) -> int:
+        """This rank's place along the axis pp."""
+        return self.members("pp").index(dist.get_rank()) if "pp" in self.axes.names else 0
+
     def groups(self, group: str) -> list[list[int]]:
         """All ranks, by those that differ only along the group's axes."""
         return sorted(self.axes.arranged(self._ranks, self.axes.outside(group), group).tolist())
@@ -64,25 +69,27 @@ class MeshInfo:
         """Makes the process groups that such parameters need. A DTensor is divided in the order of
         its mesh, so the axes of the split come first, and those of the shards last, as one."""
         axes, known = self.axes, len(self._groups)
-        split, copies = axes.outside(groups.data), axes.outside(groups.shard, groups.data)
         if axes.outside(groups.data, groups.shard):
             raise Error(f'a part of a split weight cannot be sharded over "{groups.shard}"')
-        for group in (groups.data, groups.shard, copies, axes.outside(groups.shard)):
+        split, stage = axes.outside(groups.data), axes.outside(groups.stages)
+        data, shard = (axes.outside(groups.stages, group) for group in (groups.data, groups.shard))
+        copies = axes.outside(shard, data)
+        for group in (data, shard, copies, axes.outside(shard), stage, axes.outside(shard, stage)):
             if axes.span(group):
                 self._group(group)
         if len(self._groups) > known:
             self.comm, self._direct = self.new_comm(), None
-        if groups.data == "all" and axes.span(groups.shard) == axes.names[-1:]:
+        if data == "all" and axes.span(shard) == axes.names[-1:]:
             return mesh
-        roles = {"regraft_model": split, "regraft_copies": copies}
+        roles = {"regraft_model": split, STAGES: groups.stages, "regraft_copies": copies}
         roles = {name: group for name, group in roles.items() if group}
-        roles["regraft_data"] = groups.shard
+        roles["regraft_data"] = shard
         ranks = axes.arranged(self._ranks, *roles.values()).contiguous()
         own = list(map(self._group, roles.values()))
         made = DeviceMesh.from_group(
             own if len(own) > 1 else own[0], self.device, ranks, mesh_dim_names=tuple(roles)
         )
-        _meshes.setdefault(own[-1], {})[_key(made)] = Spread(self, groups.data, groups.shard)
+        _meshes.setdefault(own[-1], {})[_key(made)] = Spread(self, data, shard, split)
         return made
 
     def new_nccl_comm(self) -> CommContext:
@@ -124,7 +131,9 @@ class Spread(NamedTuple):
 
     mesh_info: MeshInfo
     data: str = "all"
+    """Within one stage."""
     shard: str = "shard"
+    split: str = ""
 
 
 def axes_of(mesh: DeviceMesh) -> Axes:

@@ -11,6 +11,44 @@ from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 from regraft._compat import private
 from regraft._runtime import share_version
 
+STAGES = "regraft_stages"
+"""The name of the pipeline's dimension in a parameter's mesh."""
+
+
+class OnStage(Placement):
+    """One rank of the mesh's dimension holds the tensor. The parts of the others have no rows."""
+
+    def __init__(self, stage: int) -> None:
+        super().__init__()
+        self.stage = stage
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, OnStage) and other.stage == self.stage
+
+    def __hash__(self) -> int:
+        return hash((OnStage, self.stage))
+
+    def __repr__(self) -> str:
+        return f"OnStage({self.stage})"
+
+    def __reduce__(self) -> tuple[type, tuple[int]]:
+        return OnStage, (self.stage,)
+
+
+def stage_of(parameter: torch.Tensor) -> int | None:
+    placements = parameter.placements if isinstance(parameter, DTensor) else ()
+    return next((p.stage for p in placements if isinstance(p, OnStage)), None)
+
+
+def is_elsewhere(parameter: Any) -> bool:
+    """Whether another stage holds it."""
+    stage = stage_of(parameter)
+    return stage is not None and stage != parameter.device_mesh.get_local_rank(STAGES)
+
+
+def divides(placement: Placement) -> bool:
+    return placement.is_shard() or isinstance(placement, OnStage)
+
 
 def shard_position(mesh: DeviceMesh) -> tuple[int, int]:
     """This rank's place among those that share a parameter's rows, and their number."""
@@ -41,7 +79,7 @@ def is_sharded(parameter: torch.Tensor) -> bool:
 
 def is_spread(parameter: torch.Tensor) -> bool:
     """Whether it takes other ranks to make it whole."""
-    return isinstance(parameter, DTensor) and any(p.is_shard() for p in parameter.placements)
+    return isinstance(parameter, DTensor) and any(map(divides, parameter.placements))
 
 
 def is_partial(tensor: DTensor) -> bool:
@@ -55,6 +93,8 @@ def fitting(
     """Without the sharding and the split that this shape does not allow."""
 
     def fits(axis: int, placement: Placement) -> bool:
+        if isinstance(placement, OnStage):
+            return len(shape) > 0
         if not isinstance(placement, Shard) or placement.dim >= len(shape):
             return False
         return axis == mesh.ndim - 1 or shape[placement.dim] % mesh.size(axis) == 0
@@ -63,7 +103,7 @@ def fitting(
 
 
 def split_of(parameter: torch.Tensor) -> int | None:
-    """The dimension along which tensor parallelism has divided it, before any sharding."""
+    """The dimension that tensor or expert parallelism has divided, before any sharding."""
     first = parameter.placements[:-1] if isinstance(parameter, DTensor) else ()
     return first[0].dim if first and isinstance(first[0], Shard) else None
 
@@ -82,6 +122,8 @@ def part_shape(parameter: Any) -> list[int]:
     shape = list(parameter.shape)
     if (split := split_of(parameter)) is not None:
         shape[split] //= parameter.device_mesh.size(0)
+    if is_elsewhere(parameter):
+        shape[0] = 0
     return shape
 
 
@@ -95,7 +137,9 @@ def own_index(tensor: torch.Tensor) -> tuple[slice, ...]:
     if not isinstance(tensor, DTensor):
         return ()
     index = part_index(tensor.shape, split_of(tensor), tensor.device_mesh)
-    if is_sharded(tensor):
+    if is_elsewhere(tensor):
+        index[0] = slice(0, 0)
+    elif is_sharded(tensor):
         rank, ranks = shard_position(tensor.device_mesh)
         first, last = index[0].start, index[0].stop
         share = padded_rows(last - first, ranks)

@@ -9,12 +9,15 @@ from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 import torch
+import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
 from regraft._compat import private
 from regraft._distributed.collective_checker import CollectiveFingerprint
 from regraft._distributed.mesh_info import spread_of
 from regraft._distributed.placement import (
+    STAGES,
+    is_elsewhere,
     is_partial,
     is_sharded,
     laid_out,
@@ -24,6 +27,7 @@ from regraft._distributed.placement import (
     part_index,
     part_shape,
     split_of,
+    stage_of,
 )
 from regraft._support.errors import Error
 
@@ -82,6 +86,12 @@ def reshard(own: torch.Tensor, like: torch.Tensor, name: str) -> torch.Tensor:
     return _Reshard.apply(own, _Placing(like, name))  # type: ignore[no-any-return]
 
 
+def broadcast(tensor: torch.Tensor, group: dist.ProcessGroup, source: int) -> None:
+    """Of a contiguous one, as bytes: Gloo rejects some dtypes."""
+    if tensor.numel() > 0:
+        dist.broadcast(tensor.detach().view(-1).view(torch.uint8), group=group, group_src=source)
+
+
 class _Placing:
     """All that gathering and averaging need to know of a DTensor, without its values."""
 
@@ -90,32 +100,38 @@ class _Placing:
         self.partial, self.place = is_partial(tensor), private.placer(tensor)
         self.rows = part_shape(tensor)[0] if is_sharded(tensor) else None
         self.held = None if self.rows is None else len(local_part(tensor))
-        self.way = way
+        self.stage, self.is_elsewhere = stage_of(tensor), is_elsewhere(tensor)
+        self.shape, self.way = tensor.shape, way
 
     def gather(self, part: torch.Tensor) -> torch.Tensor:
-        mesh_info, data, shard = spread_of(self.mesh)
+        mesh_info, data, shard, split = spread_of(self.mesh)
         if self.partial:
-            part = self._average(part, "all" if self.split is None else data)
+            holders = mesh_info.axes.outside("" if self.stage is None else "pp")
+            part = self._average(part, holders if self.split is None else data)
         if self.rows is not None:
             with self._running(f"comm.all_gather of {self.name}"):
                 part = mesh_info.comm.all_gather(part, self.rows, shard).detach()
         if self.split is not None:
             with self._running(f"comm.all_gather of the parts of {self.name}"):
-                split = mesh_info.axes.outside(data)
                 parts = mesh_info.comm.all_gather(part[None], self.mesh.size(0), split)
             part = torch.cat(parts.unbind(), self.split)
+        if self.stage is not None:
+            part = part.new_empty(self.shape) if self.is_elsewhere else part.contiguous()
+            with self._running(f"the broadcast of {self.name} from its stage"):
+                broadcast(part, self.mesh.get_group(STAGES), self.stage)
         return part
 
     def reduce(self, gradient: torch.Tensor) -> torch.Tensor:
-        mesh_info, data, shard = spread_of(self.mesh)
+        mesh_info, data, shard, split = spread_of(self.mesh)
+        own_rows = slice(0) if self.is_elsewhere else ...
         if self.split is None and self.rows is None:
-            return self._average(gradient, "all")
+            mean = self._average(gradient, "all")
+            return mean[own_rows].clone() if self.is_elsewhere else mean
         # Ranks that share a batch average too: they may have rounded, or drawn, differently.
-        if data != "all":
-            gradient = self._average(gradient, mesh_info.axes.outside(data))
-            gradient = gradient[
-                tuple(part_index(gradient.shape, self.split, self.mesh))
-            ].contiguous()
+        if split:
+            gradient = self._average(gradient, split)
+            gradient = gradient[tuple(part_index(gradient.shape, self.split, self.mesh))]
+        gradient = gradient[own_rows].contiguous()
         if self.rows is None:
             return self._average(gradient, data)
         with self._running(f"comm.reduce_scatter of the gradient of {self.name}"):

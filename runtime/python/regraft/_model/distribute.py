@@ -1,17 +1,19 @@
 """Replaces a model's parameters with sharded tensors."""
 
+from collections.abc import Mapping
+
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import Replicate, Shard
+from torch.distributed.tensor import Placement, Replicate, Shard
 
 from regraft._compat import private
 from regraft._config.layouts import Layout
+from regraft._distributed.axes import Groups
 from regraft._distributed.buffers import persistent_buffers
 from regraft._distributed.collective_checker import CollectiveFingerprint
-from regraft._distributed.placement import note_strides, place
-from regraft._distributed.unshard import unsharded
+from regraft._distributed.placement import STAGES, OnStage, note_strides, place
+from regraft._distributed.unshard import broadcast, unsharded
 from regraft._model.aliases import overlapping
 from regraft._model.optimizers import renew_optimizers
 from regraft._model.replaced import forward_to, successor
@@ -29,6 +31,7 @@ def describe_model(model: nn.Module, layout: Layout, again: bool) -> CollectiveF
         f"the parameter {name} ({typed(p)}, {'trainable' if p.requires_grad else 'frozen'}, "
         f"placement {layout.placements[name]}"
         + f", split along {layout.splits.get(name)}" * (name in layout.splits)
+        + f", on the stage {layout.stages.get(name)}" * (name in layout.stages)
         + ")"
         for name, p in private.named_parameters(model)
     )
@@ -41,7 +44,7 @@ def check_aliases(model: nn.Module, mesh: DeviceMesh, layout: Layout) -> None:
     parameters = {name: successor(p) for name, p in private.named_parameters(model)}
 
     def stays(name: str) -> bool:
-        is_whole = layout.placements[name] != "shard" and name not in layout.splits
+        is_whole = layout.placements[name] != "shard" and name not in layout.splits | layout.stages
         lies_right = parameters[name].device.type == mesh.device_type
         return is_whole and lies_right and parameters[name].is_contiguous()
 
@@ -53,20 +56,21 @@ def check_aliases(model: nn.Module, mesh: DeviceMesh, layout: Layout) -> None:
             )
 
 
-def distribute_model(model: nn.Module, mesh: DeviceMesh, layout: Layout, again: bool) -> None:
+def distribute_model(
+    model: nn.Module, meshes: Mapping[Groups, DeviceMesh], layout: Layout, again: bool
+) -> None:
     """Keeps tied parameters tied. Buffers and plain parameters get rank 0's values."""
     owners: dict[int, list[tuple[nn.Module, str]]] = {}
     for module in model.modules():
         for key, parameter in private.own_parameters(module).items():
             owners.setdefault(id(parameter), []).append((module, key))
     # One at a time, so that each whole parameter is freed as soon as it is sharded.
-    for name, placement in layout.placements.items():
+    for name, groups in layout.groups.items():
         path, _, key = name.rpartition(".")
         parameter = private.own_parameters(model.get_submodule(path))[key]
         holders, parameter = owners[id(parameter)], successor(parameter)
-        split = Shard(layout.splits[name]) if name in layout.splits else Replicate()
-        first = [split, *[Replicate()] * mesh.ndim][: mesh.ndim - 1]
-        placements = (*first, Shard(0) if placement == "shard" else Replicate())
+        mesh = meshes[groups]
+        placements = _placements(layout, name, mesh)
         if isinstance(parameter, ShardedTensor):
             parameter.regraft_name = name
             if (parameter.device_mesh, parameter.placements) != (mesh, placements):
@@ -79,11 +83,22 @@ def distribute_model(model: nn.Module, mesh: DeviceMesh, layout: Layout, again: 
         for module, key in holders:
             private.own_parameters(module)[key] = successor(parameter)
     renew_optimizers()
+    mesh = next(iter(meshes.values()))
     for name, buffer in _buffers(model, again).items():
         path, _, key = name.rpartition(".")
         # One that was made from a parameter, as a pruning mask is, could not be a graph's input.
         plain = unsharded(buffer, name) if isinstance(buffer, ShardedTensor) else buffer
         private.own_buffers(model.get_submodule(path))[key] = from_first_rank(plain, mesh)
+
+
+def _placements(layout: Layout, name: str, mesh: DeviceMesh) -> tuple[Placement, ...]:
+    made: list[Placement] = [Replicate()] * mesh.ndim
+    if name in layout.splits:
+        made[0] = Shard(layout.splits[name])
+    if name in layout.stages:
+        made[(mesh.mesh_dim_names or ()).index(STAGES)] = OnStage(layout.stages[name])
+    made[-1] = Shard(0) if layout.placements[name] == "shard" else Replicate()
+    return tuple(made)
 
 
 def _buffers(model: nn.Module, again: bool) -> dict[str, torch.Tensor]:
@@ -104,8 +119,6 @@ def from_first_rank(tensor: torch.Tensor, mesh: DeviceMesh) -> torch.Tensor:
     if tensor.is_meta:
         return tensor
     tensor = tensor.to(mesh.device_type).contiguous()
-    if tensor.numel() > 0:
-        as_bytes = tensor.detach().view(-1).view(torch.uint8)  # Gloo rejects some dtypes
-        for group in mesh.get_all_groups():
-            dist.broadcast(as_bytes, group=group, group_src=0)
+    for group in mesh.get_all_groups():
+        broadcast(tensor, group, 0)
     return tensor

@@ -17,7 +17,7 @@ from regraft._compat.functions import UNSCALE, Function, map_tensors, tensors_in
 from regraft._distributed import history
 from regraft._distributed.collective_checker import CollectiveFingerprint
 from regraft._distributed.mesh_info import mesh_info_of
-from regraft._distributed.placement import is_partial, is_spread, local_part
+from regraft._distributed.placement import divides, is_partial, is_spread, local_part
 
 
 def elementwise(function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -114,7 +114,7 @@ def reduction(function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]
     if len(rest) > (not is_sum) or named.keys() - {"p", "ord"} or not args:
         return NotImplemented
     tensors: list[Any] = list(tensors_in(args[0]))
-    if not (isinstance(order, int | float) and order > 0 and _share_a_mesh(tensors)):
+    if not (isinstance(order, int | float) and order > 0 and _share_their_ranks(tensors)):
         return NotImplemented
     parts = [local_part(tensor) for tensor in tensors]
     if order == math.inf:  # which an empty part would not have
@@ -131,20 +131,21 @@ def reduction(function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]
     return placed if listed else placed[0]
 
 
-def _share_a_mesh(tensors: Sequence[Any]) -> bool:
-    return _are_all_placed(tensors) and all(
-        t.device_mesh is tensors[0].device_mesh and not (is_partial(t) or t.is_meta)
-        for t in tensors
-    )
+def _share_their_ranks(tensors: Sequence[Any]) -> bool:
+    if not _are_all_placed(tensors) or any(is_partial(t) or t.is_meta for t in tensors):
+        return False
+    meshes = {id(t.device_mesh): t.device_mesh for t in tensors}.values()
+    return len(meshes) <= 1 or len({id(mesh_info_of(mesh)) for mesh in meshes}) == 1
 
 
 def _from_all_ranks(tensors: Sequence[DTensor], own: Sequence[torch.Tensor]) -> torch.Tensor:
     """A row for each rank. Of the ranks that hold the same part, all but the first give zero."""
     mesh = tensors[0].device_mesh
-    mesh_info, place = mesh_info_of(mesh), mesh.get_coordinate() or ()
+    mesh_info = mesh_info_of(mesh)
 
     def counts(tensor: DTensor) -> bool:
-        return all(p.is_shard() or i == 0 for p, i in zip(tensor.placements, place, strict=True))
+        place = tensor.device_mesh.get_coordinate() or ()
+        return all(divides(p) or i == 0 for p, i in zip(tensor.placements, place, strict=True))
 
     row = [x if counts(t) else torch.zeros_like(x) for t, x in zip(tensors, own, strict=True)]
     with mesh_info.checker.running(

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.distributed.tensor import DTensor, Partial, Placement
+from torch.distributed.tensor import DTensor, Partial, Placement, Replicate
 
 from regraft._compat import private
 from regraft._compat.functions import (
@@ -23,13 +23,16 @@ from regraft._compat.functions import (
     traits_of,
 )
 from regraft._distributed.placement import (
+    OnStage,
     fitting,
+    is_elsewhere,
     is_partial,
     is_spread,
     label,
     local_part,
     part_to_keep,
     place,
+    stage_of,
 )
 from regraft._distributed.unshard import reshard, unsharded
 from regraft._distributed.writes import agreed
@@ -110,6 +113,15 @@ class ShardedTensor(DTensor):
 
         return super().register_hook(given_one)
 
+    def __create_write_items__(self, fqn: str, object: Any) -> Any:
+        """A checkpoint has it from the ranks of its stage."""
+        twin = _within_stage(self)
+        return [] if twin is None else DTensor.__create_write_items__(twin, fqn, twin)
+
+    def __create_chunk_list__(self) -> Any:
+        twin = _within_stage(self)
+        return [] if twin is None else DTensor.__create_chunk_list__(twin)  # type: ignore[no-untyped-call]
+
     def __repr__(self) -> str:  # type: ignore[override]
         """It never communicates."""
         return super().__repr__() if _needs_others(self) else repr(local_part(self))
@@ -154,6 +166,17 @@ def distribute(value: torch.Tensor, like: DTensor) -> ShardedTensor:
     """Of a whole value that all ranks have, placed like the other as far as its shape allows."""
     placements = fitting(like.placements, value.shape, like.device_mesh)
     return place(ShardedTensor, value, like.device_mesh, placements)  # type: ignore[return-value]
+
+
+def _within_stage(tensor: DTensor) -> DTensor | None:
+    """With PyTorch's own placements, as if each stage had a copy."""
+    if is_elsewhere(tensor):
+        return None
+    if stage_of(tensor) is None:
+        return tensor
+    placements = [Replicate() if isinstance(p, OnStage) else p for p in tensor.placements]
+    part, mesh = local_part(tensor), tensor.device_mesh
+    return private.new_dtensor(DTensor, part, mesh, placements, tensor.shape)
 
 
 def _needs_others(tensor: DTensor) -> bool:

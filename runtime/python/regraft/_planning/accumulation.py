@@ -17,6 +17,7 @@ from torch.distributed.tensor import DTensor, Partial
 
 from regraft._compat import private
 from regraft._distributed.placement import (
+    divides,
     is_partial,
     is_sharded,
     local_part,
@@ -175,8 +176,9 @@ class Accumulation:
             if parameter.grad is not None:
                 _add_mean(own, parameter.grad)
             if isinstance(parameter, DTensor):
-                first = (p if p.is_shard() else Partial("avg") for p in parameter.placements[:-1])
-                own = DTensor.from_local(own, parameter.device_mesh, [*first, Partial("avg")])
+                first = (p if divides(p) else Partial("avg") for p in parameter.placements[:-1])
+                mesh, placements = parameter.device_mesh, [*first, Partial("avg")]
+                own = private.new_dtensor(DTensor, own, mesh, placements, parameter.shape)
             parameter.grad = own
 
 

@@ -94,13 +94,13 @@ class Planner:
         self._agreement = MemoryAgreement(self.mesh_info.checker, objection, effort)
         baseline = self._lean(self._least_effort)
         layout = self.layouts.of(baseline)
-        self.batch_ranks = self.mesh_info.members(layout.groups.batch)
+        self.batch_ranks = self.mesh_info.members(layout.batch_group)
         """Those that share the work on this rank's batch."""
         self._shares_batch = len(self.batch_ranks) > 1
         self._shared_batch = SharedBatch(self.mesh_info, self.batch_ranks)
         self.joiner.rules = config.given
         self._gathers = Gathers(baseline, layout, self.mesh_info, self.joiner, self.batch_ranks)
-        options = config.given.options() | {"offload_dir": None}
+        options = config.given.options() | {"offload_dir": None, "stage": None}
         self.joiner.setting = f"{self.label} {zlib.crc32(config.given.contents())} {options}"
         self._batches = Batches()
         self._plan_key = self._last = self._agreed()
@@ -123,7 +123,7 @@ class Planner:
         return "" if (model := self._model()) is None else type(model).__name__
 
     def batch_groups(self) -> list[list[int]]:
-        return self.mesh_info.groups(self.layout().groups.batch)
+        return self.mesh_info.groups(self.layout().batch_group)
 
     def make_room(self, other: nn.Module) -> None:
         """For another model's parameters on this device, where the budget follows from that."""
@@ -201,7 +201,9 @@ class Planner:
         trains = not self._watching and torch.is_grad_enabled() and not private.in_backward()
         # With whole weights, one rank may evaluate alone, or take more steps inside no_sync.
         reduces = self.config.budget != "min" or not self.accumulation.is_holding()
-        one_batch = self._shares_batch and (trains or bool(self.layout().splits))
+        one_batch = self._shares_batch and (
+            trains or bool(self.layout().splits | self.layout().stages)
+        )
         parameters = self.parameters()
         shared = (trains and reduces) or one_batch or any(map(is_spread, parameters.values()))
         setting = CollectiveFingerprint(self.joiner.setting, str(self.accumulation.is_holding()))
