@@ -11,6 +11,7 @@
 #include "ir/text.hpp"
 #include "kernels/operators.hpp"
 #include "ops/literals.hpp"
+#include "ops/stage_kernels.hpp"
 #include "streams/stream_checker.hpp"
 #include "syntax/diagnostic.hpp"
 #include "syntax/graph_printer.hpp"
@@ -191,7 +192,7 @@ class Assembler {
     if (graph_.result_count(node) == 1) {
       if (Kernel found = parts_kernel(op.name, graph_.type(graph_.result(node)))) return found;
     }
-    if (Kernel found = stage_kernel(op.name, message_type(node))) return found;
+    if (Kernel found = stage_kernel(graph_, node)) return found;
     for (const auto find : {comm_kernel, device_kernel, random_kernel, sym_kernel}) {
       if (Kernel found = find(op.name)) return found;
     }
@@ -201,13 +202,6 @@ class Assembler {
     throw Error(
         {.message = concat("the runtime has no kernel for ", op.name),
          .hint = "register it with torch.library, in a module that is given with --import"});
-  }
-
-  /// That of the node's result, or else of its first operand.
-  Term message_type(NodeId node) const {
-    if (graph_.result_count(node) > 0) return graph_.type(graph_.result(node, 0));
-    auto operands = graph_.operands(node);
-    return operands.empty() ? Term() : graph_.type(graph_.value(operands.front()));
   }
 
   /// Some of PyTorch's kernels lay their result out otherwise than it was traced. So a view that is

@@ -47,8 +47,6 @@ Kernel random_kernel(std::string_view op);
 Kernel sym_kernel(std::string_view op);
 /// Some lay their result out as its type says.
 Kernel parts_kernel(std::string_view op, const Term& result);
-/// `message` is the type of what is sent or received.
-Kernel stage_kernel(std::string_view op, const Term& message);
 /// Looks the operator up in PyTorch's dispatcher. Throws if its schema does not fit `op`.
 Kernel dispatcher_kernel(const Operator& op);
 
