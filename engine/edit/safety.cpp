@@ -238,7 +238,7 @@ NodeId Safety::last_reader(UseId use) const {
 void Safety::check_move(NodeId node, NodeId position) const {
   // Most nodes conflict with none, and a rule that orders a whole graph moves each of them far.
   const Operator& op = graph_.op(node);
-  const auto is_constant = [this](UseId use) {
+  const auto is_constant = [&](UseId use) {
     const ValueId value = graph_.value(use);
     return !op.traits.waits && aliasing_.writes(value).empty() && aliasing_.releases(value).empty();
   };
