@@ -81,7 +81,7 @@ Kernel evaluation(const Graph& graph, NodeId node) {
         size.evaluate([&](const std::string& symbol) -> std::optional<std::int64_t> {
           const auto found = places.find(symbol);
           if (found == places.end()) return std::nullopt;
-          const c10::IValue& given = s[0].toListRef()[found->second.first];
+          const c10::IValue given = s[0].toListRef()[found->second.first];
           return given.isTensor() ? given.toTensor().size(found->second.second) : given.toInt();
         });
     if (!number) throw Error({.message = concat("no input tells the size ", size.text())});
