@@ -51,7 +51,8 @@ Action check_action(const ast::Action& syntax, Stage stage, Checker& checker) {
     action.otherwise = check_block(syntax.otherwise, stage, checker);
     return action;
   }
-  if (stage == Stage::layout && syntax.verb != Verb::tag && syntax.verb != Verb::error)
+  const bool edits = syntax.verb != Verb::tag && syntax.verb != Verb::error;
+  if (stage == Stage::layout && edits && syntax.verb != Verb::each)
     throw Fault(syntax.where, "a layout rule can only 'tag' a parameter or raise an 'error'");
   if (syntax.verb == Verb::each) {
     const std::size_t outer = checker.mark();

@@ -21,6 +21,7 @@ std::set<std::string> values_to_clear(const Graph& graph, const std::set<std::si
     Source source = Source::none;
     if (op.role == Role::input)
       source = absent.contains(tangents++) ? Source::absent : Source::given;
+    if (op.name == "comm.receive") source = Source::given;
     for (const UseId use : graph.operands(node))
       source = std::max(source, sources[graph.value(use).index]);
     const bool leaves = op.role == Role::grad || op.name.starts_with("comm.");

@@ -143,7 +143,7 @@ class Tracer:
         oracle = functools.partial(infer_types, step.types)
         with self._dumps.around("forward", module):
             outcome = self._rules.rewrite(
-                module, None, oracle, derivatives=region.derivatives(module)
+                module, self._layout(), oracle, derivatives=region.derivatives(module)
             )
             fired = _warn_of_refusals(*outcome)
         if any(fired.values()):
@@ -153,8 +153,12 @@ class Tracer:
     def _rewrite_capture(self, source: Source) -> tuple[Module, Module]:
         before, after = source.module(self._rules), source.module(self._rules)
         with self._dumps.around("capture", after):
-            self._fired.update(_warn_of_refusals(*self._rules.rewrite(after, None, None)))
+            self._fired.update(_warn_of_refusals(*self._rules.rewrite(after, self._layout(), None)))
         return before, after
+
+    def _layout(self) -> Module | None:
+        """The model's. Without one, layout rules see only the parameters that a graph uses."""
+        return None
 
 
 class Compiler(Tracer):
@@ -181,6 +185,9 @@ class Compiler(Tracer):
         self._uncompiled: dict[str, None] = {}
         self.note_uncompiled = functools.partial(_note_once, self._uncompiled)
         self.compiles = Compiles(planner.claim_progress, self.note_uncompiled)
+
+    def _layout(self) -> Module | None:
+        return self.planner.layouts.of(self.planner.baseline_plan_key()).module
 
     def __call__(
         self, graph: GraphModule, inputs: Sequence[object], **settings: object
@@ -248,6 +255,7 @@ class Compiler(Tracer):
         dumps, layouts, label = self._dumps, self.planner.layouts, self.planner.label
         planning, other = self.compiles.planning, self.region_compiler
         kernels = RegionKernels(other, types, traced_in, self.compiles.graph) if other else None
+        has_stages = bool(self.planner.layout().stages)
 
         def oracle(op: str, arguments: list[Any]) -> Sequence[object] | str | None:
             with traced_in:  # a later plan is made when tracing is long over
@@ -256,12 +264,14 @@ class Compiler(Tracer):
         def rewrite(plan_key: PlanKey, sizes: Mapping[str, int] | None) -> Plan:
             module = source.module(plan_key.rules())
             layout = layouts.of(plan_key).module
+            outline = [node.op for node in module.nodes(name)] if has_stages else []
             with dumps.around("step", module), planning():
                 outcome = plan_key.rules().rewrite(
                     module, layout, oracle, plan_key.conditions(sizes)
                 )
             log.info("planned %s%s %s: %s", name, label, plan_key, outcome[0])
-            return Plan(plan_key, module, name, label, _warn_of_refusals(*outcome), kernels)
+            fired = _warn_of_refusals(*outcome)
+            return Plan(plan_key, module, name, label, fired, kernels, outline)
 
         return Plans(source, oracle, rewrite, self.planner.baseline_plan_key())
 

@@ -18,6 +18,7 @@ from regraft._distributed.turns import Claim, Wish
 from regraft._fx.step import Step
 from regraft._fx.tangents import Tangents
 from regraft._ir.terms import TensorType
+from regraft._planning.pipeline import Pipeline, Replay, relies_on_loss
 from regraft._planning.plan import Plan, Plans, Sizes, Watch
 from regraft._planning.planner import Planner
 from regraft._planning.step_log import Run
@@ -46,6 +47,7 @@ class Executable:
         self._names = [self._weights.get(i, f"input {i}") for i in self._targets]
         self._trained = [self._weights[i] for i in self._targets if i in self._weights]
         self._orders, self._gradient_sources = step.tangent_orders, step.gradient_sources
+        self._pipeline = Pipeline(planner, plans)
 
     def __call__(self, arguments: Sequence[Any], is_superseded: Callable[[], bool]) -> list[Any]:
         given = [*arguments, *self._constants]
@@ -58,9 +60,11 @@ class Executable:
         sizes, targets = self.plan.sizes(inputs), [arguments[i] for i in self._targets]
         placers = [self._placer(*each) for each in zip(self._targets, targets, strict=True)]
         backward = functools.partial(self._backward, placers, is_superseded, sizes)
+        self._pipeline.prepare(sizes)
         plan = self.plan = self._plans.of(
             self._planner.begin_call(self._plans, sizes, backward), sizes
         )
+        replay = Replay(inputs) if relies_on_loss(plan) else None
         with self._running(plan, sizes, backward=False) as (watch, _):
             results = plan.forward(inputs, self._planner.comm, watch)
         count = len(results) - plan.saved_count
@@ -68,7 +72,9 @@ class Executable:
         outputs = [r.detach() if isinstance(r, torch.Tensor) else r for r in results[:count]]
         if self._differentiable:
             marked = zip((outputs[i] for i in self._differentiable), self._orders, strict=True)
-            record_step(targets, [*marked], results[count:], lambda *got: backward(plan, *got))
+            record_step(
+                targets, [*marked], results[count:], lambda *got: backward(plan, replay, *got)
+            )
         return outputs
 
     def _placer(self, position: int, target: torch.Tensor) -> _Placer:
@@ -85,11 +91,16 @@ class Executable:
         is_superseded: Callable[[], bool],
         sizes: Sizes,
         plan: Plan,
+        replay: Replay | None,
         inputs: list[Any],
         missing: set[int],
     ) -> Sequence[torch.Tensor | None]:
         if is_superseded():
             return [None] * len(placers)
+        if replay and not self._pipeline.holds(plan, inputs[plan.saved_count :], missing):
+            del inputs[: plan.saved_count]
+            plan = self._pipeline.patient_plan(plan, sizes)
+            inputs[:0] = self._saved_again(plan, replay, sizes)
         unused = self._unused(absent := frozenset(missing))
         with self._planner.accumulation.lending_sums(plan.held, plan.finished, unused) as idle:
             results, idle_everywhere, turn = self._run_backward(plan, inputs, sizes, absent, idle)
@@ -103,6 +114,11 @@ class Executable:
             self._planner.joiner.keep(means, turn.wanted)
             gradients |= dict.fromkeys(means)
         return list(gradients.values())
+
+    def _saved_again(self, plan: Plan, replay: Replay, sizes: Sizes) -> list[Any]:
+        with replay.repeating() as inputs, self._running(plan, sizes, backward=False) as (watch, _):
+            results = plan.forward(inputs, self._planner.comm, watch)
+        return results[len(results) - plan.saved_count :]
 
     def _unused(self, absent: Tangents) -> list[str]:
         """The inputs whose gradients come from absent tangents alone."""

@@ -24,6 +24,7 @@ from regraft._fx.executors import RegionCompiler
 from regraft._model import modules
 from regraft._model.distribute import check_aliases, describe_model, distribute_model
 from regraft._model.generation import generating_together
+from regraft._planning.pipeline import LOSS_ALONE
 from regraft._planning.planner import Planner
 from regraft._support.errors import Error
 from regraft._support.log import log
@@ -53,6 +54,8 @@ class Setup:
         with checker.telling_of_failure():
             for extra in ([], ["ddp"]):  # parameters that no rule places must still stay in step
                 config = RuleConfig([*sets, *extra], options, profile)
+                if LOSS_ALONE in config.given.options():  # a step that breaks it is run again
+                    config = config.amended({LOSS_ALONE: True}, profile)
                 layouts, layout = self._lay_out(model, config)
                 if mesh_info.count == 1 or None not in layout.placements.values():
                     break

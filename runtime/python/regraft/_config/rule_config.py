@@ -8,6 +8,7 @@ from regraft._engine import Conditions, GlobalMemoryStats, Profile, Rules
 from regraft._support.errors import Error
 
 BUDGET = "memory_budget"
+Options = tuple[tuple[str, object], ...]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,6 +22,8 @@ class PlanKey:
     """Without one, the plan spends no memory on speed."""
     effort: float | None = None
     """For sets that save memory. With neither, the plan is cautious, as under min."""
+    options: Options = ()
+    """Those that the call's own batch decides."""
 
     def __str__(self) -> str:
         spending = "to spend spare memory" if self.stats else "for the least memory"
@@ -28,7 +31,8 @@ class PlanKey:
         return aim + f", to {self.accumulation} gradients" * bool(self.accumulation)
 
     def rules(self) -> Rules:
-        return self.config.rules(self.accumulation, self.stats is None and self.effort is None)
+        is_cautious = self.stats is None and self.effort is None
+        return self.config.rules(self.accumulation, is_cautious, self.options)
 
     def conditions(self, sizes: Mapping[str, int] | None = None) -> Conditions:
         """A size that only the data tells counts as 1 in an estimate."""
@@ -53,7 +57,7 @@ class RuleConfig:
             )
         self.budget = self.given.options().get(BUDGET, "min")
         """A number of bytes, "auto", or "min", which also stands for sets that have no budget."""
-        self._loaded: dict[tuple[str | None, bool], Rules] = {}
+        self._loaded: dict[tuple[str | None, bool, Options], Rules] = {}
 
     def amended(self, options: Mapping[str, object], profile: Profile) -> "RuleConfig":
         """With another profile, and these options where none are given."""
@@ -73,15 +77,15 @@ class RuleConfig:
         options = self.given.options()
         return int(options.get("memory_fraction", 1) * options["device_memory"]) or None
 
-    def rules(self, accumulation: str | None, cautious: bool) -> Rules:
-        if accumulation is None and (self.budget == "min" or not cautious):
+    def rules(self, accumulation: str | None, cautious: bool, own: Options = ()) -> Rules:
+        if accumulation is None and not own and (self.budget == "min" or not cautious):
             return self.given
-        if (accumulation, cautious) not in self._loaded:
+        if (key := (accumulation, cautious, own)) not in self._loaded:
             sets = self._sets if accumulation is None else [*self._sets, "no_sync"]
-            options = {BUDGET: "min"} if cautious else {}
+            options = dict(own) | ({BUDGET: "min"} if cautious and self.budget != "min" else {})
             options |= {} if accumulation is None else {"accumulation": accumulation}
-            self._loaded[accumulation, cautious] = self._load(sets, options)
-        return self._loaded[accumulation, cautious]
+            self._loaded[key] = self._load(sets, options)
+        return self._loaded[key]
 
     def _load(self, sets: list[str], overrides: Mapping[str, object]) -> Rules:
         return load_rules(sets, {**self.profile.hardware, **self._options, **overrides})

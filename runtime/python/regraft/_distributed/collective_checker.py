@@ -47,10 +47,17 @@ _LOST = "another rank has died"
 class CollectiveFingerprint:
     """What a rank comes to next, as phrases in order."""
 
-    def __init__(self, *phrases: str, own: "CollectiveFingerprint | None" = None) -> None:
+    def __init__(
+        self,
+        *phrases: str,
+        own: "CollectiveFingerprint | None" = None,
+        of_stage: "tuple[int, CollectiveFingerprint] | None" = None,
+    ) -> None:
         self.phrases = phrases
         self.own = own
         """What only the ranks that share a batch must agree on."""
+        self.of_stage = of_stage
+        """This rank's stage, and what only the ranks of that must agree on."""
         text = "\n".join(phrases).encode(errors="backslashreplace")
         self.digest = int.from_bytes(hashlib.blake2b(text, digest_size=6).digest())
 
@@ -212,16 +219,20 @@ class CollectiveChecker:
                 self._catch_up(fingerprint)
                 prediction = self._predictions.get(self._last)
                 own = fingerprint.own or CollectiveFingerprint()
+                stage, of_stage = fingerprint.of_stage or (0, CollectiveFingerprint())
                 goes_ahead = prediction is not None and prediction.digest == fingerprint.digest
-                can_stand_in = wish is not None and wish.stand_in is not None
-                numbers = [min(sharing, default=0), own.digest, can_stand_in, remark]
+                can_stand_in = bool(wish and wish.stand_in and not fingerprint.of_stage)
+                numbers = [min(sharing, default=0), own.digest, stage, of_stage.digest]
+                numbers += [can_stand_in, remark]
                 shown = fingerprint.phrases
                 answer = self._post(_Announcement(fingerprint, numbers, shown, wish, goes_ahead))
                 if not goes_ahead and answer.turn() is None:
                     if differing_groups(answer.by_rank()[:, :2]):
                         self._compare_within(tuple(sharing), own)
+                    if differing_groups(answer.by_rank()[:, 2:4]):
+                        self._compare_within((stage,), of_stage)
                     self._predictions.pop(self._before_last, None)
-                    if wish and self._before_last and answer.by_rank()[:, 2].all():
+                    if wish and self._before_last and answer.by_rank()[:, 4].all():
                         made = _Prediction(fingerprint.digest, wish)
                         self._predictions[self._before_last] = made
             yield answer

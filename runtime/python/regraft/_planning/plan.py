@@ -1,11 +1,12 @@
 """One graph as the rules rewrote it for one key, ready to run."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from regraft._compat import private
-from regraft._config.rule_config import PlanKey
+from regraft._config.rule_config import Options, PlanKey
 from regraft._config.rules import check_placements
 from regraft._distributed.axes import Groups
 from regraft._distributed.collective_checker import CollectiveFingerprint
@@ -41,7 +42,9 @@ class Plan:
         label: str,
         fired: Mapping[str, int],
         region_kernels: RegionKernels | None,
+        outline: Sequence[str] = (),
     ) -> None:
+        """`outline` describes the graph before the rules, if each stage has its own after them."""
         self.module, self.fired = module, fired
         nodes = module.nodes(name, () if region_kernels else _AT_THE_EDGES)
         check_placements(nodes)
@@ -58,10 +61,20 @@ class Plan:
         routes = any("split_group" in node.tags for node in self.inputs)
         first = [f"the work on a shared batch{label}"] * splits
         both = [Fingerprint(module, name, backward, label) for backward in (False, True)]
+        stage = plan_key.rules().options().get("stage", 0)
         self.fingerprints = [
-            CollectiveFingerprint(*first, *f.phrases, own=CollectiveFingerprint(*f.on_activations))
-            for f in both
+            CollectiveFingerprint(
+                *(f"{phrase} in {direction}" for phrase in first),
+                own=CollectiveFingerprint(*outline),
+                of_stage=(stage, CollectiveFingerprint(*f.phrases)),
+            )
+            if any(Groups.of(node.tags).stages for node in self.inputs)
+            else CollectiveFingerprint(
+                *first, *f.phrases, own=CollectiveFingerprint(*f.on_activations)
+            )
+            for f, direction in zip(both, ("forward", "backward"), strict=True)
         ]
+        self.tangents = [node for node in nodes if node.op == "input" and node.in_backward]
         self._is_fixed = all(each.has_fixed_sizes for each in both)
         self.for_others = [
             functools.cache(functools.partial(excerpt_for_others, module, name, backward, each))
@@ -82,7 +95,7 @@ class Plan:
         self._cleared = functools.cache(functools.partial(values_to_clear, module, name))
         self._symbols = self._program.sizes()
         self.is_cautious = plan_key.stats is None and plan_key.effort is None
-        self._plan_key, self._name, self.rules = plan_key, name, plan_key.rules()
+        self.key, self._name, self.rules = plan_key, name, plan_key.rules()
         self.footprint = functools.lru_cache(_REMEMBERED_SIZES)(
             functools.partial(_footprint, plan_key, module, list(self._symbols))
         )
@@ -107,7 +120,7 @@ class Plan:
         return self.module.nodes(self._name)
 
     def conditions(self, sizes: Sizes) -> Conditions:
-        return self._plan_key.conditions(self.named(sizes))
+        return self.key.conditions(self.named(sizes))
 
     def stand_in(self, backward: bool, comm: CommContext) -> Callable[[], None] | None:
         """What runs only its collectives, if they are the same for every batch and take no sums."""
@@ -141,11 +154,14 @@ class Plans:
         self.source, self.oracle, self._rewrite = source, oracle, rewrite
         self.first = rewrite(first, None)
         self._made = {first: self.first}
+        self.options: Options = ()
+        """Those of the present call."""
         self.parameters = {node.arguments[0] for node in self.first.inputs if node.op == "param"}
 
     def of(self, plan_key: PlanKey, sizes: Sizes) -> Plan:
         """One plan serves all sizes. Only sets that save memory are told those of its first call,
         by which they rank what they can drop."""
+        plan_key = dataclasses.replace(plan_key, options=self.options)
         if plan_key not in self._made:
             named = self.first.named(sizes) if plan_key.effort else None
             self._made[plan_key] = self._rewrite(plan_key, named)

@@ -83,7 +83,11 @@ def _fates(planner: Planner, graphs: Iterable[Graph]) -> dict[str, list[str]]:
     layout, fates = planner.layout(), dict[str, list[str]]()
     others = {"split": layout.splits, "offloaded": layout.offloaded}
     others["state offloaded"] = layout.state_offloaded
+    stage = planner.mesh_info.stage()
     for name, placement in layout.placements.items():
+        if layout.stages.get(name, stage) != stage:
+            fates.setdefault("on another stage", []).append(name)
+            continue
         own = [fate for fate, names in others.items() if name in names]
         if placement == "shard":
             own.append(gathered.get(name, "gathered outside the graphs" if gathered else "sharded"))
