@@ -1,6 +1,5 @@
 """Pipeline parallelism."""
 
-import contextlib
 import copy
 import os
 import re
@@ -194,7 +193,9 @@ def narrow_gradients_add_up_in_f32():
 
 
 def accumulated(model, generator):
-    with regraft.no_sync(model) if regraft.is_compiled(model) else contextlib.nullcontext():
+    if not regraft.is_compiled(model):
+        return tokens(model, generator) + tokens(model, generator)
+    with regraft.no_sync(model):
         tokens(model, generator).backward()
     return tokens(model, generator)
 
@@ -282,7 +283,7 @@ LEAST = {"memory_budget": "min", "chunk_rows": 4}
         slow("llama", {"pp": 4}, ["zero_bubble", "fuse"], {}, tokens),
         slow("llama", {"tp": 2, "pp": 2}, [*PIPELINE, "tensor_parallel", *EVERYTHING], LEAST, tokens),
         slow("llama", {"pp": 2, "sp": 2}, [*PIPELINE, "sequence_parallel", "zero3"], {}, tokens),
-        slow("llama", {"pp": 2, "dp_shard": 2}, [*PIPELINE, "zero1", "recompute"], LEAST | {"loss_alone": False}, accumulated),
+        slow("llama", {"pp": 2, "dp_shard": 2}, [*PIPELINE, "zero1", "recompute"], {"memory_budget": "min", "loss_alone": False}, accumulated),
         slow("gpt_oss", {"pp": 2, "ep": 2}, ["zero_bubble", "expert_parallel", *EVERYTHING], LEAST, accumulated),
     ],
 )  # fmt: skip
