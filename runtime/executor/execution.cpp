@@ -4,6 +4,7 @@
 #include <ATen/ops/empty_permuted.h>
 #include <ATen/record_function.h>
 
+#include <algorithm>
 #include <chrono>
 #include <cstring>
 #include <utility>
@@ -67,25 +68,36 @@ void call(const Instruction& instruction, const Kernel& kernel, Context& context
 
 using Sizes = std::map<std::string, std::int64_t>;
 
-/// The type with numbers for those of its sizes that they tell.
-Term sized(const Term& type, const Sizes& sizes) {
-  const auto* tensor = type.get<TensorType>();
-  if (tensor == nullptr) return type;
+/// The number that the inputs tell for a size, or else 0.
+std::int64_t number_for(const Term& size, const Sizes& sizes) {
   const auto find = [&sizes](const std::string& text) {
     return sizes.contains(text) ? std::optional(sizes.at(text)) : std::nullopt;
   };
-  TensorType made = *tensor;
-  for (Term& size : made.shape) {
-    const auto direct = find(to_string(size));
-    if (const auto number = direct ? direct : size_of(size).evaluate(find)) size = *number;
-  }
-  return made;
+  const auto direct = find(to_string(size));
+  return (direct ? direct : size_of(size).evaluate(find)).value_or(0);
+}
+
+/// Zeros for a tensor, and for an integer the size that its type says it is.
+c10::IValue stand_in(const Term& type, const Sizes& sizes) {
+  if (const auto* word = type.get<Word>(); word != nullptr && word->name == "int")
+    return word->parameters.empty() ? 0 : number_for(word->parameters[0], sizes);
+  if (!type.is<TensorType>()) return make_zeros(type);
+  TensorType made = type.as<TensorType>();
+  for (Term& size : made.shape) size = number_for(size, sizes);
+  return make_zeros(made);
 }
 
 void fill_with_zeros(const Operand& operand, Stack& registers, const Sizes& sizes) {
   if (operand.source && registers[*operand.source].isNone())
-    registers[*operand.source] = make_zeros(sized(operand.type, sizes));
+    registers[*operand.source] = stand_in(operand.type, sizes);
   for (const Operand& item : operand.items) fill_with_zeros(item, registers, sizes);
+}
+
+bool are_present(const std::vector<Operand>& operands, const Stack& registers) {
+  return std::ranges::all_of(operands, [&registers](const Operand& operand) {
+    return !(operand.source && registers[*operand.source].isNone()) &&
+           are_present(operand.items, registers);
+  });
 }
 
 /// To the zeros that stand for an absent tangent.
@@ -213,7 +225,10 @@ void Execution::reach(const Instruction& instruction) {
 
 /// After a failure, zeros stand in for what was not computed. The ranks are told afterwards.
 void Execution::execute(const Instruction& instruction, const Kernel& kernel) {
-  if (cut_off_ || (failed_ && !instruction.collective)) return;
+  if (cut_off_) return;
+  if (failed_ && !instruction.collective &&
+      !(instruction.outlasts_failure && are_present(instruction.operands, registers_)))
+    return;
   attempt(instruction.collective, [&] {
     if (!instruction.keeps_spares) context_.collectives.spares().drop();
     if (options_.log != nullptr) {

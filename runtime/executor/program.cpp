@@ -136,13 +136,15 @@ class Assembler {
 
   Instruction instruction(NodeId node, std::size_t position) const {
     const Operator& op = graph_.op(node);
-    Instruction made{.kernel = kernel(node),
-                     .variadic = op.variadic(),
-                     .keeps_spares = op.name.starts_with("comm.") || op.traits.view,
-                     .collective = op.traits.collective,
-                     .device = gpu_of(node),
-                     .position = position,
-                     .text = print(graph_, node)};
+    Instruction made{
+        .kernel = kernel(node),
+        .variadic = op.variadic(),
+        .keeps_spares = op.name.starts_with("comm.") || op.traits.view,
+        .collective = op.traits.collective,
+        .outlasts_failure = op.traits.waits || op.traits.async || op.name.starts_with("sym."),
+        .device = gpu_of(node),
+        .position = position,
+        .text = print(graph_, node)};
     for (std::size_t i = 0; op.role == Role::call && i < op.parameters.size(); ++i) {
       const Term argument = graph_.argument(node, i);
       // A call that makes a tensor from nothing, and names no device, makes it on the CPU.

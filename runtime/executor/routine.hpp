@@ -47,6 +47,8 @@ struct Instruction {
   /// It allocates only through the spare buffers, if at all, so they may outlast it.
   bool keeps_spares = false;
   bool collective = false;
+  /// It only hands on a value or computes a size, which a collective may need after a failure.
+  bool outlasts_failure = false;
   /// The number of the transfer that it prepares.
   std::optional<std::size_t> transfer = {};
   /// The GPU of its tensors, which is current while it runs unless a device guard names another.
