@@ -1,6 +1,8 @@
 """Finds where operators pass their gradients, by differentiating them on fake tensors."""
 
+import contextlib
 import functools
+import logging
 import re
 import warnings
 from collections import defaultdict
@@ -132,6 +134,7 @@ def _differentiate(
         # The model may be compiled inside a checkpoint, which must not see these.
         torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved),
         warnings.catch_warnings(action="ignore"),
+        _without_logged_failures(),
     ):
         output = call_operator(op, made(arguments))[result]
         if not output.requires_grad:
@@ -148,3 +151,14 @@ def _differentiate(
         for position, gradient in zip(leaves, gradients, strict=True)
         if gradient is not None and (gradient.requires_grad or not recorded)
     ]
+
+
+@contextlib.contextmanager
+def _without_logged_failures() -> Iterator[None]:
+    """Fake tensors log a call that fails, as one may whose sizes must add up."""
+    logger = logging.getLogger(private.FakeTensorMode.__module__)
+    logger.addFilter(mute := lambda _: False)
+    try:
+        yield
+    finally:
+        logger.removeFilter(mute)
