@@ -42,14 +42,14 @@ Tensor grouped_mm(const Tensor& x, const Tensor& weights, const Tensor& ends) {
   return out;
 }
 
-Tensor grouped_outer(const Tensor& a, const Tensor& b, const Tensor& ends) {
+Tensor grouped_outer(const Tensor& a, const Tensor& b, const Tensor& ends, double scale) {
   TORCH_CHECK(a.dim() == 2 && b.dim() == 2 && a.size(0) == b.size(0),
               "grouped_outer takes two matrices with the same rows");
   const std::vector<Index> bounds = group_bounds(ends);
   Tensor out = a.new_empty({ends.numel(), a.size(1), b.size(1)});
   for (Index i = 0; i < ends.numel(); ++i) {
-    Tensor own = out[i];
-    at::mm_out(own, a.slice(0, bounds[i], bounds[i + 1]).t(), b.slice(0, bounds[i], bounds[i + 1]));
+    out[i].addmm_(a.slice(0, bounds[i], bounds[i + 1]).t(), b.slice(0, bounds[i], bounds[i + 1]),
+                  /*beta=*/0, /*alpha=*/scale);
   }
   return out;
 }

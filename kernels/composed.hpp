@@ -12,8 +12,9 @@ namespace regraft::impl::kernels {
 /// `x[start:end] @ weights[i]` for each group of rows. Rows after the last group are zero.
 at::Tensor grouped_mm(const at::Tensor& x, const at::Tensor& weights, const at::Tensor& ends);
 
-/// `a[start:end].T @ b[start:end]` for each group of rows, stacked.
-at::Tensor grouped_outer(const at::Tensor& a, const at::Tensor& b, const at::Tensor& ends);
+/// `scale * a[start:end].T @ b[start:end]` for each group of rows, stacked.
+at::Tensor grouped_outer(const at::Tensor& a, const at::Tensor& b, const at::Tensor& ends,
+                         double scale);
 
 /// `h[i] = a[i] * h[i - 1] + b[i]` along a dimension, from `h[0] = b[0]`.
 at::Tensor linear_scan(const at::Tensor& a, const at::Tensor& b, std::int64_t dim);

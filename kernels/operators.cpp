@@ -225,7 +225,8 @@ torch::Library make_library() {
       "smoothing=0.) -> Tensor",
       cross_entropy_backward);
   add("grouped_mm", "(Tensor x, Tensor weights, Tensor ends) -> Tensor", grouped_mm);
-  add("grouped_outer", "(Tensor a, Tensor b, Tensor ends) -> Tensor", grouped_outer);
+  add("grouped_outer", "(Tensor a, Tensor b, Tensor ends, float scale=1.) -> Tensor",
+      grouped_outer);
   add("linear_scan", "(Tensor a, Tensor b, int dim) -> Tensor", linear_scan);
   add("linear_scan_backward", "(Tensor dh, Tensor a, Tensor h, int dim) -> (Tensor, Tensor)",
       linear_scan_backward);

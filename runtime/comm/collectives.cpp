@@ -1,10 +1,14 @@
 #include "comm/collectives.hpp"
 
+#include <ATen/ops/cat.h>
 #include <ATen/record_function.h>
 
+#include <algorithm>
 #include <array>
+#include <numeric>
 #include <utility>
 
+#include "comm/route.hpp"
 #include "kernels/transfer.hpp"
 
 namespace regraft::impl::runtime {
@@ -44,11 +48,9 @@ Divisors divisors_of(const Transport& group, at::TensorList tensors, bool mean) 
   return dtype_of(tensors) == at::kHalf ? Divisors{count, 1} : Divisors{1, count};
 }
 
-/// Makes the transfer send `in` by `operation`, and then do the rest.
-Transfer sending(
-    Transfer transfer, const at::Tensor& in, std::function<Completion()> operation,
-    std::function<void()> rest = [] {}) {
-  if (in.numel() == 0) return transfer;  // it is empty on every rank
+/// Makes the transfer run the `operation`, and then do the rest.
+Transfer running(Transfer transfer, std::function<Completion()> operation,
+                 std::function<void()> rest) {
   transfer.send = [operation = std::move(operation), rest = std::move(rest)] {
     RECORD_USER_SCOPE("comm::message");
     return [arrive = operation(), rest] {
@@ -57,6 +59,21 @@ Transfer sending(
     };
   };
   return transfer;
+}
+
+/// The same, unless `in` is empty, as it then is on every rank.
+Transfer sending(
+    Transfer transfer, const at::Tensor& in, std::function<Completion()> operation,
+    std::function<void()> rest = [] {}) {
+  if (in.numel() == 0) return transfer;
+  return running(std::move(transfer), std::move(operation), std::move(rest));
+}
+
+/// Copies the rows that both have, and clears the target's others.
+void fill_rows(const at::Tensor& target, const at::Tensor& source) {
+  const std::int64_t rows = std::min(target.size(0), source.size(0));
+  target.slice(0, 0, rows).copy_(source.slice(0, 0, rows));
+  target.slice(0, rows).zero_();
 }
 
 }  // namespace
@@ -138,6 +155,38 @@ Transfer Collectives::all_to_all(Transport& group, const at::Tensor& x) {
   const at::Tensor in = plain(x);
   const at::Tensor out = with_rows(x, x.size(0), x.scalar_type());
   return sending({{out}}, in, [&group, out, in] { return group.all_to_all(out, in, {}, {}); });
+}
+
+Transfer Collectives::all_to_all(Transport& group, const at::Tensor& x, const at::Tensor& ends,
+                                 std::int64_t rows, bool back) {
+  const Route route(ends, group.size(), group.rank());
+  Route::Rows sent = route.leaving();
+  Route::Rows received = route.arriving();
+  if (back) std::swap(sent, received);
+  const std::int64_t sent_rows = std::reduce(sent.begin(), sent.end());
+  const std::int64_t received_rows = std::reduce(received.begin(), received.end());
+  const auto buffer = [&](std::int64_t count) { return with_rows(x, count, x.scalar_type()); };
+
+  at::Tensor in = rows_of(x) < sent_rows ? buffer(sent_rows) : plain(x.slice(0, 0, sent_rows));
+  if (rows_of(x) < sent_rows) fill_rows(in, x);
+  const at::Tensor result = buffer(std::max(rows, received_rows));
+  fill_rows(result.slice(0, received_rows), x.slice(0, sent_rows));
+  at::Tensor out = result.slice(0, 0, received_rows);
+
+  // The experts' side holds its rows in another order than they travel in.
+  at::Tensor by_rank = buffer(back ? sent_rows : received_rows);
+  if (back) at::cat_out(by_rank, route.by_rank(in));
+  const std::int64_t width = c10::multiply_integers(x.sizes().slice(1));
+  for (std::int64_t& count : sent) count *= width;
+  for (std::int64_t& count : received) count *= width;
+  return running(
+      {.results = {result.slice(0, 0, rows)}, .staging = {by_rank}},
+      [&group, target = back ? out : by_rank, source = back ? by_rank : in, sent, received] {
+        return group.all_to_all(target, source, sent, received);
+      },
+      [out, pieces = back ? Tensors() : route.by_expert(by_rank)]() mutable {
+        if (!pieces.empty()) at::cat_out(out, pieces);
+      });
 }
 
 Transfer Collectives::copy(const at::Tensor& x, c10::Device device, bool overlaps) {

@@ -37,6 +37,11 @@ class Collectives {
   Transfer reduce_scatter(Transport& group, at::TensorList wholes, bool mean, Dtype dtype = {});
   Transfer all_reduce(Transport& group, at::TensorList tensors, bool mean);
   Transfer all_to_all(Transport& group, const at::Tensor& x);
+  /// Takes rows to their experts, or `back`. Those after the last group stay here, at the end.
+  /// Zeros stand for any that x lacks, so that a rank which has failed still sends what is
+  /// expected.
+  Transfer all_to_all(Transport& group, const at::Tensor& x, const at::Tensor& ends,
+                      std::int64_t rows, bool back);
   /// A copy from a GPU lands in pinned memory. Unless it `overlaps`, the host waits for it.
   static Transfer copy(const at::Tensor& x, c10::Device device, bool overlaps);
 

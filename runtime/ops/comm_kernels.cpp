@@ -1,8 +1,11 @@
 // The kernels of the comm dialect. Each finds its arguments in the order of its declaration.
+#include <ATen/ops/tensor.h>
+
 #include <algorithm>
 #include <array>
 
 #include "comm/offload.hpp"
+#include "comm/route.hpp"
 #include "ops/kernel.hpp"
 
 namespace regraft::impl::runtime {
@@ -73,7 +76,26 @@ void all_reduce(Context& c, Stack& s) {
 }
 
 void all_to_all(Context& c, Stack& s) {
-  prepare(c, s, c.collectives.all_to_all(group(c, s[2], s[1]), s[0].toTensor()));
+  Transport& peers = group(c, s[5], s[1]);
+  prepare(c, s,
+          s[2].isNone() ? c.collectives.all_to_all(peers, s[0].toTensor())
+                        : c.collectives.all_to_all(peers, s[0].toTensor(), s[2].toTensor(),
+                                                   s[3].toInt(), s[4].toBool()));
+}
+
+/// A bad route is this rank's own failure, after which the exchanges still take place.
+void arrivals(Context& c, Stack& s) {
+  const Transport& peers = group(c, s[3], s[2]);
+  const at::Tensor table = s[0].toTensor().cpu();
+  const Route route(table, peers.size(), peers.rank());
+  const at::Tensor mine = table[peers.rank()].to(at::kLong).contiguous();
+  const c10::ArrayRef ends(mine.const_data_ptr<std::int64_t>(), mine.numel());
+  const std::int64_t rows = s[1].toInt();
+  TORCH_CHECK(std::ranges::is_sorted(ends) && ends.front() >= 0 && ends.back() <= rows,
+              "the ends of the experts' groups must rise from 0 to at most ", rows, ", unlike ",
+              ends);
+  const Route::Rows own = route.own_ends();
+  s = {at::tensor(own, at::kLong).to(s[0].toTensor().options()), own.back() + rows - ends.back()};
 }
 
 void copy(Context& c, Stack& s) {
@@ -128,6 +150,7 @@ constexpr std::array kEntries = std::to_array<Entry>({
     {"comm.all_reduce", all_reduce},
     {"comm.all_reduce_many", all_reduce},
     {"comm.all_to_all", all_to_all},
+    {"comm.arrivals", arrivals},
     {"comm.copy", copy},
     {"comm.offload", offload_tensor},
     {"comm.fetch", fetch_tensor},

@@ -41,7 +41,8 @@ def may_match(rules: Rules, graph: GraphModule) -> bool:
 
 def allows_blocks(rules: Rules) -> bool:
     """The standard sets treat all calls of a block alike, and match nothing across two."""
-    return set(rules.rules_at("forward")) <= _forward_rules(*_FOR_ONE_CALL, "fuse", "chunk")
+    standard = _forward_rules(*_FOR_ONE_CALL, "fuse", "chunk", "group_experts")
+    return set(rules.rules_at("forward")) <= standard
 
 
 @functools.cache

@@ -29,7 +29,7 @@ register_fake("regraft::linear_scan_backward", lambda dh, *_: (_dense_like(dh), 
 
 
 @register_fake("regraft::grouped_outer")
-def _grouped_outer_fake(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
+def _grouped_outer_fake(a: Tensor, b: Tensor, ends: Tensor, scale: float = 1.0) -> Tensor:
     return a.new_empty(ends.shape[0], a.shape[1], b.shape[1])
 
 

@@ -15,7 +15,7 @@ from regraft._fx.calls import target_of
 from regraft._fx.emitter import can_emit, emit
 from regraft._fx.fake_types import fake_value
 from regraft._fx.writer import Types
-from regraft._ir.terms import Node, Value
+from regraft._ir.terms import Node, Size, Value, values_in
 from regraft._runtime import Program
 from regraft._support.errors import Error
 
@@ -89,14 +89,21 @@ class UsersCompilers:
 
 def compilable(nodes: Sequence[Node]) -> Iterator[bool]:
     """Other compilers know no hidden state, so they get no call under a device guard, no draw of a
-    graph that saves and restores the generator, and no custom operator that writes."""
+    graph that saves and restores the generator, and no custom operator that writes. Nor do they
+    get a size that depends on the data."""
     guards, replays = 0, any(node.op.startswith("random.") for node in nodes)
     for node in nodes:
         guards += (node.op == "device.enter") - (node.op == "device.restore")
         op: Any = target_of(node.op)
         draws = torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())
         writes = private.is_custom_operator(op) and private.written_parameters(op)
-        yield can_emit(node) and not (guards or writes or (replays and draws))
+        is_routed = any(map(_is_sized_by_data, [*values_in(node.arguments), *node.results]))
+        yield can_emit(node) and not (guards or writes or (replays and draws) or is_routed)
+
+
+def _is_sized_by_data(value: Value) -> bool:
+    sizes = getattr(value.type, "shape", None) or getattr(value.type, "parameters", [])
+    return any(isinstance(size, Size) and "about(" in size.text for size in sizes)
 
 
 @dataclass(frozen=True)

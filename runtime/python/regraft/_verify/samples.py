@@ -20,10 +20,14 @@ _FOLDER = STANDARD_FOLDER / "samples"
 def sample_trials(plans: Plans) -> Iterator[tuple[Plans, Files]]:
     """The samples as they are, and then under each of their settings that suits the rules."""
     files = [read_input(str(path)) for path in sorted(_FOLDER.glob("*.graph"))]
-    yield plans, files
-    for setting in tomllib.loads((_FOLDER / "settings.toml").read_text())["setting"]:
+    settings = tomllib.loads((_FOLDER / "settings.toml").read_text())["setting"]
+    names = {rule.name for rule in plans[0][0].rules}
+    special = [setting for setting in settings if setting.get("rule") in names][:1]
+    if not special:
+        yield plans, files
+    for setting in special or [setting for setting in settings if "rule" not in setting]:
         for subject, setup in plans[:1] if "ranks" in setting else plans:
-            if _suits(setting, subject):
+            if special or _suits(setting, subject):
                 setup = dataclasses.replace(setup, world=setting.get("ranks", setup.world))
                 own = [read_input(str(_FOLDER / name)) for name in setting.get("graphs", ())]
                 yield _trial(setting, subject, setup, own or files)
@@ -45,7 +49,8 @@ def _trial(
     plans = [(subject.with_options(ranks | setting.get("options", {})), setup)]
     if "placed_by" not in setting:
         return plans, files
-    rules = load_rules([setting["placed_by"]], ranks)
+    mesh = {name: given for name, given in setting.get("options", {}).items() if name == "mesh"}
+    rules = load_rules([setting["placed_by"]], ranks | mesh)
     placed = []
     for name, text in files:
         rules.rewrite(module := rules.read(name, text), None, None)
