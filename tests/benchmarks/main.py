@@ -8,6 +8,7 @@ import architectures
 import kernel_times
 import large_model
 import long_jobs
+import pipelines
 import rewriting
 import saving
 import scaling
@@ -16,7 +17,7 @@ import tools
 import training
 
 PARTS = ("rewriting", "scaling", "large_model", "kernels", "training", "saving", "long_jobs")
-PARTS += ("starting", "architectures", "trl", "generation")
+PARTS += ("starting", "architectures", "trl", "generation", "pipelines")
 
 
 def main():
@@ -41,6 +42,8 @@ def main():
             kernel_times.report()
         for workload in (arguments.workload or choices) * ("training" in parts):
             training.report(Path(name), workload, arguments.task or ["time", "memory"])
+        if "pipelines" in parts:
+            pipelines.report(Path(name), arguments.task or ["time", "memory"])
         if "saving" in parts:
             saving.report(Path(name))
         if "long_jobs" in parts:
