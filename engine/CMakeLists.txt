@@ -26,6 +26,7 @@ if(NOT REGRAFT_COMMAND AND NOT REGRAFT_PYTHON AND NOT REGRAFT_TESTS)
   return()
 endif()
 
+regraft_library(proof proof regraft_rewrite)
 regraft_library(tools tools regraft_rewrite nlohmann_json::nlohmann_json)
 
 # The command carries the files of the page that `view` writes, as string literals.
@@ -37,7 +38,7 @@ endforeach()
 target_include_directories(regraft_tools PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/embedded)
 
 if(REGRAFT_COMMAND)
-  regraft_library(cli cli regraft_tools CLI11::CLI11)
+  regraft_library(cli cli regraft_tools regraft_proof CLI11::CLI11)
   regraft_locate("cli/main.cpp;cli/system.cpp" ${regraft_BINDIR})
   add_executable(regraft cli/main.cpp)
   target_link_libraries(regraft PRIVATE regraft_cli)

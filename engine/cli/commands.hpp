@@ -70,6 +70,7 @@ bool check_command(const CheckArguments& arguments);
 void explain_command(const ExplainArguments& arguments);
 void view_command(const ViewArguments& arguments);
 void plan_command(const PlanArguments& arguments);
+bool prove_command(const JobArguments& arguments);
 bool test_command(const TestArguments& arguments);
 bool format_command(const FormatArguments& arguments);
 

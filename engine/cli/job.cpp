@@ -62,7 +62,10 @@ std::shared_ptr<const RuleSet> load(const RuleArguments& arguments, const Source
 
 Job::Job(const JobArguments& arguments, Progress& progress) {
   Sources sources;  // the graph does not point into its text, which is a fifth of the memory
-  const Where text = read_input(sources, arguments.graph);
+  *this = Job(arguments, sources, read_input(sources, arguments.graph), progress);
+}
+
+Job::Job(const JobArguments& arguments, Sources& sources, Where text, Progress& progress) {
   Conditions& conditions = settings.conditions;
   if (!arguments.profile.empty())
     conditions.profile = read_profile(sources, read_input(sources, arguments.profile));

@@ -20,6 +20,8 @@ std::shared_ptr<const RuleSet> load(const RuleArguments& arguments, const Source
 
 struct Job {
   Job(const JobArguments& arguments, Progress& progress);
+  /// For a graph that has been read, so that several jobs can take one standard input.
+  Job(const JobArguments& arguments, Sources& sources, Where text, Progress& progress);
 
   std::shared_ptr<const RuleSet> rules;
   Module module;

@@ -90,6 +90,7 @@ class CommandLine {
     add_explain();
     add_view();
     add_plan();
+    add_prove();
     for (const auto& [name, summary] : kPythonCommands) app_.add_subcommand(name, summary);
   }
 
@@ -202,6 +203,13 @@ class CommandLine {
     command.callback([this] { plan_command(plan_); });
   }
 
+  void add_prove() {
+    CLI::App& command = add("prove", "Prove that the ranks together compute a graph",
+                            "step.graph -r tensor_parallel -r zero3 -D mesh=dp_shard:64,tp:8");
+    add_job_options(command, prove_);
+    command.callback([this] { passed_ = prove_command(prove_); });
+  }
+
   CLI::App app_{"Rewrites graphs with rules that it reads at run time.", "regraft"};
   RewriteArguments rewrite_;
   CheckArguments check_;
@@ -210,6 +218,7 @@ class CommandLine {
   ExplainArguments explain_;
   ViewArguments view_;
   PlanArguments plan_;
+  JobArguments prove_;
   bool passed_ = true;
 };
 

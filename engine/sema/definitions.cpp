@@ -231,7 +231,8 @@ void check_type_rule(const ast::TypeRule& syntax, const Operator& op,
     for (const Parameter& parameter : op.parameters)
       checker.bind(parameter.name, checker.reserve());
     for (const std::string_view extra : extras) checker.bind(extra, checker.reserve());
-    code = checker.query(*part, wanted);
+    // A meaning may be spelt in other calls.
+    code = &code == &rule.meaning ? checker.action(*part, wanted) : checker.query(*part, wanted);
     rule.frame_size = std::max(rule.frame_size, checker.frame_size());
     rule.inspects = rule.inspects || (extras.size() == 0 && checker.inspects());
   };
@@ -240,7 +241,7 @@ void check_type_rule(const ast::TypeRule& syntax, const Operator& op,
   add(syntax.strides, rule.strides, sort::kList, {"result"});
   add(syntax.region, rule.region, sort::kList, {"part"});
   add(syntax.axes, rule.axes, sort::kList, {"results", "arguments"});
-  add(syntax.meaning, rule.meaning, sort::kList, {"results", "arguments"});
+  add(syntax.meaning, rule.meaning, sort::kAny, {"results", "arguments"});
   add(syntax.cost, rule.cost, sort::kNumber, {"result", "moved"});
   add(syntax.scratch, rule.scratch, sort::kNumber, {"result", "moved"});
 }
