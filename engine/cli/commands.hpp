@@ -52,6 +52,8 @@ struct ViewArguments {
 struct PlanArguments {
   JobArguments job;
   std::string json, trace;
+  bool search = false;
+  std::size_t node = 8;
 };
 
 struct TestArguments {
@@ -71,6 +73,7 @@ void explain_command(const ExplainArguments& arguments);
 void view_command(const ViewArguments& arguments);
 void plan_command(const PlanArguments& arguments);
 bool prove_command(const JobArguments& arguments);
+void search_command(const PlanArguments& arguments);
 bool test_command(const TestArguments& arguments);
 bool format_command(const FormatArguments& arguments);
 

@@ -1,6 +1,7 @@
 // `explain`, `view` and `plan`, which rewrite a graph only to tell what happened to it.
 #include "cli/commands.hpp"
 #include "cli/job.hpp"
+#include "cli/predictions.hpp"
 #include "cli/system.hpp"
 #include "tools/dot.hpp"
 #include "tools/explain.hpp"
@@ -37,9 +38,9 @@ void view_command(const ViewArguments& arguments) {
 
 void plan_command(const PlanArguments& arguments) {
   Progress progress;
-  Job job(arguments.job, progress);
-  rewrite(job.module, *job.rules, job.settings);
-  const Plan plan = make_plan(job.module, *job.rules, job.settings.conditions);
+  Sources sources;
+  const Prediction made(arguments.job, sources, read_input(sources, arguments.job.graph), progress);
+  const Plan& plan = made.plans[made.stage];
   progress.clear();
   std::vector<Output> outputs;
   if (!arguments.json.empty()) outputs.emplace_back(arguments.json, to_json(plan));

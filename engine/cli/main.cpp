@@ -197,10 +197,22 @@ class CommandLine {
     command.add_option("--json", plan_.json, "Write the figures as JSON, or with - print them")
         ->type_name("FILE")
         ->check(refuse_sources);
-    command.add_option("--trace", plan_.trace, "Write the timeline as a trace for Perfetto")
-        ->type_name("FILE")
-        ->check(refuse_sources);
-    command.callback([this] { plan_command(plan_); });
+    CLI::Option* trace =
+        command.add_option("--trace", plan_.trace, "Write the timeline as a trace for Perfetto")
+            ->type_name("FILE")
+            ->check(refuse_sources);
+    CLI::Option* search =
+        command
+            .add_flag("--search", plan_.search,
+                      "List the best meshes and sets for -D world=N and -D device_memory=SIZE")
+            ->excludes(trace);
+    command
+        .add_option("--node", plan_.node, "The ranks of one machine, within which tp and sp stay")
+        ->type_name("N")
+        ->capture_default_str()
+        ->check(CLI::PositiveNumber)
+        ->needs(search);
+    command.callback([this] { (plan_.search ? search_command : plan_command)(plan_); });
   }
 
   void add_prove() {

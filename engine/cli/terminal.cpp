@@ -50,6 +50,7 @@ std::string painted_diff(std::string_view diff) {
 }
 
 void Progress::show(std::string_view status) {
+  if (silent_) return;
   shown_at_ = std::chrono::steady_clock::now();
   if (!is_terminal(STDERR_FILENO)) return;
   std::cerr << concat(kEraseLine, status, "…");

@@ -17,7 +17,7 @@ std::string painted_diff(std::string_view diff);
 /// One line on standard error, if that is a terminal. It is gone when the object is.
 class Progress {
  public:
-  Progress() = default;
+  explicit Progress(bool silent = false) : silent_(silent) {}
   Progress(const Progress&) = delete;
   ~Progress() { clear(); }
 
@@ -29,6 +29,7 @@ class Progress {
 
  private:
   std::chrono::steady_clock::time_point shown_at_;
+  bool silent_;
   bool visible_ = false;
 };
 

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <map>
 #include <optional>
+#include <set>
 #include <span>
 #include <string>
 #include <vector>
@@ -52,6 +53,17 @@ struct Plan {
 
 /// Throws an `Error` if a size is not known.
 Plan make_plan(Module& module, const RuleSet& rules, const Conditions& conditions);
+/// One stage of a pipeline, rewritten for itself.
+struct PlannedStage {
+  Module* module;
+  const RuleSet* rules;
+  const Conditions* conditions;
+};
+
+/// The stages that the module exchanges messages with.
+std::set<std::size_t> other_stages(const Module& module);
+/// Each stage waits for the others' messages.
+std::vector<Plan> make_plans(std::span<const PlannedStage> stages);
 /// Of a step that calls the last graph of each module, beside `resident` bytes.
 Plan make_plan(std::span<const std::pair<Module*, Conditions>> calls, const RuleSet& rules,
                std::int64_t resident);
