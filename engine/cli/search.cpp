@@ -21,7 +21,7 @@ constexpr std::size_t kListed = 10;
 /// A graph up to this size is planned as it is.
 constexpr std::size_t kSmallGraph = 3000;
 /// Work is counted in nodes and done in fixed rounds, so every machine finds the same.
-constexpr std::size_t kMostNodes = 600'000;
+constexpr std::size_t kMostNodes = 750'000;
 constexpr std::size_t kRound = 4;
 constexpr double kNoLimit = std::numeric_limits<double>::infinity();
 
@@ -66,7 +66,7 @@ std::pair<std::int64_t, std::int64_t> rows_and_experts(const Graph& step, const 
 Candidate read_candidate(std::string_view line) {
   std::istringstream words{std::string(line)};
   Candidate made;
-  words >> made.family >> made.batches >> made.stages >> made.micro_batches;
+  words >> made.family >> made.batches >> made.stages >> made.micro_batches >> made.copies;
   for (std::string word; words >> word;)
     (word.find('=') == std::string::npos ? made.rules.sets : made.rules.definitions)
         .push_back(word);
@@ -132,7 +132,8 @@ class Search {
     const auto parts = static_cast<double>(pipeline.micro_batches);
     const auto& [compute_seconds, activation_bytes, weight_bytes] = kin->second;
     // The first stage holds a micro-batch for each stage, and its weights with their gradients.
-    const double held = (std::min(stages / parts, 1.0) * activation_bytes) + (2 * weight_bytes);
+    const double held =
+        (std::min(stages / parts, 1.0) * activation_bytes) + (pipeline.copies * weight_bytes);
     if (held / stages > memory_) return 0;
     const double idle = (stages - 1) / (3 * parts);
     return static_cast<double>(pipeline.batches) * stages / (compute_seconds * (1 + idle));

@@ -20,6 +20,8 @@ struct Candidate {
   /// How many batches the ranks take in one step.
   std::int64_t batches = 1;
   std::int64_t stages = 1, micro_batches = 1;
+  /// How many times its weights a stage holds at least, with gradients and state.
+  double copies = 0;
   RuleArguments rules;
 
   double step_seconds = 0, compute_seconds = 0;
