@@ -7,14 +7,14 @@
 namespace regraft::impl::cli {
 
 Prediction::Prediction(const JobArguments& arguments, Sources& sources, Where text,
-                       Progress& progress) {
+                       Progress& progress, bool alone) {
   const auto add = [&](const JobArguments& given) {
     Job& job = jobs.emplace_back(given, sources, text, progress);
     rewrite(job.module, *job.rules, job.settings);
     return &job;
   };
   Job& first = *add(arguments);
-  if (other_stages(first.module).empty()) {
+  if (alone || other_stages(first.module).empty()) {
     plans.push_back(make_plan(first.module, *first.rules, first.settings.conditions));
     return;
   }

@@ -10,7 +10,9 @@
 namespace regraft::impl::cli {
 
 struct Prediction {
-  Prediction(const JobArguments& arguments, Sources& sources, Where text, Progress& progress);
+  /// A stage that is planned `alone` has its right memory, and never waits for the others.
+  Prediction(const JobArguments& arguments, Sources& sources, Where text, Progress& progress,
+             bool alone = false);
 
   /// The plans point into these. The first is the stage that the arguments name.
   std::deque<Job> jobs;

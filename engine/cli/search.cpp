@@ -21,7 +21,7 @@ constexpr std::size_t kListed = 10;
 /// A graph up to this size is planned as it is.
 constexpr std::size_t kSmallGraph = 3000;
 /// Work is counted in nodes and done in fixed rounds, so every machine finds the same.
-constexpr std::size_t kMostNodes = 750'000;
+constexpr std::size_t kMostNodes = 600'000;
 constexpr std::size_t kRound = 4;
 constexpr double kNoLimit = std::numeric_limits<double>::infinity();
 
@@ -176,7 +176,17 @@ class Search {
     return made;
   }
 
-  Outcome plan(Candidate candidate, const std::vector<Sample>& samples) const try {
+  /// The first stage holds the most, so the others are planned only if that one fits.
+  Outcome plan(const Candidate& candidate, const std::vector<Sample>& samples) const {
+    Outcome first = predict(candidate, samples, true);
+    if (candidate.stages == 1 || !first.refusal.empty() || first.candidate.peak_bytes > memory_)
+      return first;
+    Outcome all = predict(candidate, samples, false);
+    all.nodes += first.nodes;
+    return all;
+  }
+
+  Outcome predict(Candidate candidate, const std::vector<Sample>& samples, bool alone) const try {
     JobArguments given = arguments_;
     std::ranges::copy(candidate.rules.sets, std::back_inserter(given.rules.sets));
     std::ranges::copy(candidate.rules.definitions, std::back_inserter(given.rules.definitions));
@@ -186,7 +196,7 @@ class Search {
     std::size_t nodes = 0;
     for (const Sample& sample : samples) {
       const Where text = sources.add(given.graph, sample.text);
-      for (const Job& job : made.emplace_back(given, sources, text, silent).jobs)
+      for (const Job& job : made.emplace_back(given, sources, text, silent, alone).jobs)
         nodes += job.module.graphs.back().node_capacity();
     }
     const double span = samples.back().depth - samples.front().depth;
