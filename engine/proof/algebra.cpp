@@ -151,6 +151,7 @@ std::vector<Algebra::Factor> Algebra::opened(const View& view, Form form) const 
   return all;
 }
 
+// Nothing cancels, here or in a product: a constant would no longer show how the ranks divide it.
 std::optional<View> Algebra::sum(const std::vector<View>& addends) {
   std::vector<Factor> all;
   for (const View& addend : addends) {
@@ -161,14 +162,13 @@ std::optional<View> Algebra::sum(const std::vector<View>& addends) {
         if (known.view.term != next.view.term || known.view.layout != next.view.layout)
           return false;
         ratio = terms_.fraction(next.view.scale / known.view.scale);
-        return ratio.has_value();
+        return ratio && ratio->numerator + ratio->denominator != 0;
       });
       if (like == all.end()) {
         all.push_back(std::move(next));
-      } else if (const std::int64_t both = ratio->numerator + ratio->denominator; both != 0) {
-        like->view.scale = like->view.scale * terms_.scale(both) / terms_.scale(ratio->denominator);
       } else {
-        all.erase(like);
+        const Scale both = terms_.scale(ratio->numerator + ratio->denominator);
+        like->view.scale = like->view.scale * both / terms_.scale(ratio->denominator);
       }
     }
   }
@@ -198,7 +198,9 @@ std::optional<View> Algebra::product(const std::vector<Factor>& factors) {
       next.exponent = (Extent{next.exponent} * Extent{exponent}).count;
       scale = scale * std::exchange(next.view.scale, {}).to_the(next.exponent);
       if (next.view.term == kOnes) continue;
-      const auto like = std::ranges::find(all, next.view, &Factor::view);
+      const auto like = std::ranges::find_if(all, [&](const Factor& known) {
+        return known.view == next.view && (known.exponent > 0) == (next.exponent > 0);
+      });
       if (like == all.end()) {
         all.push_back(std::move(next));
       } else if (__builtin_add_overflow(like->exponent, next.exponent, &like->exponent)) {
@@ -206,7 +208,6 @@ std::optional<View> Algebra::product(const std::vector<Factor>& factors) {
       }
     }
   }
-  std::erase_if(all, [](const Factor& factor) { return factor.exponent == 0; });
   if (all.empty()) return settled({scale, kOnes, factors.front().view.layout});
   if (all.size() == 1 && all[0].exponent == 1)
     return View{scale, all[0].view.term, all[0].view.layout};

@@ -69,7 +69,7 @@ Placed Domain::stack(Placed value, AxisSet axes) {
   if ((unrelated & axes) != 0) {
     Shape shape = value.own_shape();
     shape.insert(shape.begin(), ranks);
-    const Placed all = leaf(terms.opaque("stack") << key(value) << axes,
+    const Placed all = leaf(Key(Form::gathered) << terms.literal("stack") << key(value) << axes,
                             depends(value) & ~axes & ~only(kMicroBatches), shape);
     if (all.view.term > kOnes) stacks_.try_emplace(all.view.term, std::move(value), axes);
     return all;

@@ -59,6 +59,22 @@ Term Facts::meaning(const Graph& graph, NodeId node, std::vector<NodeId>& made) 
   return Evaluator(unlimited(workspace), build).evaluate(*rule->meaning, frame);
 }
 
+std::optional<List> Facts::inferred_types(const Graph& graph, NodeId node) try {
+  const List arguments = graph.arguments(node);
+  TypedCalls& typed = typed_.try_emplace(&graph, graph).first->second;
+  if (typed.select(graph.op(node), arguments)) {
+    const auto type_of = [&graph](ValueId result) -> const Term& { return graph.type(result); };
+    if (typed.types() == nullptr) {
+      typed.remember(node);
+    } else if (std::ranges::equal(*typed.types(), graph.results(node), {}, {}, type_of)) {
+      return std::nullopt;
+    }
+  }
+  return workspaces_.of(graph).typing.infer(graph.op(node), arguments, nullptr);
+} catch (const Refusal&) {
+  return std::nullopt;
+}
+
 Term Facts::ask(const Graph& graph, std::string_view function, List arguments) {
   const auto found = rules_.dialect_functions.find(function);
   if (found == rules_.dialect_functions.end() || found->second->arity != arguments.size() ||

@@ -6,6 +6,7 @@
 #include <string_view>
 #include <vector>
 
+#include "edit/typed_calls.hpp"
 #include "edit/workspace.hpp"
 #include "proof/mesh.hpp"
 #include "rewrite/rule_set.hpp"
@@ -28,6 +29,9 @@ class Facts {
   Term meaning(const Graph& graph, NodeId node, std::vector<NodeId>& made);
   /// The text of that clause.
   Where meaning_text(const Operator& op) const;
+  /// The result types that the operator's `gives` finds for a node, if it finds any. Nothing also
+  /// for a call like one that was asked about before, with the same types.
+  std::optional<List> inferred_types(const Graph& graph, NodeId node);
   Term axes(const Graph& graph, NodeId node) { return workspaces_.of(graph).typing.axes(node); }
   Term strides(const Graph& graph, ValueId value) {
     return workspaces_.of(graph).typing.strides(value);
@@ -52,6 +56,7 @@ class Facts {
   Workspaces workspaces_;
   std::map<std::string, std::optional<AxisSet>> groups_;
   std::map<std::string, Term> kinds_;
+  std::map<const Graph*, TypedCalls> typed_;
 };
 
 }  // namespace regraft::impl::proof

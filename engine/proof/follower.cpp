@@ -118,7 +118,33 @@ void Follower::visit(NodeId node, std::size_t depth) {
   }
 }
 
+void Follower::check_types(NodeId node) {
+  const auto types = facts_.inferred_types(graph_, node);
+  if (!types || types->size() != graph_.result_count(node)) return;
+  // Sums of symbols may be spelt in two ways, so only a difference by a number counts.
+  const auto agree = [this](const Term& a, const Term& b) {
+    if (!is_size(a) || !is_size(b)) return true;
+    return extent(a) == extent(b) || extent(a).symbols != extent(b).symbols;
+  };
+  for (const ValueId result : graph_.results(node)) {
+    const Term& inferred = (*types)[graph_.result_index(result)];
+    const Term& stated = graph_.type(result);
+    bool alike = true;
+    if (inferred.is<TensorType>() && stated.is<TensorType>()) {
+      const TensorType& a = inferred.as<TensorType>();
+      const TensorType& b = stated.as<TensorType>();
+      alike = a.dtype == b.dtype && std::ranges::equal(a.shape, b.shape, agree);
+    } else if (inferred.is<Word>() && has_known_size(graph_, result) &&
+               inferred.as<Word>().parameters.size() == 1) {
+      alike = agree(inferred.as<Word>().parameters[0], known_size(graph_, result));
+    }
+    if (!alike)
+      throw Obstacle(concat("it gives ", to_string(inferred), ", which is not its stated type"));
+  }
+}
+
 void Follower::follow_call(NodeId node, std::size_t depth) {
+  if (depth == 0 && node.index >= first_made_) check_types(node);
   const Operator& op = graph_.op(node);
   Visit visit{node, depth};
   std::vector<Placed> results;

@@ -44,6 +44,8 @@ class Follower {
 
   /// Each parameter and input needs this before `advance`.
   void give(ValueId value, Traced content);
+  /// The nodes from this index on were made by rules, which may have stated any types for them.
+  void check_types_from(std::size_t index) { first_made_ = index; }
   /// Goes on until the end, or gives the node at which it must wait for another stage, and why.
   std::optional<Doubt> advance();
   /// What a meaning gives in which `value` stands for `content`.
@@ -92,6 +94,7 @@ class Follower {
 
   void visit(NodeId node, std::size_t depth);
   void follow_call(NodeId node, std::size_t depth);
+  void check_types(NodeId node);
   std::vector<Placed> follow_plain_call(Visit& visit);
   Invocation invocation(const Visit& visit);
   Invocation::Literal literal(const Term& argument);
@@ -113,6 +116,7 @@ class Follower {
   std::size_t stage_;
   Axis next_loop_;
   NodeId next_;
+  std::size_t first_made_ = SIZE_MAX;
   std::vector<Held> values_;
   std::vector<Write> writes_;
   std::map<StateName, Traced> states_;

@@ -274,7 +274,8 @@ class Follower::Reader {
   }
   Placed own() {
     Invocation call = invocation(2);
-    Key key = domain_.terms.opaque("own") << follower_.proof_.calls.function(call) << visit_.result;
+    Key key = Key(Form::gathered) << domain_.terms.literal("own")
+                                  << follower_.proof_.calls.function(call) << visit_.result;
     AxisSet varies = group(1) | domain_.terms.varies(follower_.proof_.calls.function(call));
     for (const Placed& value : call.operands) {
       key << domain_.key(value) << value.shape;

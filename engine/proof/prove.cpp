@@ -139,12 +139,22 @@ class Prover {
 
   Placed source(Proof& proof, Follower& original, ValueId value, bool is_input) {
     const Graph& graph = rewritten(programs_.front(), original.graph());
-    if (is_input && programs_.front().facts->ask(graph, "is_absent", {value}) == Term(true)) {
-      absent_.push_back(source_name(original.graph(), value));
+    if (is_input && programs_.front().facts->ask(graph, "promised_zero", {value}) == Term(true)) {
+      conditions_.push_back(source_name(graph, value) + " is zero");
       return Domain::zeros(original.shape_of(value));
     }
     const Key key = Key(Form::leaf) << proof.domain.terms.literal(value);
-    Placed content = proof.domain.leaf(key, is_input ? mesh_.batches : 0, original.shape_of(value));
+    AxisSet varies = 0;
+    if (is_input) {
+      Facts& facts = *programs_.front().facts;
+      const AxisSet alike =
+          facts.axes_of(graph, facts.ask(graph, "promised_alike", {value}), mesh_).value_or(0);
+      if (alike != 0)
+        conditions_.push_back(
+            concat(source_name(graph, value), " is the same along ", mesh_.text(alike)));
+      varies = mesh_.batches & ~alike;
+    }
+    Placed content = proof.domain.leaf(key, varies, original.shape_of(value));
     proof.suspects.note_original(content, source_name(original.graph(), value));
     return content;
   }
@@ -187,12 +197,13 @@ class Prover {
   }
 
   std::optional<Failure> prove_graph(Proof& proof, const Graph& graph, std::string& summary) try {
-    absent_.clear();
+    conditions_.clear();
     Follower original(proof, *facts_, graph);
     std::deque<Follower> stages;
     for (Program& program : programs_) {
       Follower& stage =
           stages.emplace_back(proof, *program.facts, rewritten(program, graph), stages.size());
+      stage.check_types_from(graph.node_capacity());
       for (const Role role : {Role::param, Role::input}) {
         if (with_role(stage.graph(), role) != with_role(graph, role))
           throw Stopped{{stage.site(stage.graph().last()),
@@ -230,7 +241,7 @@ class Prover {
         "\n");
     for (const auto& [symbol, multiple] : proof.domain.symbols.multiples())
       text += concat("  where ", symbol, " is a multiple of ", multiple, "\n");
-    for (const std::string& name : absent_) text += concat("  where ", name, " is zero\n");
+    for (const std::string& condition : conditions_) text += concat("  where ", condition, "\n");
     if (!averaged_ && mesh_.batches != 0 && !with_role(original.graph(), Role::param).empty())
       text += "  each for its own batch, as no set places the parameters\n";
     return text;
@@ -267,7 +278,8 @@ class Prover {
   std::optional<Facts> facts_;
   Mesh mesh_;
   bool averaged_ = false;
-  std::vector<std::string> absent_;
+  /// What the host has promised of the inputs of the graph at hand.
+  std::vector<std::string> conditions_;
 };
 
 }  // namespace

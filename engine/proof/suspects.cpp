@@ -17,7 +17,8 @@ void Suspects::note_original(const Placed& value, std::string name) {
 
 bool Suspects::is_new(TermId term) const {
   const Form form = domain_.terms.form(term);
-  return term >= originals_ && form != Form::constant && form != Form::total;
+  return term >= originals_ && form != Form::constant && form != Form::total &&
+         form != Form::gathered;
 }
 
 void Suspects::examine(Traced& value, Site site, const std::function<std::string()>& operands) {

@@ -56,8 +56,9 @@ enum class Form : std::uint8_t {
   elementwise,  // the same, element by element
   sum,
   product,
-  total,   // the sum over the ranks of some axes
-  opaque,  // something that only equals itself
+  total,     // the sum over the ranks of some axes
+  gathered,  // made of what several ranks each have for themselves
+  opaque,    // something that only equals itself
 };
 
 /// All that makes a term what it is.
