@@ -260,9 +260,11 @@ View Algebra::total_of_addend(View view, AxisSet axes, const Mesh& mesh) {
     addend = {{}, addend.scale.powers[0].first};
   // A total of totals is one, in whatever order the axes came.
   if (const auto inner = totals_.find(addend.term);
-      inner != totals_.end() && addend == View{{}, addend.term}) {
+      inner != totals_.end() && addend.layout == Layout() &&
+      (terms_.varies(addend.scale) & inner->second.axes) == 0) {
     differing |= inner->second.axes;
-    addend = inner->second.addend;
+    const Scale outer = std::exchange(addend, inner->second.addend).scale;
+    addend.scale = addend.scale * outer;
   }
   result.term =
       terms_.intern(Key(Form::total) << addend << differing, terms_.varies(addend) & ~differing);

@@ -179,7 +179,7 @@ std::optional<std::vector<Placed>> Calls::attempt(Invocation call) {
   return all;
 }
 
-std::vector<Placed> Calls::on_whole(const Invocation& call) {
+TermId Calls::intern(const Invocation& call) {
   Terms& terms = domain_.terms;
   const TermId step = function(call);
   Key key = Key(Form::call) << step;
@@ -188,12 +188,28 @@ std::vector<Placed> Calls::on_whole(const Invocation& call) {
     key << operand.view << operand.shape;
     varies |= terms.varies(operand.view);
   }
-  const std::size_t known = terms.size();
-  const TermId whole = terms.intern(key, varies);
+  const TermId term = terms.intern(key, varies);
+  const auto twin = twins_.find(term);
+  return twin == twins_.end() ? term : twin->second;
+}
+
+std::vector<Placed> Calls::on_whole(const Invocation& call) {
+  const std::size_t known = domain_.terms.size();
+  const TermId whole = intern(call);
   std::vector<Placed> all;
-  for (const Shape& shape : call.results)
-    all.push_back(domain_.leaf(Key(Form::call) << whole << all.size() << shape, varies, shape));
-  if (!closed_ && whole == known) originals_[lookup_key(call)].push_back({call, all});
+  for (const Shape& shape : call.results) {
+    const Key key = Key(Form::call) << whole << all.size() << shape;
+    all.push_back(domain_.leaf(key, domain_.terms.varies(whole), shape));
+  }
+  if (closed_ || whole < known) return all;
+  std::vector<Whole>& alike = originals_[lookup_key(call)];
+  alike.push_back({call, all});
+  if (call.regardless) {
+    Invocation twin = call;
+    twin.literals[call.regardless->first] = call.regardless->second;
+    if (const TermId other = intern(twin); other > whole) twins_[other] = whole;
+    alike.push_back({std::move(twin), all});
+  }
   return all;
 }
 
@@ -250,8 +266,9 @@ std::optional<std::vector<Placed>> Calls::on_parts(const Invocation& call, const
     result.shape = part->shape;
     result.selection = part->selection;
     const AxisSet routed =
-        (summed & selecting) != 0 && selected->selection->kind == Selection::Kind::route ? selecting
-                                                                                         : 0;
+        (summed & selecting) != 0 && selected->selection->kind == Selection::Kind::route
+            ? selecting & kMeshAxes
+            : 0;
     if ((summed & selecting) != 0 && selected->selection->kind == Selection::Kind::shard)
       return std::nullopt;
     if ((varies & summed & ~routed) != 0) return std::nullopt;

@@ -34,6 +34,8 @@ struct Invocation {
   Linearity linearity = {};
   /// What the operator's `axes` gives.
   std::function<Term()> axes = {};
+  /// A parameter, and another literal for it with which the call gives the same.
+  std::optional<std::pair<std::size_t, Literal>> regardless = {};
 };
 
 class Calls {
@@ -54,6 +56,7 @@ class Calls {
   };
 
   std::optional<std::vector<Placed>> attempt(Invocation call);
+  TermId intern(const Invocation& call);
   std::vector<Placed> on_whole(const Invocation& call);
   std::optional<std::vector<Placed>> on_parts(const Invocation& call, const Placed& inherited,
                                               Whole& whole);
@@ -61,6 +64,8 @@ class Calls {
   Domain& domain_;
   /// By the head and the operands' terms.
   boost::unordered_flat_map<std::vector<TermId>, std::vector<Whole>> originals_;
+  /// For a call that gives what another does, the other's term.
+  boost::unordered_flat_map<TermId, TermId> twins_;
   bool closed_ = false;
 };
 

@@ -100,6 +100,25 @@ Placed Domain::unshard(const Placed& value, AxisSet axes, Extent rows) {
 }
 
 Placed Domain::select(Placed value, const Selection& selection) {
+  if (selection.kind == Selection::Kind::route && value.selection &&
+      value.selection->kind == Selection::Kind::sorted && value.selection->dim == 0 &&
+      ((value.view.layout.axes() & selection.axes) |
+       (value.partial & terms.varies(selection.identity))) == 0) {
+    // Each micro-batch has one route, so all can have one name, and their terms then add up.
+    Selection both = selection;
+    both.axes |= value.selection->axes;
+    both.identity =
+        terms.intern(terms.opaque("detour") << value.selection->identity << selection.axes,
+                     selecting(value) | terms.varies(selection.identity));
+    const auto known =
+        detours_.try_emplace({both.identity, value.micro_batches}, selection, *value.selection);
+    if (known.first->second.first == selection &&
+        (terms.varies(selection.identity) & ~terms.varies(both.identity)) == 0) {
+      value.selection = both;
+      value.gate = kOnes;
+      return value;
+    }
+  }
   if (value.selection || (value.divided() & selection.axes) != 0 ||
       (value.partial & terms.varies(selection.identity)) != 0)
     value = local(value);
@@ -117,6 +136,15 @@ Placed Domain::select(Placed value, const Selection& selection) {
 }
 
 Placed Domain::unselect(Placed value, const Selection& selection, Extent size) {
+  if (value.selection && value.selection->dim == 0) {
+    const auto detour = detours_.find({value.selection->identity, value.micro_batches});
+    if (detour != detours_.end() && detour->second.first == selection &&
+        detour->second.second.size == size) {
+      value.selection = detour->second.second;
+      value.gate = kOnes;
+      return value;
+    }
+  }
   Placed like{.shape = value.own_shape(), .selection = selection};
   like.shape[selection.dim] = size;
   if (auto whole = selected_like(value, selection.dim, like)) {

@@ -8,8 +8,7 @@ Placed settled(Placed value) {
   if (product(value.own_shape()) == kNone) return Domain::zeros(value.own_shape());
   value.view = settled(std::move(value.view));
   if (value.partial == 0) value.recipe = 0;
-  if (((value.partial | value.view.layout.axes()) & only(kMicroBatches)) == 0)
-    value.micro_batches.clear();
+  if (((value.partial | value.divided()) & only(kMicroBatches)) == 0) value.micro_batches.clear();
   return value;
 }
 

@@ -6,6 +6,7 @@
 #pragma once
 
 #include <boost/unordered/unordered_flat_map.hpp>
+#include <map>
 #include <optional>
 #include <span>
 #include <stdexcept>
@@ -114,6 +115,8 @@ class Domain {
   Algebra algebra_{terms};
   /// The tensors that were stacked although they are no parts of one, and along which axes.
   boost::unordered_flat_map<TermId, std::pair<Placed, AxisSet>> stacks_;
+  /// For a route that a micro-batch's sorted rows have taken: its own selection, and theirs.
+  std::map<std::pair<TermId, std::vector<std::int64_t>>, std::pair<Selection, Selection>> detours_;
 };
 
 /// Brings the fields into line after the view or the partial axes have changed.

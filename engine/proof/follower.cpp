@@ -279,6 +279,7 @@ Invocation Follower::invocation(const Visit& visit) {
   call.axes = [&facts = facts_, &graph = graph_, node, given = visit.axes] {
     return given.is<Unknown>() ? facts.axes(graph, node) : given;
   };
+  if (visit.adjust) visit.adjust(call);
   return call;
 }
 

@@ -9,6 +9,7 @@
 #include "proof/calls.hpp"
 #include "proof/facts.hpp"
 #include "proof/meetings.hpp"
+#include "proof/sorted_rows.hpp"
 
 namespace regraft::impl::proof {
 
@@ -16,6 +17,7 @@ namespace regraft::impl::proof {
 struct Proof {
   Domain domain;
   Calls calls{domain};
+  SortedRows sorted_rows{domain};
   Suspects suspects{domain};
   Meetings meetings;
 };
@@ -84,6 +86,8 @@ class Follower {
     std::size_t result = 0;
     /// They take the place of the operator's own.
     Term axes = Unknown();
+    /// What a meaning changes about the call itself.
+    std::function<void(Invocation&)> adjust = {};
     /// The results of the call itself, once a meaning has asked for them.
     std::optional<std::vector<Placed>> called = {};
     /// What came from other stages, or from the body of a loop.

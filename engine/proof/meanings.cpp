@@ -24,6 +24,8 @@ class Follower::Reader {
         {"function", &Reader::function},
         {"elementwise", &Reader::elementwise},
         {"along", &Reader::along},
+        {"regardless", &Reader::regardless},
+        {"sorting", &Reader::sorting},
         {"concatenation", &Reader::concatenation},
         {"plus", &Reader::plus},
         {"times", &Reader::times},
@@ -124,19 +126,22 @@ class Follower::Reader {
 
   // The call itself.
 
+  std::size_t parameter_named(const Term& name, std::size_t index) const {
+    const std::vector<Parameter>& all = graph_.op(visit_.node).parameters;
+    const auto found =
+        std::ranges::find(all, name, [](const Parameter& p) { return Term(p.name); });
+    if (found == all.end()) misread(index, "the name of an argument");
+    return static_cast<std::size_t>(found - all.begin());
+  }
   /// From this item on, each names an argument, or a list of them.
   Invocation invocation(std::size_t first) {
     Invocation call = follower_.invocation(visit_);
-    const std::vector<Parameter>& parameters = graph_.op(visit_.node).parameters;
     for (std::size_t index = first; index < items_.size(); ++index) {
       std::vector<std::size_t> group;
       bool linear = true;
       for (const Term& name :
            items_[index].is<List>() ? items_[index].as<List>() : List{items_[index]}) {
-        const auto found =
-            std::ranges::find(parameters, name, [](const Parameter& p) { return Term(p.name); });
-        if (found == parameters.end()) misread(index, "the name of an argument");
-        const auto parameter = static_cast<std::size_t>(found - parameters.begin());
+        const std::size_t parameter = parameter_named(name, index);
         const std::size_t before = group.size();
         for (std::size_t i = 0; i < call.operands.size(); ++i) {
           if (call.parameters[i] == parameter) group.push_back(i);
@@ -170,6 +175,12 @@ class Follower::Reader {
     visit_.axes = get<List>(1, "a list of axes");
     return operand(2);
   }
+  Placed regardless() {
+    const std::pair other(parameter_named(item(1, "an argument's name"), 1),
+                          follower_.literal(item(2, "a literal")));
+    visit_.adjust = [other](Invocation& call) { call.regardless = other; };
+    return operand(3);
+  }
   Placed concatenation() {
     std::vector<Placed> parts = invocation(2).operands;
     if (parts.size() == 1) return parts.front();
@@ -190,9 +201,11 @@ class Follower::Reader {
   }
   Placed unless_all() { return {{Scale::of(domain_.gate(operand(1)))}}; }
   Placed zero_if_all() {
-    // What holds for all of the mask holds for a loop's part of it.
+    // What holds for all of the mask holds for a loop's part of it, and for a micro-batch's.
     Placed mask = operand(1);
     if (mask.selection && mask.selection->kind == Selection::Kind::loop) mask.selection.reset();
+    if ((mask.view.layout.axes() & only(kMicroBatches)) != 0)
+      mask = domain_.stack(mask, only(kMicroBatches));
     Placed value = operand(2);
     value.gate = domain_.gate(mask);
     return value;
@@ -320,6 +333,53 @@ class Follower::Reader {
     const Placed value = operand(1);
     return domain_.micro_batch(value, dimension(2, value), get<std::int64_t>(3, "an index"),
                                get<std::int64_t>(4, "a count"));
+  }
+  /// Item 1 is the call itself. Each further one has relations for its arguments and for its
+  /// results.
+  Placed sorting() {
+    const List& itself = get<List>(1, "the call itself");
+    if (itself.empty() || (itself[0] != Term("function") && itself[0] != Term("elementwise")))
+      misread(1, "the call itself");
+    for (std::size_t index = 2; index < items_.size() && domain_.mesh.micro_batches != 0; ++index) {
+      if (auto result = by_lifting(index)) return *std::move(result);
+    }
+    return operand(1);
+  }
+  /// With its divisor.
+  std::pair<Relation, Extent> relation(std::size_t index, std::size_t side, std::size_t place) {
+    static constexpr auto kNames =
+        std::to_array<std::string_view>({"whole", "part", "keys", "rows", "places", "sources",
+                                         "ranks", "counts", "ends", "term", "none"});
+    const List& sides = get<List>(index, "two lists of relations");
+    if (sides.size() != 2 || !sides[side].is<List>()) misread(index, "two lists of relations");
+    const List& all = sides[side].as<List>();
+    if (place >= all.size()) return {side == 0 ? Relation::whole : Relation::none, kOne};
+    const auto* divided = all[place].get<List>();
+    const Term& name = divided != nullptr && divided->size() == 2 ? divided->front() : all[place];
+    const auto* found =
+        std::ranges::find(kNames, name.is<std::string>() ? name.as<std::string>() : "");
+    if (found == kNames.end()) misread(index, "made of " + join(kNames));
+    return {static_cast<Relation>(found - kNames.begin()),
+            divided != nullptr ? size(divided->back(), index) : kOne};
+  }
+  std::optional<Placed> by_lifting(std::size_t index) {
+    SortedRows& sorted = follower_.proof_.sorted_rows;
+    const Invocation own = follower_.invocation(visit_);
+    const TermId function = follower_.proof_.calls.function(own);
+    std::vector<Relation> relations;
+    relations.reserve(own.parameters.size());
+    for (const std::size_t parameter : own.parameters)
+      relations.push_back(relation(index, 0, parameter).first);
+    const auto lifted = sorted.lift(function, own.operands, relations);
+    if (!lifted) return std::nullopt;
+    Visit whole{visit_.node, visit_.depth, visit_.result};
+    whole.adjust = [&](Invocation& call) {
+      call.operands = lifted->operands;
+      for (std::size_t i = 0; i < call.results.size(); ++i)
+        call.results[i] = sorted.lift(call.results[i], relation(index, 1, i).first);
+    };
+    const auto [related, divisor] = relation(index, 1, visit_.result);
+    return sorted.lower(follower_.interpret(items_[1], whole), related, divisor, *lifted, function);
   }
   Placed loop() {
     result();

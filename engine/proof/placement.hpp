@@ -11,9 +11,10 @@ namespace regraft::impl::proof {
 /// Items of one dimension that no digit can describe, as the ranks have unequal numbers of them.
 struct Selection {
   enum class Kind : std::uint8_t {
-    shard,  // equal runs of rows, of which the last are padded
-    loop,   // equal runs, of which the last may be shorter
-    route,  // any of the rows of all ranks, each on exactly one
+    shard,   // equal runs of rows, of which the last are padded
+    loop,    // equal runs, of which the last may be shorter
+    route,   // any of the rows of all ranks, each on exactly one
+    sorted,  // those of a micro-batch, in its own sorted order
   };
 
   Kind kind;

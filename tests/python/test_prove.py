@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -16,7 +17,7 @@ SAVE_ALL = f"{SHARD_ALL} memory_budget=min min_offload_bytes=0"
 
 
 def job(graph, sets, options):
-    path = graph if "/" in str(graph) else MODELS / f"{graph}.graph"
+    path = graph if isinstance(graph, Path) else MODELS / f"{graph}.graph"
     return ["prove", path, *(f"-r{s}" for s in sets.split()), *(f"-D{o}" for o in options.split())]
 
 
@@ -52,6 +53,7 @@ def test_each_standard_set_is_proved_on_the_models_that_it_takes(name, command):
         ("llama", "tensor_parallel zero3 schedule", f"world=4 replicas=2 {SHARD_ALL}"),
         ("llama", "tensor_parallel ddp", "mesh=tp:4,dp_shard:256"),
         ("llama", "sequence_parallel", "mesh=sp:4"),
+        ("experts", "pipeline_parallel expert_parallel", "mesh=pp:2,ep:2 micro_batches=5"),
         (
             "llama",
             "tensor_parallel sequence_parallel zero3 schedule simplify fuse chunk recompute",
@@ -87,9 +89,8 @@ PIPELINE = (TIED, "pipeline_parallel", "mesh=pp:2 micro_batches=3")
 EXPERTS = ("experts", "expert_parallel", "mesh=dp_shard:2,ep:2")
 ODD_EXPERTS = ("odd_experts", "expert_parallel", "mesh=ep:2")
 TIMES_TWO = "it is 2 times"
-NO_SUCH_VALUE = "the original is not known to compute this value"
 
-# Each has the job, the set, a pattern in its text with what replaces that, and the cause to be named.
+# Each has the job, the set, a pattern in its text, what replaces that, and a part of the message.
 MISTAKES = {
     "a sum for a mean": (DDP, "ddp", 'reduce="mean"', 'reduce="sum"', "4 times what it should be"),
     "too small a group": (
@@ -489,7 +490,7 @@ def test_a_symbolic_size_is_taken_to_divide(prove):
     rules = """
     use split
     stage step, cleanup
-    rule split_rows once: y @ aten.tanh(h) => aten.tanh(joined(part_of(h, 0, 1), 0, 1, h)) where y == y
+    rule split_rows once: aten.tanh(h) => aten.tanh(joined(part_of(h, 0, 1), 0, 1, h))
     """
     assert "where s0 is a multiple of 4" in prove(rules, "-Dworld=4")
 
@@ -556,6 +557,24 @@ def test_a_write_reaches_all_views(rule, told, command, tmp_path):
     (tmp_path / "own.rules").write_text(f"rule own once required: {rule}")
     done = command("prove", "-", "-rown.rules", input=WRITES, status=int(told != "proved: "))
     assert told in done.stdout + done.stderr
+
+
+def test_attention_is_causal_only_under_a_mask_that_is(command, tmp_path):
+    sample = (RULES / "samples/attention.graph").read_text()
+    step = "regraft 1\n" + sample[sample.index("graph step") :]
+    assert "is_causal=true" in command("rewrite", "-", "-rattention", input=step).stdout
+    command("prove", "-", "-rattention", input=step)
+
+    text = (RULES / "attention.rules").read_text()
+    (tmp_path / "own.rules").write_text(text.replace('_allows(mask) == "some past" and', ""))
+    untagged = step.replace('{allows="some past"}', "")
+    assert "skip_future" in command("prove", "-", "-rown.rules", input=untagged, status=1).stderr
+
+
+def test_the_manual_shows_a_real_proof(command):
+    page = (ROOT / "docs/proving.md").read_text()
+    line, shown = re.search(r"```console\n\$ regraft (.*?)\n(.*?)```", page, re.DOTALL).groups()
+    assert command(*line.split(), cwd=ROOT).stdout == shown
 
 
 def test_the_graph_must_be_that_of_one_process(command):

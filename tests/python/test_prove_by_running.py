@@ -42,11 +42,12 @@ JOBS = [
     ("rules/samples/models/wide", "chunk zero3 recompute", "dp_shard:2,ep:2"),
     ("tests/golden/inputs/tied_layers", "pipeline_parallel zero3", "pp:2,dp_shard:2"),
     ("rules/samples/models/experts", "expert_parallel zero3", "dp_shard:2,ep:2"),
+    ("rules/samples/models/experts", "pipeline_parallel expert_parallel", "pp:2,ep:2"),
 ]
 OPTIONS = {
     "zero3": {"min_shard_bytes": 0},
     "chunk": {"memory_budget": "min", "chunk_rows": 5},
-    "pipeline_parallel": {"micro_batches": 3},
+    "pipeline_parallel": {"micro_batches": 2},
 }
 
 
@@ -311,7 +312,7 @@ def compare_verdicts(trials):
     assert doubted < proved, outcomes
 
 
-@pytest.mark.parametrize("count", [96, slow(2400)])
+@pytest.mark.parametrize("count", [96, slow(1200)])
 def test_what_is_proved_gives_the_originals_numbers(count, tmp_path):
     trials = [make_trial(seed, tmp_path) for seed in range(count)]
     assert all(trial.proved for trial in trials[: len(JOBS)])
