@@ -26,7 +26,8 @@ if(NOT REGRAFT_COMMAND AND NOT REGRAFT_PYTHON AND NOT REGRAFT_TESTS)
   return()
 endif()
 
-regraft_library(proof proof regraft_rewrite)
+find_package(Threads REQUIRED)
+regraft_library(proof proof regraft_rewrite Threads::Threads)
 regraft_library(tools tools regraft_rewrite nlohmann_json::nlohmann_json)
 
 # The command carries the files of the page that `view` writes, as string literals.

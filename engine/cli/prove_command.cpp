@@ -12,12 +12,12 @@ bool prove_command(const JobArguments& arguments) {
   Progress progress;
   Sources sources;
   const Where text = read_input(sources, arguments.graph);
-  Verdict verdict = prove([&](const std::map<std::string, std::string>& options) {
+  proof::Verdict verdict = proof::prove([&](const std::map<std::string, std::string>& options) {
     JobArguments given = arguments;
     for (const auto& [name, value] : options)
       given.rules.definitions.push_back(concat(name, "=", value));
     Job job(given, sources, text, progress);
-    return Unwritten{std::move(job.module), std::move(job.rules), std::move(job.settings)};
+    return proof::Unwritten{std::move(job.module), std::move(job.rules), std::move(job.settings)};
   });
   progress.clear();
   for (const Diagnostic& doubt : verdict.doubts) std::cerr << render(doubt) << '\n';

@@ -2,20 +2,25 @@
 
 #include <algorithm>
 #include <deque>
+#include <future>
 #include <set>
+#include <thread>
 
 #include "proof/claims.hpp"
 #include "syntax/graph_printer.hpp"
 
-namespace regraft::impl {
-namespace proof {
+namespace regraft::impl::proof {
 namespace {
 
 /// What the ranks of one stage run.
 struct Program {
   explicit Program(Unwritten given)
-      : rules(std::move(given.rules)), module(std::move(given.module)) {
-    given.settings.on_firing = [this](const Record& record) {
+      : rules(std::move(given.rules)),
+        module(std::move(given.module)),
+        settings(std::move(given.settings)) {}
+
+  void make() {
+    settings.on_firing = [this](const Record& record) {
       for (const auto& [edit, place] : record.changes) {
         if (edit == Record::Edit::changed) changers[place] = record.rule;
         if (edit != Record::Edit::made) continue;
@@ -24,12 +29,13 @@ struct Program {
             !record.rule->standard && place.graph->op(place.node).traits.collective;
       }
     };
-    rewrite(module, *rules, given.settings);
+    rewrite(module, *rules, settings);
     facts.emplace(module, *rules);
   }
 
   std::shared_ptr<const RuleSet> rules;
   Module module;
+  RewriteSettings settings;
   std::optional<Facts> facts;
   std::map<Place, const Rule*> makers, changers;
   bool communicates_by_own_rule = false;
@@ -63,7 +69,7 @@ std::vector<const Graph*> outer_graphs(const Module& module) {
 class Prover {
  public:
   Prover(Unwritten given, const ReadWith& read) : original_(given.module.copy()), read_(read) {
-    programs_.emplace_back(std::move(given));
+    programs_.emplace_back(std::move(given)).make();
     facts_.emplace(original_, *programs_.front().rules);
   }
 
@@ -133,8 +139,23 @@ class Prover {
     }
     for (std::int64_t stage = 1; stage < mesh_.size(mesh_.stages); ++stage)
       programs_.emplace_back(read_({{option, std::to_string(stage)}}));
+    make_later_stages();
     // Where nothing speaks of the batches' mean, regraft.compile adds a set that takes it.
     averaged_ = averaged_ || std::ranges::any_of(programs_, &Program::communicates_by_own_rule);
+  }
+
+  /// Rewriting takes most of the time, and the stages share nothing.
+  void make_later_stages() {
+    const std::size_t cores = std::max(std::thread::hardware_concurrency(), 1U);
+    std::deque<std::future<void>> running;
+    for (std::size_t next = 1; next < programs_.size() || !running.empty();) {
+      if (next < programs_.size() && running.size() < cores) {
+        running.push_back(std::async(std::launch::async, &Program::make, &programs_[next++]));
+      } else {
+        running.front().get();
+        running.pop_front();
+      }
+    }
   }
 
   Placed source(Proof& proof, Follower& original, ValueId value, bool is_input) {
@@ -283,8 +304,7 @@ class Prover {
 };
 
 }  // namespace
-}  // namespace proof
 
-Verdict prove(const ReadWith& read) { return proof::Prover(read({}), read).run(); }
+Verdict prove(const ReadWith& read) { return Prover(read({}), read).run(); }
 
-}  // namespace regraft::impl
+}  // namespace regraft::impl::proof

@@ -13,7 +13,7 @@
 
 #include "rewrite/rewrite.hpp"
 
-namespace regraft::impl {
+namespace regraft::impl::proof {
 
 /// A module as it was read, with all that is needed to rewrite it.
 struct Unwritten {
@@ -35,4 +35,4 @@ struct Verdict {
 /// Throws an `Error` for bad input, and where a rule raises one.
 Verdict prove(const ReadWith& read);
 
-}  // namespace regraft::impl
+}  // namespace regraft::impl::proof

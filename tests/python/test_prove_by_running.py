@@ -3,6 +3,7 @@
 Each trial rewrites a graph with standard sets, and then lets one more rule slip at a random node.
 """
 
+import functools
 import random
 import subprocess
 from collections import Counter
@@ -152,7 +153,7 @@ def slips(nodes, index, axes):
                 return [spell(2 * argument)]
             case int() if (node.op, at) == ("control.micro_batch", 2):
                 return ["(n.index + 1) % n.count"]
-            case int() if not careful:
+            case int() if not careful and argument < 2**62:
                 return [spell(argument + step) for step in (-1, 1)]
             case Value(type=TensorType()):
                 return like(argument)
@@ -177,6 +178,11 @@ class Trial(NamedTuple):
     proved: bool
 
 
+@functools.cache
+def standard_rules(*sets, **options):
+    return load_rules(list(sets), options)
+
+
 def make_trial(seed, folder):
     """Gives nothing if the engine refuses the slip."""
     dice = random.Random(seed)
@@ -187,7 +193,8 @@ def make_trial(seed, folder):
     options = {"mesh": mesh} | {k: v for name in sets for k, v in OPTIONS.get(name, {}).items()}
 
     def rewritten(stage):
-        rules = load_rules(sets, options | {"stage": stage})
+        given = options | {"stage": stage}
+        rules = load_rules(sets, given) if slip else standard_rules(*sets, **given)
         rules.rewrite(module := rules.read("trial", graph), None, None)
         return module
 
@@ -264,7 +271,7 @@ def share(whole, tags, mesh, place):
 
 
 def gives_the_originals_numbers(trial, comm):
-    rules, mesh = load_rules([]), trial.mesh
+    rules, mesh = standard_rules(), trial.mesh
     places = [dict(zip(mesh, divmod(rank, 2), strict=True)) for rank in range(4)]
     batches = [tuple(p[a] for a in mesh if a not in ("sp", "tp", "pp")) for p in places]
     place, batch = places[dist.get_rank()], batches[dist.get_rank()]
