@@ -18,7 +18,7 @@ from training import RETURNING, SKIPPED_STEPS, kibibytes, table
 
 import regraft
 
-SYSTEMS = ("torch 1F1B", "pipeline_parallel", "zero_bubble", "pipeline_parallel fuse")
+SYSTEMS = ("torch 1F1B", "pipeline_parallel", "zero_bubble", "fuse")
 BATCH, MICRO_BATCHES, TIMED_STEPS = (8, 128), 4, 11
 LAYERS_OF_THE_FIRST = 6
 """Of ten. The other stage has the head too, and regraft cuts there as well."""
@@ -53,7 +53,8 @@ class Trainer:
             self.schedule = Schedule1F1B(stage, MICRO_BATCHES, lambda y, t: score(y, t, VOCABULARY))
         else:
             mesh = dist.init_device_mesh("cpu", (2,), mesh_dim_names=("pp",))
-            regraft.compile(model, name.split(), mesh, {"micro_batches": MICRO_BATCHES})
+            sets = list(dict.fromkeys(["pipeline_parallel", name]))
+            regraft.compile(model, sets, mesh, {"micro_batches": MICRO_BATCHES})
         self.model, self.optimizer = model, torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
 
     def step(self):

@@ -74,7 +74,7 @@ def stages_take_turns_and_hold_their_own():
 
 
 def weights_wait_in_a_split_backward():
-    model = train({"pp": 2}, ["zero_bubble"], llama, tokens, TWO)
+    model = train({"pp": 2}, [*PIPELINE, "zero_bubble"], llama, tokens, TWO)
     if dist.get_rank() == 1:
         assert sections(model)[-3:] == ["backward 1", "weights 0", "weights 1"]
 
@@ -279,12 +279,12 @@ LEAST = {"memory_budget": "min", "chunk_rows": 4}
     [
         ("llama", {"pp": 2, "dp_shard": 2}, [*PIPELINE, *EVERYTHING], LEAST, accumulated),
         ("qwen3_moe", {"pp": 2, "ep": 2}, [*PIPELINE, "expert_parallel", "zero3", "schedule"], {}, tokens),
-        slow("gpt2", {"dp_replicate": 2, "pp": 2}, ["zero_bubble", "schedule"], {}, accumulated),
-        slow("llama", {"pp": 4}, ["zero_bubble", "fuse"], {}, tokens),
+        slow("gpt2", {"dp_replicate": 2, "pp": 2}, [*PIPELINE, "zero_bubble", "schedule"], {}, accumulated),
+        slow("llama", {"pp": 4}, [*PIPELINE, "zero_bubble", "fuse"], {}, tokens),
         slow("llama", {"tp": 2, "pp": 2}, [*PIPELINE, "tensor_parallel", *EVERYTHING], LEAST, tokens),
         slow("llama", {"pp": 2, "sp": 2}, [*PIPELINE, "sequence_parallel", "zero3"], {}, tokens),
         slow("llama", {"pp": 2, "dp_shard": 2}, [*PIPELINE, "zero1", "recompute"], {"memory_budget": "min", "loss_alone": False}, accumulated),
-        slow("gpt_oss", {"pp": 2, "ep": 2}, ["zero_bubble", "expert_parallel", *EVERYTHING], LEAST, accumulated),
+        slow("gpt_oss", {"pp": 2, "ep": 2}, [*PIPELINE, "zero_bubble", "expert_parallel", *EVERYTHING], LEAST, accumulated),
     ],
 )  # fmt: skip
 def test_a_pipeline_combines_with_other_axes(model_type, axes, rules, options, loss):

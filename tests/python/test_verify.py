@@ -96,14 +96,15 @@ SETS = sorted(file.stem for file in (ROOT / "rules").glob("*.rules"))
 SLOW_SETS = {
     *("attention", "casts", "chunk", "fuse", "heads", "losses", "mixed_precision", "recompute"),
     *("offload_activations", "offload_optimizer", "offload_parameters", "zero1", "zero2"),
-    "sequence_parallel",
+    *("sequence_parallel", "zero_bubble"),
 }
 
 
 @pytest.mark.parametrize("name", [slow(name) if name in SLOW_SETS else name for name in SETS])
 def test_the_standard_sets_are_right(forked, name):
-    printed = forked("verify", name).stdout
-    rules = re.findall(r"^rule (\w+)", (ROOT / f"rules/{name}.rules").read_text(), re.MULTILINE)
+    text = (ROOT / f"rules/{name}.rules").read_text()
+    printed = forked("verify", name, *re.findall(r"^requires (\w+)", text, re.MULTILINE)).stdout
+    rules = re.findall(r"^rule (\w+)", text, re.MULTILINE)
     assert set(rules) <= set(verdicts(printed))
     if name == "simplify":  # only a rule that says so may change a digit
         assert re.findall(r"^ok .*(?<!error 0)(?<!approximate)$", printed, re.MULTILINE) == []

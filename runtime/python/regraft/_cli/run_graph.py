@@ -34,6 +34,8 @@ class Setup:
     """It stands for the graph's GPUs, or for the CPU in a graph that has none."""
     mesh_tags: Mapping[str, Any] = field(default_factory=dict)
     """They say which ranks get one batch, if the graph does not."""
+    filled: Mapping[str, float] = field(default_factory=dict)
+    """By name, the inputs that hold one number throughout."""
 
 
 def outer_graphs(module: Module) -> list[str]:
@@ -74,12 +76,25 @@ def _group_sizes(nodes: Sequence[Node]) -> dict[str, int]:
     }
 
 
-def run_graph(module: Module, name: str, setup: Setup) -> list[Results]:
-    """Each rank's outputs and gradients."""
-    nodes = module.nodes(name)
+def count_stages(nodes: Sequence[Node]) -> int:
+    """Of the pipeline that the graph is one stage of."""
+    tags = mesh_tags(nodes)
+    return axes.size(Groups.of(tags).stages) if (axes := mesh_of(tags)) else 1
+
+
+def run_graph(
+    module: Module, name: str, setup: Setup, later: Sequence[Module] = ()
+) -> list[Results]:
+    """Each rank's outputs and gradients. `later` are a pipeline's stages after the first."""
+    nodes, stages = module.nodes(name), [module, *later]
+    if count_stages(nodes) > len(stages):
+        raise Error(
+            "the graph is one stage of a pipeline, and cannot run alone: give regraft verify the "
+            "sets and the graph before them"
+        )
     _check_memory(nodes, setup)
     try:
-        on_cpu = Program(module, name, True, "cpu")
+        on_cpu = [Program(each, name, True, "cpu") for each in stages]
     except Error as error:
         raise NoKernel(str(error)) from None
 
@@ -93,14 +108,16 @@ def run_graph(module: Module, name: str, setup: Setup) -> list[Results]:
         place = Place(rank, axes, groups.batch)
         torch.default_generator.manual_seed(setup.seed + place.batch)
         device = f"cuda:{rank}" if setup.device == "cuda" else setup.device
-        inputs = Inputs(nodes, setup.given, setup.sizes, setup.seed, place, device)
+        stage = place.among(groups.stages)[0] if later else 0
+        own = stages[stage].nodes(name)
+        inputs = Inputs(own, setup.given, setup.sizes, setup.seed, place, device, setup.filled)
         try:
-            program = on_cpu
+            program = on_cpu[stage]
             if device != "cpu":
                 torch.cuda.set_device(device)
                 torch.cuda.manual_seed(setup.seed + place.batch)
-                program = Program(module, name, True, device)
-            return _run_step(program, nodes, inputs, comm, axes, setup.comparable)
+                program = Program(stages[stage], name, True, device)
+            return _run_step(program, own, inputs, comm, axes, setup.comparable)
         except Error:
             raise
         except Exception as error:  # a kernel in Python may raise anything
@@ -124,6 +141,12 @@ def _check_memory(nodes: Sequence[Node], setup: Setup) -> None:
             f"the graph's parameters and inputs take {needed / 2**30:.1f} GiB, which is over "
             "half of this machine's memory: use a smaller model"
         )
+
+
+def _from_its_stage(own: torch.Tensor, comm: CommContext) -> torch.Tensor:
+    """The other stages' have no rows."""
+    rows = int(comm.all_reduce(torch.tensor(len(own), device=own.device), False, "pp"))
+    return comm.all_reduce(own if len(own) else own.new_zeros(rows, *own.shape[1:]), False, "pp")
 
 
 def _run_step(
@@ -163,6 +186,8 @@ def _run_step(
             split = axes.outside(target.tags.get("group", "data"))
             parts = comm.all_gather(gradient[None], target.tags["parts"], split)
             gradient = torch.cat(parts.unbind(), target.tags["split"])
+        if "stage" in target.tags:
+            gradient = _from_its_stage(gradient, comm)
         results[f"grad.{key_of(target)}"] = gradient
     return {
         key: torch.as_tensor(value, dtype=torch.float64 if isinstance(value, float) else None).to(

@@ -60,7 +60,9 @@ class Inputs:
         seed: int,
         place: Place,
         device: str = "cpu",
+        filled: Mapping[str, float] | None = None,
     ) -> None:
+        self._filled = filled or {}
         types = (value.type for node in nodes for value in node.results)
         self._device = device
         self._has_gpu = any(getattr(type, "device", "").startswith("cuda") for type in types)
@@ -114,6 +116,8 @@ class Inputs:
         if parts := node.tags.get("parts"):
             shape[node.tags["split"]] *= parts
         tensor = self._given[key].clone() if key in self._given else self._draw(node, shape, dtype)
+        if key in self._filled:
+            tensor.fill_(self._filled[key])
         if (tensor.dtype, list(tensor.shape)) != (dtype, shape):
             given = f"{tensor.dtype} {list(tensor.shape)}"
             raise Error(f"the given {key} is {given}, but the graph takes {dtype} {shape}")

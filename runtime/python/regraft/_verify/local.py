@@ -41,7 +41,7 @@ class _Stopped(Exception):
 def is_local(rule: Rule) -> bool:
     """The others are about ranks or a whole training step."""
     roots = (c.op.name for c in rule.constraints if isinstance(c, Call) and c.slot == ROOT)
-    return not rule.collective and "param" not in roots
+    return not rule.collective and not {"param", "return", "backward", "grad"}.intersection(roots)
 
 
 def check_rule(subject: Subject, rule: Rule, wanted: int, seed: int) -> Finding:

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from regraft._cli.run_graph import Setup
+from regraft._cli.run_graph import Setup, count_stages
 from regraft._compat import private
 from regraft._config.rule_set import Declare
 from regraft._config.rules import load_rules
@@ -32,6 +32,8 @@ class Rewritten:
     firings: list[Firing]
     refusal: str
     """The first of a rule that never fired, if there was one."""
+    later: Sequence[Module] = ()
+    """A pipeline's stages after the first."""
 
 
 @dataclass
@@ -79,6 +81,14 @@ class Subject:
             if name != "world" and spelt.isprintable():
                 words += ["-D", f"{name}={spelt}"]
         return (f"# Goes wrong with {shlex.join(words)}\n" if words else "") + module.text()
+
+    def rewrite_stages(self, name: str, text: str | bytes) -> Rewritten:
+        """For all ranks, with the firings of each stage."""
+        first = self.rewrite(name, text)
+        count = max((count_stages(first.module.nodes(g)) for g in first.module.graphs()), default=1)
+        later = [self.with_options({"stage": s}).rewrite(name, text) for s in range(1, count)]
+        firings = [firing for each in (first, *later) for firing in each.firings]
+        return Rewritten(first.module, firings, first.refusal, [each.module for each in later])
 
     def rewrite(
         self, name: str, text: str | bytes, limit: int | None = None, only: Rule | None = None

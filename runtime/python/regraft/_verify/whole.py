@@ -3,11 +3,13 @@
 import bisect
 import dataclasses
 import functools
+from collections.abc import Sequence
 
 from regraft._cli.run_graph import Setup, mesh_tags, outer_graphs, run_graph
 from regraft._config.rules import check_placements
 from regraft._distributed.local_ranks import Results
 from regraft._engine import Module
+from regraft._ir.terms import Node
 from regraft._support.errors import Error, NoKernel, first_line
 from regraft._verify.compare import (
     SHARE_OF_THE_LARGEST,
@@ -27,10 +29,13 @@ class Trial:
     def __init__(self, subject: Subject, name: str, text: str | bytes, setup: Setup) -> None:
         self._subject, self._name, self._text = subject, name, text
         self.original = subject.engine.read(name, text)
-        self._rewritten = subject.rewrite(name, text)
+        self._rewritten = subject.rewrite_stages(name, text)
         module = self._rewritten.module
-        tags = mesh_tags([node for graph in module.graphs() for node in module.nodes(graph)])
-        self._setup = dataclasses.replace(setup, comparable=True, mesh_tags=tags)
+        nodes = [node for graph in module.graphs() for node in module.nodes(graph)]
+        filled = _promised(nodes) if subject.engine.options().get("loss_alone") else {}
+        self._setup = dataclasses.replace(
+            setup, comparable=True, mesh_tags=mesh_tags(nodes), filled=filled
+        )
         self.firings = self._rewritten.firings
         self._expected = self._run(self.original) if self.firings else {}
 
@@ -47,6 +52,9 @@ class Trial:
             idle = Finding(note=f"{self._name} gives no finite number to compare")
             finding = Finding(1, worst) if self._gives_numbers() else idle
             return {firing.rule.number: finding for firing in self.firings}
+        if self._rewritten.later:
+            note = f" in {self._name}, or an earlier rule of its pipeline: regraft prove names it"
+            return {self.firings[-1].rule.number: Finding(1, worst, note)}
 
         def after(count: int) -> Difference:
             return self._compare(self._subject.rewrite(self._name, self._text, limit=count))
@@ -72,19 +80,19 @@ class Trial:
         except Error as error:
             raise Error(f"{self._name}: error: after rewriting, {error}") from None
 
-    def _run(self, module: Module) -> dict[str, Results]:
+    def _run(self, module: Module, later: Sequence[Module] = ()) -> dict[str, Results]:
         """By the words that say which graph and rank they are of."""
         names = outer_graphs(module)
         found = {}
         for name in names:
             graph = f"in graph '{name}', " if len(names) > 1 else ""
-            for rank, results in enumerate(run_graph(module, name, self._setup)):
+            for rank, results in enumerate(run_graph(module, name, self._setup, later)):
                 found[graph + (f"on rank {rank}, " if self._setup.world > 1 else "")] = results
         return found
 
     def _compare(self, rewritten: Rewritten) -> Difference:
         try:
-            actual = self._run(rewritten.module)
+            actual = self._run(rewritten.module, rewritten.later)
         except NoKernel:
             raise
         except Error as error:
@@ -125,6 +133,13 @@ class Trial:
             if fires and trial.difference().wrong:
                 return self._subject.counterexample(trial.original, self._setup)
         return self._subject.counterexample(self.original, self._setup)
+
+
+def _promised(nodes: Sequence[Node]) -> dict[str, float]:
+    """Tangents as the option loss_alone has them."""
+    tangents = [node for node in nodes if node.op == "input" and node.in_backward]
+    marked = (node for node in tangents if node.tags.keys() & {"absent", "at_once"})
+    return {node.results[0].name: 0.5 * ("at_once" in node.tags) for node in marked}
 
 
 def _least_scale(results: Results, key: str) -> float:
