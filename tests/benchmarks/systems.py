@@ -35,14 +35,14 @@ def llama(width=512, inner=1408, layers=10, heads=(8, 8), vocabulary=VOCABULARY)
     return LlamaForCausalLM(config)
 
 
-def mixture_of_experts():
-    """Of about the Llama's size."""
+def mixture_of_experts(experts=8):
+    """With 8 experts, of about the Llama's size."""
     torch.manual_seed(0)
     config = Qwen3MoeConfig(
         vocab_size=VOCABULARY,
         hidden_size=512,
         moe_intermediate_size=256,
-        num_experts=8,
+        num_experts=experts,
         num_experts_per_tok=2,
         num_hidden_layers=8,
         num_attention_heads=8,
