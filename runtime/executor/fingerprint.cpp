@@ -67,6 +67,37 @@ bool is_on_activations(const List& arguments) {
   return group != nullptr && std::ranges::count(kGroups, *group) > 0;
 }
 
+/// The parameter, or its gradient, that a node's operands or results are.
+std::string subject(const Graph& graph, NodeId node, const std::vector<std::string>& owners) {
+  std::vector<ValueId> values = operands_of(graph, node);
+  std::ranges::copy(graph.results(node), std::back_inserter(values));
+  const auto owned = std::ranges::find_if(
+      values, [&owners](ValueId value) { return !owners[value.index].empty(); });
+  return owned == values.end() ? "an activation" : owners[owned->index];
+}
+
+/// Whether it computes on rows that have come to their experts. Views and what backward repeats
+/// are left out, as they may differ between ranks and change no number.
+bool serves_other_ranks(const Graph& graph, NodeId node) {
+  const Traits& traits = graph.op(node).traits;
+  const auto has_arrived = [&graph](ValueId value) {
+    const auto* tensor = graph.type(value).get<TensorType>();
+    return tensor != nullptr && !tensor->shape.empty() && tensor->shape[0].is<Size>() &&
+           to_string(tensor->shape[0]).starts_with("about(");
+  };
+  return !traits.view && !traits.async && !traits.waits && !traits.releases &&
+         graph.tags(node).get("recomputed").is<None>() &&
+         std::ranges::any_of(operands_of(graph, node), has_arrived);
+}
+
+std::string numbers_among(const List& arguments) {
+  std::string all;
+  for (const Term& argument : arguments) {
+    if (argument.is<double>() || argument.is<std::int64_t>()) all += ", " + to_string(argument);
+  }
+  return all;
+}
+
 }  // namespace
 
 Fingerprint fingerprint(const Graph& graph, bool backward, std::string_view label) {
@@ -78,12 +109,20 @@ Fingerprint fingerprint(const Graph& graph, bool backward, std::string_view labe
   for (std::size_t count = 0; const NodeId node : graph.nodes()) {
     const std::size_t place = count++;
     const Operator& op = graph.op(node);
-    if (!op.traits.collective || graph.in_backward(node) != backward) continue;
+    if (graph.in_backward(node) != backward) continue;
+    if (serves_other_ranks(graph, node)) {
+      made.phrases.push_back(concat(op.name, " of ", subject(graph, node, owners), label,
+                                    " (at the experts", numbers_among(graph.arguments(node)), ")"));
+    }
+    if (!op.traits.collective) continue;
     const List arguments = graph.arguments(node);
     if (is_on_activations(arguments)) {
       // Experts serve the tokens of all batches, so all ranks must agree on those.
-      (arguments.back() == Term(std::string("ep")) ? made.phrases : made.on_activations)
-          .push_back(concat(op.name, " of an activation", label));
+      if (arguments.back() == Term(std::string("ep"))) {
+        made.phrases.push_back(concat(op.name, " of ", subject(graph, node, owners), label));
+      } else {
+        made.on_activations.push_back(concat(op.name, " of an activation", label));
+      }
       made.has_fixed_sizes = false;
       continue;
     }

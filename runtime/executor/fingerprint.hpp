@@ -10,10 +10,12 @@
 
 namespace regraft::impl::runtime {
 
-/// Of one direction, with a phrase for each collective.
+/// Of one direction, with a phrase for each collective, and for what experts compute for other
+/// ranks.
 struct Fingerprint {
   std::vector<std::string> phrases;
-  /// For each phrase, the node's place in the graph and whether it reduces.
+  /// For each collective on weights or gradients, the node's place in the graph and whether it
+  /// reduces.
   std::vector<std::pair<std::size_t, bool>> collectives;
   /// Those that only the ranks which share a batch run together.
   std::vector<std::string> on_activations;

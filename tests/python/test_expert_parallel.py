@@ -179,8 +179,15 @@ def raise_and_go_on():
 
 
 class Optional(Mixture):
-    def forward(self, x, choices, routes):
-        return sum(super().forward(x, choices)) if routes else self.first(x).sum()
+    def __init__(self):
+        super().__init__()
+        self.other = Mixture()
+
+    def forward(self, x, choices, way):
+        if way == "without experts":
+            return self.first(x).sum()
+        experts = self.other.experts if way == "other experts" else self.experts
+        return experts(x, choices, torch.cos if way == "other function" else torch.sin).sum()
 
 
 class GivenEnds(nn.Module):
@@ -194,9 +201,15 @@ class GivenEnds(nn.Module):
 
 def refuse_what_cannot_be_served():
     odd = dist.get_rank() == 1
-    model = regraft.compile(Optional(), USUAL, along_ep(), SHARD_ALL)
-    with pytest.raises(regraft.Error, match="rank 1 comes to"):
-        model(*rows_for([0, 5]), routes=not odd)
+    model = regraft.compile(Optional(), ["expert_parallel"], along_ep())
+    for way in ("without experts", "other experts", "other function"):
+        for stance in ["default"] + ["force_eager"] * (way == "other experts"):
+            with torch.compiler.set_stance(stance), pytest.raises(regraft.Error, match="1 comes"):
+                model(*rows_for([0, 5]), way if odd else "usual")
+    losses = [model(*rows_for(choices), "usual") for choices in ([0, 5], [2, 2, 3])]
+    with pytest.raises(regraft.Error, match="backward of different calls"):
+        losses[odd].backward()
+    sum(model(*rows_for(choices), "usual") for choices in ([0, 5], [2, 2, 3])).backward()
 
     model = regraft.compile(GivenEnds(), USUAL, along_ep())
     for ends in ([3, 1, 4], [1, 2, 5]):
@@ -211,6 +224,16 @@ def refuse_what_cannot_be_served():
     ]:
         with pytest.raises(regraft.Error, match=message):
             regraft.compile(model, USUAL, mesh)
+
+
+def on_streams():
+    os.environ["REGRAFT_STREAM_THREADS"] = "1"
+    in_turn(any_route, raise_and_go_on)
+
+
+@pytest.mark.slow
+def test_exchanges_are_safe_on_streams():
+    on_ranks(3, on_streams)
 
 
 def test_rows_reach_their_experts_whatever_the_route():

@@ -24,6 +24,10 @@ from regraft._planning.planner import Planner
 from regraft._planning.step_log import Run
 from regraft._reporting.out_of_memory import explaining
 from regraft._runtime import record_step
+from regraft._support.errors import Error
+
+_DIGESTS = 2**32
+"""A remark holds the digest of the idle inputs, and above that the number of forward's run."""
 
 _Placer = Callable[[torch.Tensor], torch.Tensor]
 
@@ -66,14 +70,19 @@ class Executable:
         )
         replay = Replay(inputs) if relies_on_loss(plan) else None
         with self._running(plan, sizes, backward=False) as (watch, _):
+            self._planner.routed_runs += plan.routes
             results = plan.forward(inputs, self._planner.comm, watch)
+        route = self._planner.routed_runs * plan.routes
         count = len(results) - plan.saved_count
         # Autograd marks tensor objects, and a rewrite may have made an output any other value.
         outputs = [r.detach() if isinstance(r, torch.Tensor) else r for r in results[:count]]
         if self._differentiable:
             marked = zip((outputs[i] for i in self._differentiable), self._orders, strict=True)
             record_step(
-                targets, [*marked], results[count:], lambda *got: backward(plan, replay, *got)
+                targets,
+                [*marked],
+                results[count:],
+                lambda *got: backward(plan, replay, route, *got),
             )
         return outputs
 
@@ -92,6 +101,7 @@ class Executable:
         sizes: Sizes,
         plan: Plan,
         replay: Replay | None,
+        route: int,
         inputs: list[Any],
         missing: set[int],
     ) -> Sequence[torch.Tensor | None]:
@@ -103,7 +113,9 @@ class Executable:
             inputs[:0] = self._saved_again(plan, replay, sizes)
         unused = self._unused(absent := frozenset(missing))
         with self._planner.accumulation.lending_sums(plan.held, plan.finished, unused) as idle:
-            results, idle_everywhere, turn = self._run_backward(plan, inputs, sizes, absent, idle)
+            results, idle_everywhere, turn = self._run_backward(
+                plan, inputs, sizes, absent, idle, route
+            )
         each = zip(placers, results, plan.gives, self._names, strict=True)
         gradients = {
             name: place(gradient) if given and name not in idle_everywhere else None
@@ -126,11 +138,23 @@ class Executable:
         return [name for name, sources in pairs if sources and sources <= absent]
 
     def _run_backward(
-        self, plan: Plan, inputs: list[Any], sizes: Sizes, absent: Tangents, idle: set[str]
+        self,
+        plan: Plan,
+        inputs: list[Any],
+        sizes: Sizes,
+        absent: Tangents,
+        idle: set[str],
+        route: int,
     ) -> tuple[list[Any], set[str], Claim | None]:
         """Also gives those of the `idle` inputs that no other rank has a gradient for, and what was
         agreed if the others have only joined in."""
-        with self._running(plan, sizes, backward=True, idle=idle) as (watch, answer):
+        with self._running(plan, sizes, backward=True, idle=idle, route=route) as (watch, answer):
+            if route and answer and len(set(answer.by_rank()[:, -1] // _DIGESTS)) > 1:
+                raise Error(
+                    "the ranks are in the backward of different calls of the model, and an expert "
+                    "can only return rows to the call that sent them: use the same calls' losses "
+                    "on all ranks, if need be times zero"
+                )
             results = plan.backward(inputs, self._planner.comm, watch, absent)
         if answer is not None and (turn := answer.turn()) is not None:
             return results, idle.difference(self._trained), turn.claim
@@ -141,7 +165,7 @@ class Executable:
 
     @contextlib.contextmanager
     def _running(
-        self, plan: Plan, sizes: Sizes, backward: bool, idle: Collection[str] = ()
+        self, plan: Plan, sizes: Sizes, backward: bool, idle: Collection[str] = (), route: int = 0
     ) -> Iterator[tuple[Watch, Answer | None]]:
         planner, fingerprint = self._planner, plan.fingerprints[backward]
         trained = [n for n in self._trained if n not in idle and n not in plan.held] * backward
@@ -153,7 +177,7 @@ class Executable:
         )
         if backward and plan.held and plan.fingerprints[False].phrases:
             planner.mesh_info.checker.join_pass()  # another rank's checkpoint may gather again
-        remark = zlib.crc32("\n".join(sorted(idle)).encode())
+        remark = zlib.crc32("\n".join(sorted(idle)).encode()) + _DIGESTS * (route % 2**20)
         with (
             planner.mesh_info.checker.running(fingerprint, planner.batch_ranks, wish, remark)
             if fingerprint.phrases

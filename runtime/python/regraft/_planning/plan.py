@@ -58,7 +58,8 @@ class Plan:
             self._kernels(backward, frozenset())
         self.inputs = [n for n in nodes if n.op in ("param", "input") and not n.in_backward]
         splits = any(Groups.of(node.tags).batch for node in self.inputs if node.op == "param")
-        routes = any("split_group" in node.tags for node in self.inputs)
+        self.routes = any("split_group" in node.tags for node in self.inputs)
+        """Whether it has experts that serve other ranks."""
         first = [f"the work on a shared batch{label}"] * splits
         both = [Fingerprint(module, name, backward, label) for backward in (False, True)]
         stage = plan_key.rules().options().get("stage", 0)
@@ -78,7 +79,7 @@ class Plan:
         self._is_fixed = all(each.has_fixed_sizes for each in both)
         self.for_others = [
             functools.cache(functools.partial(excerpt_for_others, module, name, backward, each))
-            if not (splits or routes)
+            if not (splits or self.routes)
             else lambda: None
             for backward, each in zip((False, True), both, strict=True)
         ]

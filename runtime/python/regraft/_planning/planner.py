@@ -55,6 +55,8 @@ class Planner:
     ) -> None:
         """`label` tells this model's collectives from another's. By default it is numbered."""
         self.mesh_info, self.layouts = mesh_info, layouts
+        self.routed_runs = 0
+        """How many forward runs have sent rows to experts. It is the same on all ranks."""
         self._model = weakref.ref(model) if model is not None else lambda: None
         self.comm = comm or mesh_info.new_comm()
         self.accumulation = Accumulation(self.comm, self.parameters)
