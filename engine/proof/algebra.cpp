@@ -42,6 +42,7 @@ std::optional<Algebra::Table> Algebra::aligned(const std::vector<Factor>& operan
   order.push_back(kLocal);
   for (const Axis axis : order) {
     std::vector<Layout::Digits> rest;
+    rest.reserve(operands.size());
     for (const Factor& operand : operands) rest.push_back(operand.view.layout.along(axis).digits());
     while (true) {
       std::optional<Extent> size;
@@ -242,7 +243,7 @@ View Algebra::total(const View& view, AxisSet axes, const Mesh& mesh) {
 }
 
 // The new term is indexed as the old one, so the layout only loses the digits of the axes.
-View Algebra::total_of_addend(View view, AxisSet axes, const Mesh& mesh) {
+View Algebra::total_of_addend(const View& view, AxisSet axes, const Mesh& mesh) {
   AxisSet differing = (terms_.varies(view) | view.layout.axes()) & axes;
   View result{terms_.scale(mesh.size(axes & ~differing)), view.term, view.layout};
   result.scale.negative = view.scale.negative;

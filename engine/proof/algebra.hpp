@@ -53,7 +53,7 @@ class Algebra {
   View intern(Key key, const Table& table, AxisSet varies = 0);
   /// The operands of a sum or a product, as the view sees them. Any other view is its own.
   std::vector<Factor> opened(const View& view, Form form) const;
-  View total_of_addend(View view, AxisSet axes, const Mesh& mesh);
+  View total_of_addend(const View& view, AxisSet axes, const Mesh& mesh);
 
   Terms& terms_;
   boost::unordered_flat_map<TermId, Table> tables_;

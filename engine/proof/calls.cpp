@@ -158,6 +158,7 @@ std::optional<std::vector<Placed>> Calls::attempt(Invocation call) {
   if (!inherited || (inherited->partial & domain_.terms.varies(step)) != 0) return std::nullopt;
   if (inherited->view.term == kZeros && inherited->partial == 0) {
     std::vector<Placed> all;
+    all.reserve(call.results.size());
     for (const Shape& shape : call.results) all.push_back(Domain::zeros(shape));
     return all;
   }

@@ -58,8 +58,8 @@ Placed Claims::mean(const Placed& value, AxisSet axes) {
 
 std::optional<Failure> Claims::check(std::deque<Follower>& stages) {
   for (Follower& stage : stages) check_outputs(stage);
-  for (const ValueId source : sources(original_.graph())) check_gradient(stages, source);
   for (Follower& stage : stages) check_deferred(stage);
+  for (const ValueId source : sources(original_.graph())) check_gradient(stages, source);
   check_changes(stages);
   return failure_;
 }
@@ -139,12 +139,28 @@ void Claims::check_gradient(std::deque<Follower>& stages, ValueId source) {
     if (!given) continue;
     const Placed& own = original->second.value.placed;
     const auto wanted = as_placed(stage, source, parameter ? mean(own, domain_.mesh.batches) : own);
-    const Placed& value = found->second.value.placed;
-    if (!wanted || same(value, *wanted)) continue;
-    if (parameter && (same(value, stage.placeholder(name, value.shape)) ||
-                      (!averaged_ && same(value, *as_placed(stage, source, own)))))
+    if (!wanted) continue;
+    Traced gradient = found->second.value;
+    const NodeId end = giver(stage.graph(), found->second.node, 0);
+    const auto& all = stage.deferred();
+    if (const auto sum = std::ranges::find(all, name, &Follower::Deferred::name);
+        sum != all.end()) {
+      View& view = gradient.placed.view;
+      const bool marked = std::ranges::count(view.scale.powers, sum->mark.powers.front()) > 0;
+      if (sum->taken ? !marked && view.term != kZeros
+                     : view.scale != sum->mark || view.term != kOnes) {
+        fail(subject,
+             {stage.site(sum->term.node), "its result does not become the gradient", kAtTheEnd});
+        continue;
+      }
+      if (!sum->taken) continue;
+      if (marked) view.scale = view.scale / sum->mark;
+    }
+    const Placed& value = gradient.placed;
+    if (same(value, *wanted) ||
+        (parameter && !averaged_ && same(value, *as_placed(stage, source, own))))
       continue;
-    fail(subject, stage, giver(stage.graph(), found->second.node, 0), found->second.value, *wanted,
+    fail(subject, stage, end, gradient, *wanted,
          parameter ? missing_mean(stage, source, value) : "");
   }
 }
@@ -157,7 +173,7 @@ void Claims::check_deferred(Follower& stage) {
   for (const auto& [source, end] : original_.gradients()) {
     if (is_parameter(graph, source)) parameters[source_name(graph, source)] = source;
   }
-  for (const auto& [name, end] : stage.deferred()) {
+  for (const auto& [name, end, taken, mark] : stage.deferred()) {
     const std::string subject = "the accumulated gradient of " + name;
     const auto source = parameters.extract(name);
     if (!source) {
@@ -185,16 +201,19 @@ void Claims::check_changes(std::deque<Follower>& stages) {
            stage.graph().definition(source), stage.read(source), *wanted);
     }
   }
-  // Each stage may do a part of the step's effects, so it is enough that one has done them all.
+  // One stage may have all the effects of a class, while the others have none.
   auto changed = original_.states();
   for (const Follower& stage : stages) changed.insert(stage.states().begin(), stage.states().end());
-  for (const auto& [name, last] : changed) {
+  for (const auto& entry : changed) {
+    const Follower::StateName& name = entry.first;
     const Placed wanted = original_.state(name).placed;
     const auto agrees = [&](Follower& stage) { return same(stage.state(name).placed, wanted); };
-    if (std::ranges::any_of(stages, agrees)) continue;
-    Follower& stage = stages.back();
-    fail(concat("the hidden state '", name.first, "'"), stage, stage.graph().last(),
-         stage.state(name), wanted);
+    const bool done = std::ranges::any_of(stages, agrees);
+    for (Follower& stage : stages) {
+      if (agrees(stage) || (done && !stage.states().contains(name))) continue;
+      fail(concat("the hidden state '", name.first, "'"), stage, stage.graph().last(),
+           stage.state(name), wanted);
+    }
   }
 }
 

@@ -199,7 +199,7 @@ std::vector<Placed> Follower::follow_plain_call(Visit& visit) {
   const std::string device = device_of(graph_, node);
   for (const auto* classes : {&op.traits.effects, &op.traits.reads}) {
     for (const std::string& name : *classes) {
-      visit.received.push_back(state({name, device}));
+      visit.received.push_back(state(state_name(name, device)));
       call.operands.push_back(visit.received.back().placed);
       call.parameters.push_back(op.parameters.size());
     }
@@ -218,9 +218,13 @@ std::vector<Placed> Follower::follow_plain_call(Visit& visit) {
   for (const ValueId target : written)
     writes_.push_back({storage_of(target), target, traced(visit, *more++)});
   for (const std::string& name : op.traits.effects)
-    states_[{name, device}] = traced(visit, *more++);
+    states_[state_name(name, device)] = traced(visit, *more++);
   results.resize(graph_.result_count(node));
   return results;
+}
+
+Follower::StateName Follower::state_name(const std::string& name, const std::string& device) {
+  return {name, facts_.ask(graph_, "per_device", {name}) == Term(true) ? device : ""};
 }
 
 Traced Follower::state(const StateName& name) {
@@ -387,10 +391,6 @@ const Traced& Follower::read(ValueId value) {
     own.traced.follow(write.content);
   }
   return own.traced;
-}
-
-Placed Follower::placeholder(const std::string& name, const Shape& shape) {
-  return domain_.leaf(Key(Form::leaf) << domain_.terms.literal(List{"deferred", name}), 0, shape);
 }
 
 Placed Follower::interpret_with(const Term& meaning, ValueId value, const Placed& content) {

@@ -36,6 +36,16 @@ class Follower {
     NodeId node;
     Traced value;
   };
+  /// What joins the sum that a rank keeps for a parameter from step to step.
+  struct Deferred {
+    std::string name;
+    End term;
+    /// Whether the sum is taken away too.
+    bool taken;
+    /// A factor that only the node's result has, by which that is known at the parameter's
+    /// gradient.
+    Scale mark;
+  };
 
   Follower(Proof& proof, Facts& facts, const Graph& graph, std::size_t stage = 0,
            Axis next_loop = kOutermostLoop);
@@ -60,10 +70,7 @@ class Follower {
   bool written(ValueId value) const;
   const std::vector<End>& outputs() const { return outputs_; }
   const std::map<ValueId, End>& gradients() const { return gradients_; }
-  /// What joins the sum that a rank keeps for a parameter from step to step, by its name.
-  const std::vector<std::pair<std::string, End>>& deferred() const { return deferred_; }
-  /// What stands in the place of a gradient that has been deferred.
-  Placed placeholder(const std::string& name, const Shape& shape);
+  const std::vector<Deferred>& deferred() const { return deferred_; }
   /// Only the hidden state that a node has changed.
   const std::map<StateName, Traced>& states() const { return states_; }
   Traced state(const StateName& name);
@@ -105,6 +112,7 @@ class Follower {
   void define(const Visit& visit, std::vector<Placed> results);
   Traced traced(const Visit& visit, Placed placed);
   std::string describe_operands(NodeId node);
+  StateName state_name(const std::string& name, const std::string& device);
   Held& held(ValueId value);
   ValueId storage_of(ValueId value) const;
   /// Names the views that lead from its storage to the value, and says whether none may be a copy.
@@ -128,7 +136,7 @@ class Follower {
   std::size_t collectives_ = 0;
   std::vector<End> outputs_;
   std::map<ValueId, End> gradients_;
-  std::vector<std::pair<std::string, End>> deferred_;
+  std::vector<Deferred> deferred_;
 };
 
 }  // namespace regraft::impl::proof

@@ -407,6 +407,7 @@ class Follower::Reader {
             inputs.size() == divided.size() + whole.size() && size(2).count > 0);
 
     Follower body(follower_.proof_, follower_.facts_, *graph, follower_.stage_, axis + 1);
+    if (follower_.first_made_ != SIZE_MAX) body.check_types_from(0);
     std::optional<Selection> runs;
     Extent length;
     for (std::size_t i = 0; i < inputs.size(); ++i) {
@@ -419,6 +420,9 @@ class Follower::Reader {
         require(dim < shape.size());
         if (!runs) {
           length = input.placed.own_shape()[dim];
+          require(shape[dim].symbols != 1 ||
+                  (shape[dim] == size(2) && quotient(length, shape[dim])) ||
+                  (shape[dim] == length && !smaller(size(2), length)));
           const Key key = domain_.terms.opaque("loop") << axis << size(2) << length;
           const AxisSet varies = only(axis) | domain_.symbols.varies(length * size(2));
           runs = {Selection::Kind::loop, domain_.terms.intern(key, varies), only(axis), dim,
@@ -453,7 +457,8 @@ class Follower::Reader {
   // What lasts beyond a node.
 
   Placed state() {
-    const StateName name{get<std::string>(1, "a class of state"), get<Word>(2, "a device").name};
+    const StateName name = follower_.state_name(get<std::string>(1, "a class of state"),
+                                                get<Word>(2, "a device").name);
     const Placed before = visit_.received.emplace_back(follower_.state(name)).placed;
     if (items_.size() > 3) {
       Placed after = operand(3);
@@ -464,16 +469,16 @@ class Follower::Reader {
     }
     return before;
   }
-  Placed add_deferred() {
-    Placed gradient = operand(1);
-    follower_.deferred_.emplace_back(get<std::string>(2, "a parameter's name"),
-                                     End{visit_.node, follower_.traced(visit_, gradient)});
-    return gradient;
+  Placed deferring(bool taken) {
+    const Placed gradient = operand(1);
+    const std::string& name = get<std::string>(2, "a parameter's name");
+    const Placed mark{{Scale::of(domain_.terms.literal(List{"deferred", name}))}};
+    follower_.deferred_.push_back(
+        {name, {visit_.node, follower_.traced(visit_, gradient)}, taken, mark.view.scale});
+    return taken ? domain_.times({gradient, mark}) : mark;
   }
-  Placed defer() {
-    add_deferred();
-    return follower_.placeholder(follower_.deferred_.back().first, result_shape());
-  }
+  Placed add_deferred() { return deferring(true); }
+  Placed defer() { return deferring(false); }
   Placed wrong() { throw Obstacle(get<std::string>(1, "a message")); }
 
   Follower& follower_;

@@ -158,25 +158,30 @@ class Prover {
     }
   }
 
+  /// What the rules rely on of an input, if the host has promised it.
+  Term promise(const Graph& original, ValueId input) {
+    Program& first = programs_.front();
+    const Term relied = first.facts->ask(rewritten(first, original), "promise", {input});
+    if (!relied.is<List>()) return {};
+    const auto option = first.rules->options.find(relied.as<List>().at(0).as<std::string>());
+    const bool given = option != first.rules->options.end() && option->second == Term(true);
+    return given ? relied.as<List>().at(1) : Term();
+  }
+
   Placed source(Proof& proof, Follower& original, ValueId value, bool is_input) {
-    const Graph& graph = rewritten(programs_.front(), original.graph());
-    if (is_input && programs_.front().facts->ask(graph, "promised_zero", {value}) == Term(true)) {
-      conditions_.push_back(source_name(graph, value) + " is zero");
+    const Graph& graph = original.graph();
+    const std::string name = source_name(graph, value);
+    const Term promised = is_input ? promise(graph, value) : Term();
+    if (promised == Term("zero")) {
+      conditions_.push_back(name + " is zero");
       return Domain::zeros(original.shape_of(value));
     }
+    const AxisSet alike = facts_->axes_of(graph, promised, mesh_).value_or(0);
+    if (alike != 0) conditions_.push_back(concat(name, " is the same along ", mesh_.text(alike)));
     const Key key = Key(Form::leaf) << proof.domain.terms.literal(value);
-    AxisSet varies = 0;
-    if (is_input) {
-      Facts& facts = *programs_.front().facts;
-      const AxisSet alike =
-          facts.axes_of(graph, facts.ask(graph, "promised_alike", {value}), mesh_).value_or(0);
-      if (alike != 0)
-        conditions_.push_back(
-            concat(source_name(graph, value), " is the same along ", mesh_.text(alike)));
-      varies = mesh_.batches & ~alike;
-    }
-    Placed content = proof.domain.leaf(key, varies, original.shape_of(value));
-    proof.suspects.note_original(content, source_name(original.graph(), value));
+    Placed content =
+        proof.domain.leaf(key, is_input ? mesh_.batches & ~alike : 0, original.shape_of(value));
+    proof.suspects.note_original(content, name);
     return content;
   }
 

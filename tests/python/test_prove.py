@@ -289,6 +289,20 @@ MISTAKES = {
         'add_deferred(gradient, "model.norm.weight" if name != "" else name)',
         "the accumulated gradient of",
     ),
+    "a sum that is taken and lost": (
+        FINISH,
+        "no_sync",
+        "redirect sent to total",
+        "tag total kept = (sent != [])",
+        "its result does not become the gradient",
+    ),
+    "another parameter's gather": (
+        ("llama", "zero2 no_sync", f"world=2 {SHARD_ALL}"),
+        "no_sync",
+        r"all_gather_once\(p, name,",
+        'all_gather_once(p, name + ".copy",',
+        "which is not its operand",
+    ),
     "a factor that is not transposed": (
         ("block", "zero3 mixed_precision", f"world=2 {SHARD_ALL}"),
         "mixed_precision",
@@ -362,17 +376,20 @@ MISTAKES = {
 }
 
 
-@pytest.mark.parametrize("mistake", MISTAKES)
-def test_a_mistake_in_a_standard_set_is_caught(mistake, command, tmp_path):
-    words, name, pattern, replacement, cause = MISTAKES[mistake]
-    copy = shutil.copytree(RULES, tmp_path / "rules", ignore=shutil.ignore_patterns("samples"))
-    env = os.environ | {"REGRAFT_RULES": str(copy)}
-    command(*job(*words), env=env)
-
+def edited(folder, name, pattern, replacement):
+    """The environment in which the standard sets are copies, with one of them edited."""
+    copy = shutil.copytree(RULES, folder / "rules", ignore=shutil.ignore_patterns("samples"))
     text, count = re.subn(pattern, replacement, (RULES / f"{name}.rules").read_text())
     assert count > 0
     (copy / f"{name}.rules").write_text(text)
-    done = command(*job(*words), env=env, status=1)
+    return os.environ | {"REGRAFT_RULES": str(copy)}
+
+
+@pytest.mark.parametrize("mistake", MISTAKES)
+def test_a_mistake_in_a_standard_set_is_caught(mistake, command, tmp_path):
+    words, *edit, cause = MISTAKES[mistake]
+    command(*job(*words))
+    done = command(*job(*words), env=edited(tmp_path, *edit), status=1)
     assert "error: not proved at " in done.stderr
     assert cause in done.stderr
 
@@ -569,6 +586,21 @@ def test_attention_is_causal_only_under_a_mask_that_is(command, tmp_path):
     (tmp_path / "own.rules").write_text(text.replace('_allows(mask) == "some past" and', ""))
     untagged = step.replace('{allows="some past"}', "")
     assert "skip_future" in command("prove", "-", "-rown.rules", input=untagged, status=1).stderr
+
+
+def test_a_tangent_is_zero_only_if_the_host_has_promised(command, tmp_path):
+    graph = TIED.read_text().replace("return %loss", "return %loss, %logits")
+    graph = graph.replace("  %dlogs =", "  %more = input : f32[12, 7]\n  %dlogs =")
+    graph = graph.replace("%dlogits = ", "%of_loss = ").replace(
+        "  %dlogits_t =",
+        "  %dlogits = aten.add.Tensor(%more, %of_loss) : f32[12, 7]\n  %dlogits_t =",
+    )
+    words = ("prove", "-", "-rpipeline_parallel", "-Dmesh=pp:2", "-Dmicro_batches=3")
+    assert "where" not in command(*words, input=graph).stdout
+    assert "where %more is zero" in command(*words, "-Dloss_alone=true", input=graph).stdout
+
+    env = edited(tmp_path, "at_once", "where loss_alone or", "where true or")
+    assert "so the gradient of" in command(*words, input=graph, env=env, status=1).stderr
 
 
 def test_the_manual_shows_a_real_proof(command):
