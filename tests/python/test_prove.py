@@ -21,18 +21,19 @@ def job(graph, sets, options):
     return ["prove", path, *(f"-r{s}" for s in sets.split()), *(f"-D{o}" for o in options.split())]
 
 
-def mesh_for(name):
-    if name == "expert_parallel":
-        return "mesh=ep:2"
-    staged = ("pipeline_parallel", "zero_bubble", "sections", "stages", "at_once", "micro_batches")
-    return "mesh=pp:2 micro_batches=2" if name in staged else "world=2"
+# The sets that need an axis of their own, with what they require.
+ON_AXES = {
+    "expert_parallel": ("expert_parallel", "mesh=ep:2"),
+    "pipeline_parallel": ("pipeline_parallel", "mesh=pp:2 micro_batches=2"),
+    "zero_bubble": ("pipeline_parallel zero_bubble", "mesh=pp:2 micro_batches=2"),
+}
 
 
 @pytest.mark.parametrize("name", [file.stem for file in sorted(RULES.glob("*.rules"))])
 def test_each_standard_set_is_proved_on_the_models_that_it_takes(name, command):
     proved = 0
     for graph in sorted(MODELS.glob("*.graph")):
-        words = job(graph, name, mesh_for(name))
+        words = job(graph, *ON_AXES.get(name, (name, "world=2")))
         done = command(*words, status=None)
         if done.returncode != 0:
             assert command("rewrite", *words[1:], status=1).stderr == done.stderr
@@ -62,7 +63,7 @@ def test_each_standard_set_is_proved_on_the_models_that_it_takes(name, command):
         ("experts", "expert_parallel zero3 schedule", f"mesh=dp_shard:2,ep:3 {SHARD_ALL}"),
         (
             TIED,
-            "zero_bubble sequence_parallel zero3 schedule",
+            "pipeline_parallel zero_bubble sequence_parallel zero3 schedule",
             f"mesh=pp:2,dp_shard:2,sp:2 micro_batches=6 {SHARD_ALL}",
         ),
         (
@@ -312,35 +313,35 @@ MISTAKES = {
     ),
     "the first micro-batch each time": (
         PIPELINE,
-        "sections",
+        "pipeline/sections",
         r"control.micro_batch\(x, dim, i,",
         "control.micro_batch(x, dim, 0 * i,",
         "not proved",
     ),
     "a micro-batch that is left out": (
         PIPELINE,
-        "sections",
+        "pipeline/sections",
         r'\[\[more\] \+ rest, "sum"\]',
         '[[more] + rest[1:], "sum"]',
         "one term of a sum over the micro-batches",
     ),
     "micro-batches in reverse": (
         ("experts", "pipeline_parallel", "mesh=pp:2 micro_batches=2"),
-        "sections",
+        "pipeline/sections",
         r'"aten.cat", \[parts, dim\]',
         '"aten.cat", [reversed(parts), dim]',
         "aten.cat",
     ),
     "a stage that keeps its own time": (
         PIPELINE,
-        "sections",
+        "pipeline/sections",
         r"\[\[0, 2, 3, 1, 2, 4\]\[part\], time, from\]",
         "[[0, 2, 3, 1, 2, 4][part], part if stage == 0 else 0, time, from]",
         "the stages may deadlock",
     ),
     "gradients over their tangent": (
         PIPELINE,
-        "at_once",
+        "pipeline/at_once",
         r'"aten.mul.Tensor", \[x, _loss',
         '"aten.div.Tensor", [x, _loss',
         "the gradient of",
@@ -599,7 +600,7 @@ def test_a_tangent_is_zero_only_if_the_host_has_promised(command, tmp_path):
     assert "where" not in command(*words, input=graph).stdout
     assert "where %more is zero" in command(*words, "-Dloss_alone=true", input=graph).stdout
 
-    env = edited(tmp_path, "at_once", "where loss_alone or", "where true or")
+    env = edited(tmp_path, "pipeline/at_once", "where loss_alone or", "where true or")
     assert "so the gradient of" in command(*words, input=graph, env=env, status=1).stderr
 
 
