@@ -5,7 +5,8 @@ import gc
 
 import torch
 from systems import SETS, VOCABULARY, llama
-from training import SEQUENCES, kibibytes
+from training import SEQUENCES
+from two_ranks import kibibytes
 
 import regraft
 

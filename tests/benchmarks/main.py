@@ -5,19 +5,23 @@ import tempfile
 from pathlib import Path
 
 import architectures
+import experts
 import kernel_times
 import large_model
 import long_jobs
 import pipelines
+import proving
 import rewriting
 import saving
 import scaling
+import searching
 import starting
 import tools
 import training
 
 PARTS = ("rewriting", "scaling", "large_model", "kernels", "training", "saving", "long_jobs")
-PARTS += ("starting", "architectures", "trl", "generation", "pipelines")
+PARTS += ("starting", "architectures", "trl", "generation")
+PARTS += ("pipelines", "experts", "proving", "searching")
 
 
 def main():
@@ -44,6 +48,11 @@ def main():
             training.report(Path(name), workload, arguments.task or ["time", "memory"])
         if "pipelines" in parts:
             pipelines.report(Path(name), arguments.task or ["time", "memory"])
+        if "experts" in parts:
+            experts.report(Path(name))
+        for part, module in (("proving", proving), ("searching", searching)):
+            if part in parts:
+                module.report(Path(name), 8 if arguments.quick else 80)
         if "saving" in parts:
             saving.report(Path(name))
         if "long_jobs" in parts:

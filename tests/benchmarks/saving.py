@@ -1,6 +1,6 @@
 """The sets that save memory, on long sequences, beside FSDP2 with and without checkpointing."""
 
-from training import on_two_ranks, table
+from training import memory_of, table, times_of
 
 SYSTEMS = (
     "FSDP2",
@@ -15,7 +15,7 @@ def report(folder):
     print("\n| System | Memory of a rank, MiB | Step, s |\n|---|---|---|")
     first = None
     for system in SYSTEMS:
-        own = on_two_ranks(folder, "memory", "long", [system])
+        own = memory_of(folder, "long", system)
         first = first or own
         if abs(own["loss"] - first["loss"]) > 1e-3:
             raise SystemExit(f"{system} ended at the loss {own['loss']}, not {first['loss']}")
@@ -27,5 +27,5 @@ def report(folder):
 
 def compare_recomputing(folder):
     """One step says little about two systems that are close, so these take turns for five."""
-    times = on_two_ranks(folder, "time", "long", SYSTEMS[1:3])
+    times = times_of(folder, "long", SYSTEMS[1:3])
     table("Step, long", times, "seconds", 1e-3, "ms")

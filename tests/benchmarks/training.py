@@ -2,17 +2,11 @@
 
 import copy
 import functools
-import gc
 import importlib.util
 import json
-import os
 import re
 import shutil
-import statistics
 import subprocess
-import sys
-import time
-from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,13 +14,14 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from systems import SETS, VOCABULARY, System, llama, mixture_of_experts
+from two_ranks import RETURNING, in_turns, on_two_ranks, require_alike, rise_in_memory
 
 import regraft
 
 PEERS = ("FSDP2 compiled", "FSDP2", "DDP compiled", "DeepSpeed")
 OURS = ("regraft min fuse", "regraft auto fuse")
 PLANNED = ("regraft min", "regraft auto")
-SEQUENCES, SKIPPED_STEPS = 2, 3
+SEQUENCES = 2
 
 
 @dataclass(frozen=True)
@@ -53,8 +48,6 @@ WORKLOADS = {
     "symbolic": Workload(("regraft auto fuse static", "regraft auto fuse")),
     "predictions": Workload(PLANNED),
 }
-# With this threshold the allocator returns what is freed.
-RETURNING = {"MALLOC_MMAP_THRESHOLD_": "65536"}
 SLOW_LINK = (
     "ip link set lo up && tc qdisc add dev lo root tbf rate 4gbit burst 1mb latency 100ms"
     ' && exec "$@"'
@@ -62,19 +55,14 @@ SLOW_LINK = (
 
 
 class Trainer:
-    def __init__(self, name, model, workload):
-        self.system = System(name, model, dist.init_device_mesh("cpu", (2,)), workload.bf16)
+    def __init__(self, name, model, workload, mesh=None):
+        self.system = System(name, model, mesh or dist.init_device_mesh("cpu", (2,)), workload.bf16)
         self.batch = SEQUENCES, workload.length
         self.generator = torch.Generator().manual_seed(dist.get_rank())
 
     def step(self):
-        """Gives its seconds."""
         ids = torch.randint(VOCABULARY, self.batch, generator=self.generator)
-        dist.barrier()
-        start = time.perf_counter()
         self.loss = self.system.step({"input_ids": ids, "labels": ids})
-        dist.barrier()
-        return time.perf_counter() - start
 
 
 def predict(graph, system, *words):
@@ -97,66 +85,38 @@ def captured():
     return regraft.capture(llama(), input_ids=ids, labels=ids)
 
 
-def measure_times(folder, workload, names):
-    """The systems take turns, so that the machine's noise hits all alike."""
+def measure_times(folder, kind, names):
+    workload = WORKLOADS[kind]
     model = workload.build()
     trainers = {name: Trainer(name, copy.deepcopy(model), workload) for name in names}
-    seconds = defaultdict(list)
-    for _ in range(SKIPPED_STEPS + workload.timed_steps):
-        for name, trainer in trainers.items():
-            seconds[name].append(trainer.step())
-    losses = [trainer.loss for trainer in trainers.values()]
-    if max(losses) - min(losses) > (3e-2 if workload.bf16 else 1e-3):
-        raise SystemExit(f"the systems ended at different losses: {losses}")
-    found = {s: {"seconds": statistics.median(own[SKIPPED_STEPS:])} for s, own in seconds.items()}
+    found = in_turns({name: each.step for name, each in trainers.items()}, workload.timed_steps)
+    require_alike([trainer.loss for trainer in trainers.values()], 3e-2 if workload.bf16 else 1e-3)
     for name in (name for name in names if name in PLANNED):
-        trainer, file = trainers[name], folder / "profile.json"
+        trainer, file = trainers[name], Path(folder, "profile.json")
         with regraft.profile(trainer.system.model, save=file):
             for _ in range(5):
                 trainer.step()
-        tuned = [trainer.step() for _ in range(SKIPPED_STEPS + 5)][SKIPPED_STEPS:]
+        tuned = in_turns({name: trainer.step}, 5)[name]["seconds"]
         predicted = predict(captured(), name, "--profile", file)["step_seconds"]
-        found[name]["forecast"] = predicted / statistics.median(tuned)
+        found[name]["forecast"] = predicted / tuned
     return found
 
 
-def kibibytes(field):
-    return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+def measure_memory(kind, name):
+    workload = WORKLOADS[kind]
+    rise, trainer, seconds = rise_in_memory(
+        lambda: Trainer(name, llama(64, 176, heads=(1, 1)), workload),
+        lambda: Trainer(name, workload.build(), workload),
+    )
+    return {"bytes": rise, "seconds": seconds, "loss": trainer.loss}
 
 
-def measure_memory(folder, workload, names):
-    """The rise in resident memory, after a narrow model has filled the caches of code."""
-    (name,) = names
-    Trainer(name, llama(64, 176, heads=(1, 1)), workload).step()
-    torch.compiler.reset()
-    gc.collect()
-    floor = kibibytes("VmRSS")
-    trainer = Trainer(name, workload.build(), workload)
-    for _ in range(SKIPPED_STEPS):
-        trainer.step()
-    gc.collect()
-    Path("/proc/self/clear_refs").write_text("5")
-    seconds = trainer.step()
-    return {"bytes": 1024 * (kibibytes("VmHWM") - floor), "seconds": seconds, "loss": trainer.loss}
+def memory_of(folder, workload, name):
+    return on_two_ranks(folder, measure_memory, workload, name, variables=RETURNING)
 
 
-def on_two_ranks(folder, task, workload, names, prefix=()):
-    """`task` is "time" or "memory"."""
-    variables = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
-    variables |= RETURNING if task == "memory" else {}
-    words = [*prefix, sys.executable, __file__, folder, task, workload, *names]
-    subprocess.run(words, check=True, env=os.environ | variables, stdout=sys.stderr)
-    return json.loads((folder / "result.json").read_text())
-
-
-def rank_main(rank, folder, task, workload, *names):
-    dist.init_process_group("gloo", (folder / "store").as_uri(), rank=rank, world_size=2)
-    measure = measure_times if task == "time" else measure_memory
-    result = measure(folder, WORKLOADS[workload], names)
-    if rank == 0:
-        (folder / "result.json").write_text(json.dumps(result))
-    dist.barrier()
-    dist.destroy_process_group()
+def times_of(folder, workload, names, prefix=()):
+    return on_two_ranks(folder, measure_times, str(folder), workload, names, prefix=prefix)
 
 
 def slow_link():
@@ -190,18 +150,12 @@ def report(folder, workload, tasks=("time", "memory")):
     elif "time" in tasks and WORKLOADS[workload].bf16 and not has_bf16_instructions():
         print("\nThis CPU has no bf16 instructions, so the times in bf16 are left out.")
     elif "time" in tasks:
-        times = on_two_ranks(folder, "time", workload, names, prefix)
+        times = times_of(folder, workload, names, prefix)
         table(f"Step, {workload}", times, "seconds", 1e-3, "ms")
     if "memory" in tasks and workload not in ("slow_link", "experts", "symbolic"):
-        memory = {name: on_two_ranks(folder, "memory", workload, [name]) for name in names}
+        memory = {name: memory_of(folder, workload, name) for name in names}
         for name in (name for name in names if name in PLANNED):
             memory[name]["forecast"] = (
                 predict(captured(), name)["peak_bytes"] / memory[name]["bytes"]
             )
         table(f"Memory of a rank, {workload}", memory, "bytes", 2**20, "MiB")
-
-
-if __name__ == "__main__":
-    given = Path(sys.argv[1]), *sys.argv[2:]
-    (given[0] / "store").unlink(missing_ok=True)
-    torch.multiprocessing.start_processes(rank_main, given, 2, start_method="fork")

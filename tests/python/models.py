@@ -2,7 +2,14 @@
 
 import torch
 from torch import nn
-from transformers import GPT2Config, GPT2LMHeadModel, LlamaConfig, LlamaForCausalLM
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    GPT2Config,
+    GPT2LMHeadModel,
+    LlamaConfig,
+    LlamaForCausalLM,
+)
 
 VOCABULARY, WIDTH = 53, 5
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -28,6 +35,22 @@ def gpt2():
         ("resid_pdrop", "embd_pdrop", "attn_pdrop", "bos_token_id", "eos_token_id"), 0
     )
     return GPT2LMHeadModel(GPT2Config(vocab_size=VOCABULARY, n_embd=16, n_layer=1, n_head=2, **off))
+
+
+def tiny(model_type, layers=2, **changes):
+    usual = AutoConfig.for_model(model_type)
+    small = {
+        "vocab_size": VOCABULARY, "hidden_size": 16, "word_embed_proj_dim": 16, "intermediate_size": 24,
+        "ffn_dim": 24, "num_hidden_layers": layers, "num_attention_heads": 4, "num_key_value_heads": 4,
+        "head_dim": 4, "moe_intermediate_size": 8, "shared_expert_intermediate_size": 8, "num_experts": 4,
+        "num_local_experts": 4, "num_experts_per_tok": 2, "pad_token_id": 0, "use_cache": False,
+    }  # fmt: skip
+    fields = usual.to_dict()
+    named = {usual.attribute_map.get(key, key): value for key, value in small.items()}
+    given = {key: 0.0 for key in fields if "drop" in key and isinstance(fields[key], float)}
+    given |= {key: value for key, value in named.items() if key in fields}
+    config = AutoConfig.for_model(model_type, **given | changes)
+    return AutoModelForCausalLM.from_config(config)
 
 
 def next_token(model, generator):

@@ -259,3 +259,13 @@ def test_an_adapter_beside_its_base_model(tmp_path):
     refuses(plain := models.llama(layers=1), tmp_path, "there is an adapter")
     regraft.load(plain, tmp_path, ignore=["base_model.*"])
     assert_same_weights(plain, base, 0)
+
+
+@pytest.mark.parametrize("model_type", ["mixtral", "qwen2_moe"])
+def test_experts_that_are_stored_one_by_one_are_stacked(model_type, tmp_path):
+    saved, model = models.tiny(model_type), models.tiny(model_type)
+    saved.save_pretrained(tmp_path)
+    with pytest.raises(regraft.Error, match=r"experts\.2\.\w+\.weight cannot be found, though"):
+        regraft.load(model, tmp_path, ignore=["*.1.*.experts.2.*"])
+    regraft.load(model, tmp_path)
+    torch.testing.assert_close(model.state_dict(), saved.state_dict(), atol=0, rtol=0)

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from regraft._checkpoint.experts import with_stacks
 from regraft._checkpoint.initialise import is_adapter
 from regraft._checkpoint.stored import Folder, Stored
 from regraft._model.state import State, adapter_folder, adapters_of, state_of, untied
@@ -26,6 +27,7 @@ _OLD_NAMES = {
     "LayerNorm.bias": "LayerNorm.beta",
     "parametrizations.weight.original0": "weight_g",
     "parametrizations.weight.original1": "weight_v",
+    ".mlp.": ".block_sparse_moe.",
 }
 _IN_A_LAYER = re.compile(r"(^|\.)\d+\.")
 _CONSTANT = re.compile(r"(^|\.)(rotary_emb\.inv_freq|position_ids|masked_bias)$")
@@ -69,8 +71,9 @@ def _fit_weights(model: nn.Module, folder: Folder, takes_adapter: bool) -> Fit:
             "peft.get_peft_model, and load its base model and then this folder. To load only the "
             'weights beside it, pass ignore=["base_model.*"]'
         )
-    stored, state = folder.weights(), state_of(model)
-    prefix = _prefix(model)
+    state, prefix = state_of(model), _prefix(model)
+    wanted = {key for name in state for key in _spellings(name, prefix)}
+    stored = with_stacks(folder.weights(), wanted.__contains__, folder)
     spelt = ((name, _spelling(name, prefix, stored)) for name in state)
     keys = {name: key for name, key in spelt if key is not None}
     own = {id(tensor) for tensor in (*model.parameters(), *model.buffers())}
