@@ -40,11 +40,23 @@ def gpt2():
 def tiny(model_type, layers=2, **changes):
     usual = AutoConfig.for_model(model_type)
     small = {
-        "vocab_size": VOCABULARY, "hidden_size": 16, "word_embed_proj_dim": 16, "intermediate_size": 24,
-        "ffn_dim": 24, "num_hidden_layers": layers, "num_attention_heads": 4, "num_key_value_heads": 4,
-        "head_dim": 4, "moe_intermediate_size": 8, "shared_expert_intermediate_size": 8, "num_experts": 4,
-        "num_local_experts": 4, "num_experts_per_tok": 2, "pad_token_id": 0, "use_cache": False,
-    }  # fmt: skip
+        "vocab_size": VOCABULARY,
+        "hidden_size": 16,
+        "word_embed_proj_dim": 16,
+        "intermediate_size": 24,
+        "ffn_dim": 24,
+        "num_hidden_layers": layers,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 4,
+        "head_dim": 4,
+        "moe_intermediate_size": 8,
+        "shared_expert_intermediate_size": 8,
+        "num_experts": 4,
+        "num_local_experts": 4,
+        "num_experts_per_tok": 2,
+        "pad_token_id": 0,
+        "use_cache": False,
+    }
     fields = usual.to_dict()
     named = {usual.attribute_map.get(key, key): value for key, value in small.items()}
     given = {key: 0.0 for key in fields if "drop" in key and isinstance(fields[key], float)}

@@ -203,7 +203,7 @@ def accumulated(model, generator):
 def meshes_that_do_not_fit():
     with pytest.raises(regraft.Error, match="needs a mesh with the axis pp, unlike tp:2"):
         regraft.compile(Pair(), PIPELINE, mesh_of(tp=2))
-    with pytest.raises(regraft.Error, match="has 1 layers? with weights, too few for the 2 stages"):
+    with pytest.raises(regraft.Error, match="2 stages of pp need as many .* the model has 1"):
         regraft.compile(nn.Linear(2, 2), PIPELINE, mesh_of(pp=2))
 
 
@@ -262,15 +262,41 @@ LEAST = {"memory_budget": "min", "chunk_rows": 4}
     ("model_type", "axes", "rules", "options", "loss"),
     [
         ("llama", {"pp": 2, "dp_shard": 2}, [*PIPELINE, *EVERYTHING], LEAST, accumulated),
-        ("qwen3_moe", {"pp": 2, "ep": 2}, [*PIPELINE, "expert_parallel", "zero3", "schedule"], {}, tokens),
-        slow("gpt2", {"dp_replicate": 2, "pp": 2}, [*PIPELINE, "zero_bubble", "schedule"], {}, accumulated),
+        (
+            "qwen3_moe",
+            {"pp": 2, "ep": 2},
+            [*PIPELINE, "expert_parallel", "zero3", "schedule"],
+            {},
+            tokens,
+        ),
+        slow(
+            "gpt2",
+            {"dp_replicate": 2, "pp": 2},
+            [*PIPELINE, "zero_bubble", "schedule"],
+            {},
+            accumulated,
+        ),
         slow("llama", {"pp": 4}, [*PIPELINE, "zero_bubble", "fuse"], {}, tokens),
-        slow("llama", {"tp": 2, "pp": 2}, [*PIPELINE, "tensor_parallel", *EVERYTHING], LEAST, tokens),
+        slow(
+            "llama", {"tp": 2, "pp": 2}, [*PIPELINE, "tensor_parallel", *EVERYTHING], LEAST, tokens
+        ),
         slow("llama", {"pp": 2, "sp": 2}, [*PIPELINE, "sequence_parallel", "zero3"], {}, tokens),
-        slow("llama", {"pp": 2, "dp_shard": 2}, [*PIPELINE, "zero1", "recompute"], {"memory_budget": "min", "loss_alone": False}, accumulated),
-        slow("gpt_oss", {"pp": 2, "ep": 2}, [*PIPELINE, "zero_bubble", "expert_parallel", *EVERYTHING], LEAST, accumulated),
+        slow(
+            "llama",
+            {"pp": 2, "dp_shard": 2},
+            [*PIPELINE, "zero1", "recompute"],
+            {"memory_budget": "min", "loss_alone": False},
+            accumulated,
+        ),
+        slow(
+            "gpt_oss",
+            {"pp": 2, "ep": 2},
+            [*PIPELINE, "zero_bubble", "expert_parallel", *EVERYTHING],
+            LEAST,
+            accumulated,
+        ),
     ],
-)  # fmt: skip
+)
 def test_a_pipeline_combines_with_other_axes(model_type, axes, rules, options, loss):
     on_ranks(4, mixed, model_type, axes, rules, options, loss)
 

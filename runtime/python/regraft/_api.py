@@ -235,7 +235,7 @@ def _completed(options: Mapping[str, object], mesh_info: MeshInfo) -> dict[str, 
         given["offload_dir"] = os.path.expanduser(folder)
     axes = mesh_info.axes
     from_mesh = {"world": axes.size(), "replicas": axes.size("replicate"), "mesh": axes.option()}
-    from_mesh["stage"] = mesh_info.stage()
+    from_mesh |= {"stage": mesh_info.stage()} if "pp" in axes.names else {}
     for name, value in from_mesh.items():
         if (value or name in given) and str(given.setdefault(name, value)) != str(value):
             raise Error(f"the option {name} must be left out or be the mesh's, {value!r}")

@@ -26,12 +26,12 @@ class Layout:
         """What forward is handed these parameters in."""
         for name, tags in self._tags.items():
             _check(name, tags, self.shapes[name])
-        self.stages = self.tagged("stage")
         self.groups = {name: Groups.of(tags) for name, tags in self._tags.items()}
         batches = {groups.batch for groups in self.groups.values()} or {""}
         if len(batches) > 1:
             raise Error("the layout rules must give all parameters one batch_group, or none")
         self.batch_group = batches.pop()
+        self.stages = {n: s for n, s in self.tagged("stage").items() if self.groups[n].stages}
 
     def tagged(self, tag: str) -> dict[str, Any]:
         """The tag's value for each parameter that has it."""
@@ -51,12 +51,12 @@ def _check(name: str, tags: Any, shape: list[Any]) -> None:
     if placement == "shard" and not shape:
         raise Error(f"the rules shard {name}, which has no rows")
     axes, data = mesh_of(tags), Groups.of(tags).data
-    if "stage" in tags:
-        stages = axes.size(Groups.of(tags).stages) if axes else 1
-        if not shape or stages == 1 or tags["stage"] not in range(stages):
+    if axes and "stage" in tags and Groups.of(tags).stages:
+        count = axes.size(Groups.of(tags).stages)
+        if not shape or tags["stage"] not in range(count):
             raise Error(
-                f"the rules put {name} on the stage {spell(tags['stage'])} of {stages}: it needs "
-                "rows, and the set pipeline_parallel"
+                f"the rules put {name} on the stage {spell(tags['stage'])} of {count}: they count "
+                "from 0, and a scalar is on all"
             )
     if "split" not in tags:
         return

@@ -152,7 +152,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
             groups = _api.planner_of(self._compiled[0], "Accelerator").batch_groups()
             if sum(map(len, groups)) == self.num_processes:
                 return groups
-        elif self._mesh is not None and {"tp", "sp"} & set(self._mesh.mesh_dim_names or ()):
+        elif self._mesh is not None and {"tp", "sp", "pp"} & set(self._mesh.mesh_dim_names or ()):
             raise Error("ranks of this mesh share batches: prepare the model before the data")
         return [[rank] for rank in range(self.num_processes)]
 
