@@ -203,7 +203,7 @@ def accumulated(model, generator):
 def meshes_that_do_not_fit():
     with pytest.raises(regraft.Error, match="needs a mesh with the axis pp, unlike tp:2"):
         regraft.compile(Pair(), PIPELINE, mesh_of(tp=2))
-    with pytest.raises(regraft.Error, match="2 stages of pp need as many .* the model has 1"):
+    with pytest.raises(regraft.Error, match=r"2 stages of pp need as many .* the model has 1"):
         regraft.compile(nn.Linear(2, 2), PIPELINE, mesh_of(pp=2))
 
 
