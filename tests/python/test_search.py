@@ -26,12 +26,13 @@ def layers(count):
         for i in range(count)
     ]
     lines += [
-        f"%loss = aten.sum(%x{count}) : f32[]",
+        f"%y = aten.exp(%x{count}) : f32[12, 4]",
+        "%loss = aten.sum(%y) : f32[]",
         "return %loss",
         "backward:",
         "%t = input : f32[]",
     ]
-    lines += [f"%g{count} = aten.expand(%t, [12, 4]) : f32[12, 4]"]
+    lines += [f"%g{count} = aten.mul.Tensor(%y, %t) : f32[12, 4]"]
     for i in reversed(range(count)):
         lines += [f"%wt{i} = aten.t(%w{i}) : f32[4, 4]", f"%xt{i} = aten.t(%x{i}) : f32[4, 12]"]
         lines += [f"%g{i} = aten.mm(%g{i + 1}, %wt{i}) : f32[12, 4]"]
@@ -86,7 +87,10 @@ def test_the_table_says_that_it_predicts(command):
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        (["-Dworld=2", "-Ddevice_memory=10"], "no mesh fits 9B of each rank's memory: the least"),
+        (
+            ["-Dworld=2", "-Ddevice_memory=1000"],
+            "no mesh fits 900 of each rank's memory: the least",
+        ),
         ([], "give -D world=N"),
         (["-Dmesh=tp:2"], "and no -D mesh"),
     ],

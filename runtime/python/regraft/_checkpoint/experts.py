@@ -10,7 +10,7 @@ import torch
 from regraft._checkpoint.stored import Folder, Stored
 
 _EXPERT = re.compile(r"(?P<owner>.*\.experts)\.(?P<number>\d+)\.(?P<part>\w+)\.weight")
-_STACKS = {
+_STACKS: dict[str, list[tuple[str, ...]]] = {
     "gate_up_proj": [("gate_proj", "up_proj"), ("w1", "w3")],
     "down_proj": [("down_proj",), ("w2",)],
 }

@@ -120,7 +120,7 @@ class ShardedTensor(DTensor):
 
     def __create_chunk_list__(self) -> Any:
         twin = _within_stage(self)
-        return [] if twin is None else DTensor.__create_chunk_list__(twin)  # type: ignore[no-untyped-call]
+        return [] if twin is None else DTensor.__create_chunk_list__(twin)
 
     def __repr__(self) -> str:  # type: ignore[override]
         """It never communicates."""
