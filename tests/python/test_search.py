@@ -48,7 +48,8 @@ def test_a_schedule_has_the_bubble_that_its_timetable_says(command):
         return plan["compute_seconds"], plan["step_seconds"]
 
     work, plain = seconds("pipeline_parallel")
-    assert (work, plain) == pytest.approx((6, 6 + 6 / 4), rel=1e-3)
+    # The bubble is a micro-batch's six products, less the one that follows its last send.
+    assert (work, plain) == pytest.approx((6, 6 + 5 / 4), rel=1e-3)
     assert seconds("pipeline_parallel", "zero_bubble")[1] < plain - 0.4
 
 
