@@ -82,6 +82,10 @@ TEST_CASE("functions on lists and uses") {
         "[1, 2, 4, 6]");
   CHECK(value_of(R"(groups([1, 2, 3, 4], ["a", [0], "a", [0]]))") == "[[1, 3], [2, 4]]");
   CHECK(value_of("runs([1, 2, 3, 4], [true, true, false, true])") == "[[1, 2], [3, 4]]");
+  CHECK(value_of("sorted([1, 2, 3, 4], [[1, 2], [0.5], [1, 2], [1]])") == "[2, 4, 1, 3]");
+  CHECK_CONTAINS(value_of(R"(sorted([1], ["a"]))"), "numbers, or lists of them");
+  CHECK(value_of(R"([provable(about(4, "%a") == 4), about(4, "%a") == about(4, "%a")])") ==
+        "[false, true]");
   CHECK_CONTAINS(value_of("groups([1], [])"), "a list of 1 item");
   CHECK(value_of("user(first(uses(n)))") == "%c");
   CHECK(value_of(R"([to_int("-12"), provable(to_int("1x") != 0), join(["a", "b"], "-")])") ==

@@ -20,6 +20,7 @@ from ranks import (
     assert_same,
     assert_same_weights,
     in_turn,
+    like_one_process,
     on_ranks,
     seeded,
     start_ranks,
@@ -243,6 +244,24 @@ def test_a_pipeline_behaves_as_the_plain_model():
         stages_and_micro_batches_draw_other_masks,
         meshes_that_do_not_fit,
     )
+
+
+def on_threads_or_inductor(seed, executor):
+    os.environ["REGRAFT_STREAM_THREADS"] = seed
+    like_one_process(
+        llama,
+        lambda model, ranks: steps(model, ranks, tokens),
+        [*PIPELINE, "zero_bubble"],
+        {"micro_batches": 4},
+        sharing=2,
+        mesh=mesh_of(pp=2),
+        executor=executor,
+    )
+
+
+@pytest.mark.parametrize(("seed", "executor"), [("3", "native"), slow("", "inductor")])
+def test_messages_have_a_stream_of_their_own(seed, executor):
+    on_ranks(2, on_threads_or_inductor, seed, executor)
 
 
 def mixed(model_type, axes, rules, options, loss):

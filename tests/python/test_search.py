@@ -89,8 +89,8 @@ def test_the_table_says_that_it_predicts(command):
     ("words", "message"),
     [
         (
-            ["-Dworld=2", "-Ddevice_memory=1000"],
-            "no mesh fits 900 of each rank's memory: the least",
+            ["-Dworld=2", "-Ddevice_memory=100"],
+            "no mesh fits 90 of each rank's memory: the least",
         ),
         ([], "give -D world=N"),
         (["-Dmesh=tp:2"], "and no -D mesh"),

@@ -38,6 +38,35 @@ TEST_CASE("forward hands backward what it needs") {
         std::vector<float>{1, 7, 13});
 }
 
+TEST_CASE("a micro-batch is sent, and a message arrives in a size that the inputs tell") {
+  Run run(R"(
+    %x = input : f32[s0]
+    %part = control.micro_batch(%x, 0, 1, 2) : f32[floordiv(s0, 2)]
+    comm.send(%part, 0, "all")
+    %rows = sym.evaluate([%x]) : int<floordiv(s0, 2)>
+    %started = comm.receive([%rows], f32, cpu, 0, "all") : f32[floordiv(s0, 2)]
+    %echo = comm.wait(%started) : f32[floordiv(s0, 2)]
+    return %echo)");
+  CHECK(elements(run.forward({counting(6)})[0]) == std::vector<float>{3, 4, 5});
+  CHECK(run.log == Log{"start", "start", "finish", "finish"});
+  CHECK_THROWS_WITH(run.forward({counting(5)}),
+                    Catch::Matchers::ContainsSubstring("5 rows cannot be split into 2"));
+}
+
+TEST_CASE("a product is added to a sum in place, unless the caller holds that") {
+  Run run(R"(
+    %sum = input : f32[1, 1]
+    %x = input : f32[1, 1]
+    %more = aten.addmm(%sum, %x, %x) : f32[1, 1]
+    return %more)");
+  const at::Tensor held = at::ones({1, 1});
+  CHECK(elements(run.forward({held, held.mul(3)})[0]) == std::vector<float>{10});
+  CHECK(elements(held) == std::vector<float>{1});
+  Program::Values own{at::ones({1, 1}), held};
+  const void* place = own[0].toTensor().data_ptr();
+  CHECK(run.forward(std::move(own))[0].toTensor().data_ptr() == place);
+}
+
 TEST_CASE("a region's kernel stands for the compute between two collectives") {
   Run run(R"(
     %x = input : f32[2]
