@@ -77,7 +77,7 @@ bool Domain::broadcast(std::vector<Placed>& operands) {
   const auto selected =
       std::ranges::find_if(operands, [](const Placed& x) { return x.selection.has_value(); });
   if (selected == operands.end()) return true;
-  const Placed like = *selected;
+  const Placed like{.shape = selected->shape, .selection = selected->selection};
   for (Placed& operand : operands) {
     auto alike = selected_like(operand, like.selection->dim, like);
     if (!alike) return false;
@@ -180,6 +180,7 @@ Placed Domain::multiply(std::vector<Placed> operands, const std::vector<std::int
     auto result = broadcast(all) ? inherited(function, all, linearity) : std::nullopt;
     if (!result) return std::nullopt;
     std::vector<Algebra::Factor> factors;
+    factors.reserve(all.size());
     for (std::size_t i = 0; i < all.size(); ++i) factors.push_back({all[i].view, exponents[i]});
     auto view = algebra_.product(factors);
     if (!view) return std::nullopt;

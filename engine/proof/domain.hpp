@@ -78,7 +78,7 @@ class Domain {
   /// of.
   TermId recipe(TermId step, std::span<const Placed> operands);
 
-  // Between ranks. (collectives.cpp)
+  // Between ranks. (collectives.cpp, and `total` in arithmetic.cpp)
 
   /// The dimension is `blocks` runs, and each rank takes its part of each.
   Placed part(Placed value, std::size_t dim, Extent blocks, AxisSet axes);

@@ -113,7 +113,7 @@ std::optional<AxisSet> Facts::axes_of(const Graph& graph, const Term& group, con
   return axes;
 }
 
-const Term& Facts::number_kind(const Graph& graph, const Term& type) {
+Term Facts::number_kind(const Graph& graph, const Term& type) {
   const auto* tensor = type.get<TensorType>();
   if (tensor == nullptr) return type;
   const auto [entry, added] = kinds_.try_emplace(tensor->dtype);

@@ -44,7 +44,7 @@ class Facts {
   /// Of a group's name, or of a list of the axes' names. Nothing if the mesh has no such group.
   std::optional<AxisSet> axes_of(const Graph& graph, const Term& group, const Mesh& mesh);
   /// Types that differ only in their precision have one kind.
-  const Term& number_kind(const Graph& graph, const Term& type);
+  Term number_kind(const Graph& graph, const Term& type);
 
  private:
   const TypeRule* rule_for(const Operator& op) const;

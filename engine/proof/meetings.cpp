@@ -21,9 +21,9 @@ Meetings::Message Meetings::receive(std::size_t from, std::size_t to) {
 }
 
 std::vector<Meetings::Message> Meetings::convene(std::size_t stage, std::size_t number,
-                                                 Message message) {
+                                                 const Message& message) {
   std::map<std::size_t, Message>& present = collectives_[number];
-  if (present.try_emplace(stage, std::move(message)).second) ++moves_;
+  if (present.try_emplace(stage, message).second) ++moves_;
   if (present.size() < stages_) throw Waiting{"for the other stages to join a collective"};
   std::vector<Message> all;
   all.reserve(stages_);

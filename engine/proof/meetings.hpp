@@ -31,7 +31,7 @@ class Meetings {
   void send(std::size_t from, std::size_t to, Message message);
   Message receive(std::size_t from, std::size_t to);
   /// What all stages bring to their collective of that number.
-  std::vector<Message> convene(std::size_t stage, std::size_t number, Message message);
+  std::vector<Message> convene(std::size_t stage, std::size_t number, const Message& message);
 
   /// It grows whenever a stage brings something that another may wait for.
   std::size_t moves() const { return moves_; }

@@ -5,6 +5,12 @@ namespace {
 
 constexpr AxisSet kOfMicroBatches = only(kMicroBatches);
 
+/// Whether the batch's value has the rows of all micro-batches.
+bool has_rows(Relation relation) {
+  using enum Relation;
+  return relation != whole && relation != counts && relation != ends && relation != term;
+}
+
 /// Takes the value unless another is known.
 template <class T>
 bool agree(std::optional<T>& known, const std::optional<T>& value) {
@@ -20,9 +26,7 @@ bool agree(std::vector<std::int64_t>& known, const std::vector<std::int64_t>& va
 }  // namespace
 
 Shape SortedRows::lift(Shape shape, Relation relation) const {
-  using enum Relation;
-  if (!shape.empty() && relation != whole && relation != counts && relation != ends &&
-      relation != term)
+  if (!shape.empty() && has_rows(relation))
     shape.front() = shape.front() * Extent{domain_.mesh.micro_batches};
   return shape;
 }
@@ -116,11 +120,15 @@ std::optional<Placed> SortedRows::lower(Placed whole, Relation relation, Extent 
     origin.length = call.length ? quotient(*call.length, divisor) : std::nullopt;
   if (relation == Relation::sources && !origin.length) return std::nullopt;
   Shape shape = whole.shape;
-  if (lift({kOne}, relation) != Shape{kOne}) shape.front() = *quotient(shape.front(), count);
+  if (has_rows(relation)) {
+    const auto rows = quotient(shape.front(), count);
+    if (!rows) return std::nullopt;
+    shape.front() = *rows;
+  }
   Key key = Key(Form::gathered) << domain_.terms.literal("sorted") << static_cast<int>(relation)
                                 << domain_.key(whole);
   key << call.order->identity << call.micro_batches.front();
-  const Placed own = domain_.leaf(key, (domain_.depends(whole) | varies) & ~kOfMicroBatches, shape);
+  Placed own = domain_.leaf(key, (domain_.depends(whole) | varies) & ~kOfMicroBatches, shape);
   if (own.view.term > kOnes)
     counterparts_.try_emplace(own.view.term, relation, std::move(whole), std::move(origin));
   return own;

@@ -18,9 +18,11 @@ Scale operator*(const Scale& a, const Scale& b) {
   for (const auto& [term, exponent] : b.powers) {
     for (; left != a.powers.end() && left->first < term; ++left) result.powers.push_back(*left);
     std::int64_t sum = exponent;
-    if (left != a.powers.end() && left->first == term &&
-        __builtin_add_overflow(sum, (left++)->second, &sum))
-      throw ArithmeticError("an exponent does not fit in 64 bits");
+    if (left != a.powers.end() && left->first == term) {
+      if (__builtin_add_overflow(sum, left->second, &sum))
+        throw ArithmeticError("an exponent does not fit in 64 bits");
+      ++left;
+    }
     if (sum != 0) result.powers.emplace_back(term, sum);
   }
   result.powers.insert(result.powers.end(), left, a.powers.end());

@@ -238,8 +238,8 @@ MISTAKES = {
         SEQUENCE,
         "split",
         r"rows=ranks, group=group\)\), dim, blocks",
-        "rows=ranks, group=group)), 0, 2",
-        "in other places",
+        "rows=ranks, group=group)), dim - 1, blocks",
+        "the rule gather_parts made",
     ),
     "exchanging along the wrong axis": (
         SEQUENCE,

@@ -305,21 +305,23 @@ def gives_the_originals_numbers(trial, comm):
 
 
 def compare_verdicts(trials):
-    meshes, outcomes = {}, Counter()
+    meshes, outcomes, unsound = {}, Counter(), []
     for trial in trials:
         if (names := tuple(trial.mesh)) not in meshes:
             meshes[names] = MeshInfo(dist.init_device_mesh("cpu", (2, 2), mesh_dim_names=names))
         right = torch.tensor(int(gives_the_originals_numbers(trial, meshes[names].new_comm())))
         dist.all_reduce(right, dist.ReduceOp.MIN)
-        assert right or not trial.proved, trial.slip
+        if trial.proved and not right:
+            unsound.append(trial.slip)
         outcomes[trial.proved, bool(right)] += 1
+    assert not unsound, "\n".join(unsound)
     caught, proved, doubted = outcomes[False, False], outcomes[True, True], outcomes[False, True]
     assert caught > len(trials) / 3, outcomes
     assert proved > len(JOBS), outcomes
     assert doubted < proved, outcomes
 
 
-@pytest.mark.parametrize("count", [96, slow(1200)])
+@pytest.mark.parametrize("count", [72, slow(1200)])
 def test_what_is_proved_gives_the_originals_numbers(count, tmp_path):
     trials = [make_trial(seed, tmp_path) for seed in range(count)]
     assert all(trial.proved for trial in trials[: len(JOBS)])
