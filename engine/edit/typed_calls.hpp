@@ -25,6 +25,8 @@ class TypedCalls {
   }
   /// Keeps the node's result types for the current call.
   void remember(NodeId node);
+  /// Or anything else that follows from the call's types and literals.
+  void remember(List answer) { types_[call_] = std::move(answer); }
 
  private:
   const Graph& graph_;

@@ -72,9 +72,14 @@ Term Typing::axes(NodeId node) {
   const TypeRule* rule = rule_for(graph_.op(node));
   if (rule == nullptr || !rule->axes) return Unknown();
   List frame = graph_.arguments(node);
-  frame.insert(frame.end(), {result_list(graph_, node), graph_.arguments(node)});
+  frame.emplace_back(result_list(graph_, node));
+  const bool repeatable = !rule->inspects && known_axes_.select(graph_.op(node), frame);
+  if (const List* known = repeatable ? known_axes_.types() : nullptr) return known->front();
+  frame.emplace_back(graph_.arguments(node));
   frame.resize(rule->frame_size);
-  return Evaluator(evaluator_.context()).evaluate(*rule->axes, frame);
+  Term found = Evaluator(evaluator_.context()).evaluate(*rule->axes, frame);
+  if (repeatable && !holds_values(found)) known_axes_.remember(List{found});
+  return found;
 }
 
 bool Typing::types_suffice(const Operator& op) const {

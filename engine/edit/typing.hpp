@@ -8,6 +8,7 @@
 #include <optional>
 #include <span>
 
+#include "edit/typed_calls.hpp"
 #include "eval/evaluator.hpp"
 
 namespace regraft::impl {
@@ -60,6 +61,7 @@ class Typing {
   const TypeOracle& oracle_;
   Evaluator evaluator_;
   boost::unordered_flat_map<ValueId, Term> inferred_;
+  TypedCalls known_axes_{graph_};
 };
 
 }  // namespace regraft::impl

@@ -234,7 +234,8 @@ void check_type_rule(const ast::TypeRule& syntax, const Operator& op,
     // A meaning may be spelt in other calls.
     code = &code == &rule.meaning ? checker.action(*part, wanted) : checker.query(*part, wanted);
     rule.frame_size = std::max(rule.frame_size, checker.frame_size());
-    rule.inspects = rule.inspects || (extras.size() == 0 && checker.inspects());
+    const bool is_remembered = extras.size() == 0 || &code == &rule.axes;
+    rule.inspects = rule.inspects || (is_remembered && checker.inspects());
   };
   add(syntax.condition, rule.condition, sort::kTruth, {});
   add(syntax.type, rule.type, sort::kWord | sort::kList | sort::kNone, {});
