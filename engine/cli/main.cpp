@@ -210,7 +210,7 @@ class CommandLine {
         .add_option("--node", plan_.node, "The ranks of one machine, within which tp and sp stay")
         ->type_name("N")
         ->capture_default_str()
-        ->check(CLI::PositiveNumber)
+        ->check(CLI::Range(1, 1 << 20))
         ->needs(search);
     command.callback([this] { (plan_.search ? search_command : plan_command)(plan_); });
   }

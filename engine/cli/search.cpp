@@ -63,9 +63,12 @@ std::pair<std::int64_t, std::int64_t> rows_and_experts(const Graph& step, const 
   return {std::max<std::int64_t>(rows, 1), std::max<std::int64_t>(experts, 1)};
 }
 
-Candidate read_candidate(std::string_view line) {
+/// Its mesh tells the number of ranks.
+Candidate read_candidate(std::string_view line, const RuleArguments& given) {
   std::istringstream words{std::string(line)};
-  Candidate made;
+  Candidate made{.rules = given};
+  std::erase_if(made.rules.definitions,
+                [](const std::string& d) { return d.starts_with("world="); });
   words >> made.family >> made.batches >> made.stages >> made.micro_batches >> made.copies;
   for (std::string word; words >> word;)
     (word.find('=') == std::string::npos ? made.rules.sets : made.rules.definitions)
@@ -103,7 +106,7 @@ class Search {
     std::vector<Candidate> pipelines;
     std::vector<Candidate> others;
     for (const std::string_view line : split_lines(options_.at("candidates").as<std::string>())) {
-      const Candidate next = read_candidate(line);
+      const Candidate next = read_candidate(line, arguments_.rules);
       (next.stages > 1 ? pipelines : others).push_back(next);
     }
     try_all(others);
@@ -188,8 +191,7 @@ class Search {
 
   Outcome predict(Candidate candidate, const std::vector<Sample>& samples, bool alone) const try {
     JobArguments given = arguments_;
-    std::ranges::copy(candidate.rules.sets, std::back_inserter(given.rules.sets));
-    std::ranges::copy(candidate.rules.definitions, std::back_inserter(given.rules.definitions));
+    given.rules = candidate.rules;
     Sources sources;
     Progress silent(true);
     std::deque<Prediction> made;

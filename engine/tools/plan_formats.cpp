@@ -53,7 +53,10 @@ std::string to_table(const Plan& plan) {
   row("Step time", milliseconds(plan.step_seconds()));
   row("  compute", milliseconds(plan.compute_seconds));
   row("  exposed communication", milliseconds(plan.exposed_seconds),
-      concat("of ", milliseconds(plan.link_seconds), " on the link"));
+      concat(plan.exposed_seconds > plan.link_seconds * 1.001
+                 ? "with waits for other stages, beside "
+                 : "of ",
+             milliseconds(plan.link_seconds), " on the link"));
   const bool outside = plan.outside_seconds > 0;
   row("  optimizer and Python", outside ? milliseconds(plan.outside_seconds) : "left out",
       outside ? "" : "a profile measures it");

@@ -149,6 +149,36 @@ def what_cannot_be_divided_runs_whole():
     assert_same(model.state_dict(), reference.state_dict(), 1e-4)
 
 
+class Encoder(nn.Module):
+    """It puts the batch second."""
+
+    def __init__(self):
+        super().__init__()
+        layer = nn.TransformerEncoderLayer(WIDTH, 1, 8, 0.0, batch_first=True)
+        self.layers = nn.TransformerEncoder(layer, 2, enable_nested_tensor=False)
+
+    def forward(self, x):
+        return self.layers(x.unflatten(0, (2, 2))).sin().mean()
+
+
+def other_kinds_of_model():
+    warnings.filterwarnings("error", "regraft cannot divide")
+    model = train({"pp": 2}, PIPELINE, lambda: tiny("gpt2", use_cache=True), tokens, TWO)
+    assert sections(model)[1] == ["forward 1", "backward 0"][dist.get_rank()]
+    warnings.filterwarnings("ignore", "regraft cannot divide")
+    train({"pp": 2}, PIPELINE, Encoder, squared, TWO)
+    sizes = {"d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 1, "num_heads": 2}
+    config = transformers.T5Config(
+        vocab_size=VOCABULARY, **sizes, dropout_rate=0.0, decoder_start_token_id=0
+    )
+    train({"pp": 2}, PIPELINE, lambda: transformers.T5ForConditionalGeneration(config), tokens, TWO)
+
+
+@pytest.mark.slow
+def test_a_cache_an_encoder_and_a_decoder():
+    on_ranks(2, other_kinds_of_model)
+
+
 def broken(model, x):
     x = model.blocks[1](model.blocks[0](x))
     torch._dynamo.graph_break()
@@ -206,6 +236,8 @@ def meshes_that_do_not_fit():
         regraft.compile(Pair(), PIPELINE, mesh_of(tp=2))
     with pytest.raises(regraft.Error, match=r"2 stages of pp need as many .* the model has 1"):
         regraft.compile(nn.Linear(2, 2), PIPELINE, mesh_of(pp=2))
+    with pytest.warns(UserWarning, match="no weight is put on the stage 1 of pp"):
+        regraft.compile(Pair(), ["zero3"], mesh_of(pp=2))
 
 
 def a_failure_on_one_stage_reaches_the_other():

@@ -142,6 +142,13 @@ class Setup:
                 "column_modules and row_modules name modules whose sizes divide",
                 stacklevel=4,
             )
+        stages = self.mesh_info.axes.size("pp") if "pp" in self.mesh_info.axes.names else 1
+        if idle := sorted(set(range(stages)) - {0, *layout.stages.values()}):
+            warnings.warn(
+                f"no weight is put on the stage {idle[0]} of pp, so it takes no work from the "
+                "others: see that pipeline_parallel is among the rules, and any cut by hand",
+                stacklevel=4,
+            )
 
     def _adopt(self, model: nn.Module, compiler: Compiler) -> None:
         planner = compiler.planner

@@ -51,13 +51,6 @@ def _check(name: str, tags: Any, shape: list[Any]) -> None:
     if placement == "shard" and not shape:
         raise Error(f"the rules shard {name}, which has no rows")
     axes, data = mesh_of(tags), Groups.of(tags).data
-    if axes and "stage" in tags and Groups.of(tags).stages:
-        count = axes.size(Groups.of(tags).stages)
-        if not shape or tags["stage"] not in range(count):
-            raise Error(
-                f"the rules put {name} on the stage {spell(tags['stage'])} of {count}: they count "
-                "from 0, and a scalar is on all"
-            )
     if "split" not in tags:
         return
     if axes is None or data == "all":
