@@ -66,7 +66,7 @@ def blocks(language):
 @pytest.mark.parametrize("text", blocks("rules"))
 def test_the_manuals_rules_load(text, command, tmp_path):
     (tmp_path / "example.rules").write_text(text)
-    command("check", "example.rules")
+    command("check", "example.rules", *re.findall(r"^requires (\w+)", text, re.MULTILINE))
 
 
 @pytest.mark.parametrize("text", blocks("graph"))

@@ -22,7 +22,8 @@ def sample_trials(plans: Plans) -> Iterator[tuple[Plans, Files]]:
     files = [read_input(str(path)) for path in sorted(_FOLDER.glob("*.graph"))]
     settings = tomllib.loads((_FOLDER / "settings.toml").read_text())["setting"]
     names = {rule.name for rule in plans[0][0].rules}
-    special = [setting for setting in settings if setting.get("rule") in names][:1]
+    telling = next((setting["rule"] for setting in settings if setting.get("rule") in names), "")
+    special = [setting for setting in settings if setting.get("rule") == telling]
     if not special:
         yield plans, files
     for setting in special or [setting for setting in settings if "rule" not in setting]:
