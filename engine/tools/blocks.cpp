@@ -72,14 +72,13 @@ bool drop(Graph& graph, const std::set<std::string>& blocks) {
   for (NodeId node = graph.last(), previous; node; node = previous) {
     previous = graph.previous(node);
     const Operator& op = graph.op(node);
-    if (op.role == Role::grad && goes(graph.definition(graph.argument(node, 0).as<ValueId>()))) {
-      graph.erase(node);
-    } else if (gone[node.index] && (op.role == Role::grad || op.role == Role::output)) {
-      return false;
-    } else if (gone[node.index] || (op.role == Role::call && op.removable() &&
-                                    std::ranges::all_of(graph.results(node), unused))) {
-      graph.erase(node);
-    }
+    const bool is_end = op.role == Role::grad || op.role == Role::output;
+    const bool follows_target =
+        op.role == Role::grad && goes(graph.definition(graph.argument(node, 0).as<ValueId>()));
+    if (is_end && gone[node.index] && !follows_target) return false;
+    const bool is_dead =
+        op.role == Role::call && op.removable() && std::ranges::all_of(graph.results(node), unused);
+    if (follows_target || gone[node.index] || is_dead) graph.erase(node);
   }
   return true;
 }

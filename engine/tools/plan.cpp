@@ -211,6 +211,7 @@ std::vector<Plan> make_plans(std::span<const PlannedStage> stages) {
     throw Error({.message = "a stage would wait for a message that is never sent",
                  .hint = "regraft prove names it"});
   std::vector<Plan> plans;
+  plans.reserve(all.size());
   for (Simulation& each : all) plans.push_back(std::move(each).finish());
   return plans;
 }

@@ -64,7 +64,8 @@ TEST_CASE("a product is added to a sum in place, unless the caller holds that") 
   CHECK(elements(held) == std::vector<float>{1});
   Program::Values own{at::ones({1, 1}), held};
   const void* place = own[0].toTensor().data_ptr();
-  CHECK(run.forward(std::move(own))[0].toTensor().data_ptr() == place);
+  const auto results = run.forward(std::move(own));
+  CHECK(results[0].toTensor().data_ptr() == place);
 }
 
 TEST_CASE("a region's kernel stands for the compute between two collectives") {
