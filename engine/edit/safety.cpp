@@ -94,7 +94,8 @@ void Safety::check_strides(ValueId old, std::span<const UseId> uses, ValueId rep
   if (std::ranges::find(journal_.copies, std::pair(old, replacement)) != journal_.copies.end())
     return;
   if (mirrors(graph_, replacement, old)) return;
-  if (recorded && !before.is<List>() && !rests_on_strides(uses)) return;
+  const bool is_vouched_for = std::ranges::count(journal_.changes, "strides") > 0;
+  if (recorded && !before.is<List>() && (is_vouched_for || !rests_on_strides(uses))) return;
   if (recorded) {
     refuse("the strides of ", name(old), " would change from ", to_string(before), " to ",
            to_string(after), ", and the graph records strides");
