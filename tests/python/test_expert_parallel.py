@@ -28,6 +28,7 @@ from ranks import (
     steps,
     whole,
 )
+from test_meshes import mesh_of
 
 EXPERTS, WIDTH = 6, 4
 USUAL = ["expert_parallel", "zero3", "schedule"]
@@ -89,10 +90,6 @@ class Mixture(nn.Module):
 
 def rows_for(choices, rank=0):
     return torch.randn(len(choices), WIDTH, generator=seeded(rank, 0)), torch.tensor(choices).long()
-
-
-def mesh_of(**axes):
-    return dist.init_device_mesh("cpu", tuple(axes.values()), mesh_dim_names=tuple(axes))
 
 
 def along_ep():

@@ -19,6 +19,7 @@ from torch.fx import GraphModule, Node
 
 from regraft._compat import private
 from regraft._distributed.placement import label, stamp
+from regraft._distributed.random_states import RandomStates
 from regraft._fx.nodes import bodies, example, outputs, placeholders, storage
 from regraft._model.sharded import ShardedTensor
 from regraft._runtime import watch_gradient
@@ -46,15 +47,9 @@ class PlainGraph:
         for node in (node for body in bodies(self._graph) for node in body.graph.nodes):
             node.meta.pop("example_value", None)
 
-    def random_states(self) -> list[torch.Tensor]:
-        return [torch.get_rng_state(), *map(torch.cuda.get_rng_state, self.gpus)]
-
-    def run(self, inputs: Sequence[Any], random_states: Sequence[torch.Tensor]) -> Sequence[Any]:
+    def run(self, inputs: Sequence[Any], random_states: RandomStates) -> Sequence[Any]:
         with contextlib.ExitStack() as modes:
-            modes.enter_context(torch.random.fork_rng(self.gpus))
-            torch.set_rng_state(random_states[0])
-            for gpu, state in zip(self.gpus, random_states[1:], strict=True):
-                torch.cuda.set_rng_state(state, gpu)
+            modes.enter_context(random_states.restored())
             modes.enter_context(torch.set_grad_enabled(self._grad_mode))
             for kind, dtype, enabled in self._autocasts:
                 modes.enter_context(torch.autocast(kind, dtype, enabled))
@@ -97,7 +92,7 @@ class Call:
     def __init__(self, graph: PlainGraph, inputs: Sequence[Any], weights: Sequence[int]) -> None:
         self._graph, self._superseded = graph, False
         if graph.upstream:
-            self._random_states = graph.random_states()
+            self._random_states = RandomStates(graph.gpus)
             self._inputs = [x.clone() if i in graph.written else x for i, x in enumerate(inputs)]
             self._stamps = {position: stamp(inputs[position]) for position in weights}
         self._pass: _Pass | None = None

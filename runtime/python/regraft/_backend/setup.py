@@ -135,7 +135,7 @@ class Setup:
                 config.given.rewrite(unplaced, None, None)
         if self.mesh is not None:
             check_aliases(model, self.mesh, layout)
-        experts = layout.tagged("split_group").keys()
+        experts = layout.experts
         if layout.tagged("group").keys() - experts and not layout.splits.keys() - experts:
             warnings.warn(
                 "tensor_parallel splits no weight, so each rank does all the work: see that "

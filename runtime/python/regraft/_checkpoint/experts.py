@@ -40,15 +40,15 @@ class _Stack:
 
 def with_stacks(stored: Stored, is_wanted: Callable[[str], bool], folder: Folder) -> Stored:
     """With one key for each stack that is wanted, in the place of its experts'."""
-    keys: dict[tuple[str, str], dict[int, str]] = defaultdict(dict)
+    numbers: dict[tuple[str, str], set[int]] = defaultdict(set)
     for found in filter(None, map(_EXPERT.fullmatch, stored)):
-        keys[found["owner"], found["part"]][int(found["number"])] = found[0]
+        numbers[found["owner"], found["part"]].add(int(found["number"]))
     made = dict(stored)
-    for owner in sorted({owner for owner, _ in keys}):
+    for owner in sorted({owner for owner, _ in numbers}):
         for stack, spellings in _STACKS.items():
-            parts = next((names for names in spellings if (owner, names[0]) in keys), None)
+            parts = next((names for names in spellings if (owner, names[0]) in numbers), None)
             if parts and is_wanted(f"{owner}.{stack}") and f"{owner}.{stack}" not in stored:
-                count = 1 + max(max(keys.get((owner, part), [0])) for part in parts)
+                count = 1 + max(max(numbers.get((owner, part), [0])) for part in parts)
                 experts = [_take(made, owner, number, parts, folder) for number in range(count)]
                 forms = {(p.get_dtype(), *p.get_shape()) for expert in experts for p in expert}
                 if len(forms) > 1 or len(forms.pop()) != 3:

@@ -32,6 +32,9 @@ class Layout:
             raise Error("the layout rules must give all parameters one batch_group, or none")
         self.batch_group = batches.pop()
         self.stages = {n: s for n, s in self.tagged("stage").items() if self.groups[n].stages}
+        self.experts = self.tagged("split_group").keys()
+        self.divided = self.splits.keys() | self.stages.keys()
+        """The parameters that are split, or lie on one stage."""
 
     def tagged(self, tag: str) -> dict[str, Any]:
         """The tag's value for each parameter that has it."""

@@ -44,7 +44,7 @@ def check_aliases(model: nn.Module, mesh: DeviceMesh, layout: Layout) -> None:
     parameters = {name: successor(p) for name, p in private.named_parameters(model)}
 
     def stays(name: str) -> bool:
-        is_whole = layout.placements[name] != "shard" and name not in layout.splits | layout.stages
+        is_whole = layout.placements[name] != "shard" and name not in layout.divided
         lies_right = parameters[name].device.type == mesh.device_type
         return is_whole and lies_right and parameters[name].is_contiguous()
 

@@ -11,6 +11,7 @@ import torch
 
 from regraft._distributed.collective_checker import CollectiveFingerprint
 from regraft._distributed.placement import stamp
+from regraft._distributed.random_states import RandomStates
 from regraft._engine import evaluate
 from regraft._planning.plan import Plan, Plans, Sizes
 from regraft._planning.planner import Planner
@@ -60,7 +61,7 @@ class Pipeline:
         """Whether what the plan took for granted in forward has come true on all ranks."""
         absent = {i for i, node in enumerate(plan.tangents) if "absent" in node.tags}
         figures = [float(bool(absent.difference(missing))), 0.0, 0.0]
-        if self._planner.layout().tagged("split_group"):  # an expert has served other ranks' losses
+        if self._planner.layout().experts:  # an expert has served other ranks' losses
             loss = next(i for i, node in enumerate(plan.tangents) if "at_once" in node.tags)
             scale = 0.0 if loss in missing else float(tangents[loss].nan_to_num())
             figures[1:] = scale, -scale
@@ -89,8 +90,7 @@ class Replay:
     def __init__(self, inputs: Sequence[Any]) -> None:
         self._inputs = list(inputs)
         self._stamps = self._current_stamps()
-        self._gpus = sorted({x.device.index for x in self._tensors() if x.is_cuda})
-        self._states = [torch.get_rng_state(), *map(torch.cuda.get_rng_state, self._gpus)]
+        self._random_states = RandomStates({x.device for x in self._tensors() if x.is_cuda})
 
     @contextmanager
     def repeating(self) -> Iterator[list[Any]]:
@@ -100,10 +100,7 @@ class Replay:
                 "a weight or an input has changed between forward and backward, and an output "
                 f"besides the loss has a gradient: compile with the option {LOSS_ALONE}=False"
             )
-        with torch.random.fork_rng(self._gpus):
-            torch.set_rng_state(self._states[0])
-            for gpu, state in zip(self._gpus, self._states[1:], strict=True):
-                torch.cuda.set_rng_state(state, gpu)
+        with self._random_states.restored():
             yield list(self._inputs)
 
     def _tensors(self) -> list[torch.Tensor]:

@@ -203,9 +203,7 @@ class Planner:
         trains = not self._watching and torch.is_grad_enabled() and not private.in_backward()
         # With whole weights, one rank may evaluate alone, or take more steps inside no_sync.
         reduces = self.config.budget != "min" or not self.accumulation.is_holding()
-        one_batch = self._shares_batch and (
-            trains or bool(self.layout().splits | self.layout().stages)
-        )
+        one_batch = self._shares_batch and (trains or bool(self.layout().divided))
         parameters = self.parameters()
         shared = (trains and reduces) or one_batch or any(map(is_spread, parameters.values()))
         setting = CollectiveFingerprint(self.joiner.setting, str(self.accumulation.is_holding()))
