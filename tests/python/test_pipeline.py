@@ -438,3 +438,10 @@ def test_a_killed_rank_ends_the_job(axis, rules, tmp_path):
     survivor.join(60)
     survivor.kill()
     assert "another rank has died" in (tmp_path / "error").read_text()
+
+
+@pytest.mark.parametrize("value", ['"mine"', "type(x)"])
+def test_a_users_tag_named_batch_makes_no_pipeline(value, tmp_path):
+    mine = tmp_path / "mine.rules"
+    mine.write_text(f"rule mark once: x @ input() where is_tensor(x) => tag x batch = {value}\n")
+    like_one_process(Pair, lambda model, ranks: steps(model, ranks, squared), [mine])

@@ -32,7 +32,9 @@ def fitting_count(wanted: int, rows: int) -> int:
 class Pipeline:
     def __init__(self, planner: Planner, plans: Plans) -> None:
         self._planner, self._plans = planner, plans
-        tags = next((node.tags for node in plans.first.inputs if "batch" in node.tags), {})
+        # Without a pipeline's rules, a tag of that name is the user's own.
+        inputs = plans.first.inputs if _COUNT in planner.config.given.options() else []
+        tags = next((node.tags for node in inputs if "batch" in node.tags), {})
         self._rows = tags["batch"].shape[0] if tags else None
         self._is_loss_alone = True
         if "undivided" in tags and planner.layout().stages:
