@@ -37,3 +37,7 @@ dependencies:
       - trl==1.21.*
       - datasets==5.2.*
       - pyarrow==25.*
+      - onnx==1.24.*
+      - onnxruntime==1.32.*
+      - onnxslim==0.1.*
+      - pytest-lsp==1.0.*

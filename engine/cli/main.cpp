@@ -18,6 +18,7 @@ constexpr std::array kPythonCommands{
     std::pair("verify", "Find wrong rules by running them (needs PyTorch)"),
     std::pair("run", "Execute a graph file on the runtime (needs PyTorch)"),
     std::pair("capture", "Write a model's training step as a graph file (needs PyTorch)"),
+    std::pair("draft", "Write a rule from two Python functions (needs PyTorch)"),
     std::pair("ops", "Write the declarations of a module's operators (needs PyTorch)"),
 };
 
