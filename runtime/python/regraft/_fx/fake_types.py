@@ -1,56 +1,173 @@
-"""Finds the result types of operators that have no type rule, by running them on fake tensors."""
+"""Finds the result types of calls that no type rule covers, by running them on fake tensors."""
 
-from typing import Any
+import dataclasses
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import torch
 
 from regraft._compat import private
+from regraft._compat.fakes import NO_ANSWER, SymbolicSizes
 from regraft._compat.literals import from_word
 from regraft._compat.signatures import call_operator, find_operator
 from regraft._engine import evaluate
 from regraft._fx.writer import Type, Types
-from regraft._ir.terms import TensorType, Value, Word
+from regraft._ir.terms import Size, TensorType, Value, Word, values_in
 from regraft._support.errors import Unsupported, first_line
 
+Answer = list[Type] | str | None
+"""The types, or why the operator rejects the arguments, or None if that cannot be told."""
 
-def infer_types(types: Types, name: str, arguments: list[Any]) -> list[Type] | str | None:
-    """The types, or why the operator rejects the arguments, or None if that cannot be told."""
-    op = find_operator(name)
+_REJECTIONS = (RuntimeError, ValueError, TypeError, IndexError, AssertionError, ArithmeticError)
+_SYMBOL = re.compile(r"\b[A-Za-z_]\w*\b(?!\()")
+_LARGE, _SMALL = 720_720, 2  # any number up to 16 divides the first
+
+
+class _Guess(NamedTuple):
+    """Stands for what only the running program knows."""
+
+    numbers: dict[str, object]
+    has_gaps: bool
+
+
+# An answer counts if it is the same for all of these.
+_GUESSES = (
+    _Guess({"int": 1, "float": 0.5, "bool": True}, has_gaps=False),
+    _Guess({"int": 0, "float": 0.0, "bool": False}, has_gaps=True),
+    _Guess({"int": _LARGE, "float": 1000.5, "bool": True}, has_gaps=True),
+)
+
+
+def types_of_call(name: str, arguments: list[Any]) -> Answer:
+    """For a call in a graph file, with no trace behind it. There is one argument for each
+    parameter, and an operand is a `Value` with its type."""
+    symbols = sorted(set(_symbols_in(arguments)))
+
+    if not symbols:
+        with private.FakeTensorMode():
+            return infer_types(Types(), name, arguments)
+
+    def answer(examples: dict[str, int]) -> tuple[Answer, bool]:
+        sizes = SymbolicSizes(examples)
+        types = Types(sizes.symbols)
+        with sizes.mode:
+            found = infer_types(types, name, arguments)
+        is_spelt = sizes.are_free() and len(types.names) == len(symbols)
+        return found if is_spelt else None, sizes.has_assumptions()
+
+    found, has_assumptions = answer({s: _LARGE * (i + 1) for i, s in enumerate(symbols)})
+    if not has_assumptions:
+        return found
+    # The meta function has branched on a size. Small ones in the other order take the other branch.
+    other, _ = answer({s: _SMALL + i for i, s in enumerate(reversed(symbols))})
+    return found if isinstance(found, list) and (found == other or isinstance(other, str)) else None
+
+
+def infer_types(types: Types, name: str, arguments: list[Any]) -> Answer:
+    """In the fake mode of the graph that `types` belongs to."""
+    op = find_operator(name) if "." in name else None
     if op is None or len(arguments) != len(private.schema(op).arguments):
         return None
+    operands = [value.type for value in values_in(arguments)]
+    has_strides = all(getattr(type, "strides", None) is not ... for type in operands)
+    is_known = has_strides and not any(isinstance(t, Word) and not t.parameters for t in operands)
     with private.fake_mode(), private.without_autocast():
-        try:
-            given = [fake_value(argument, types) for argument in arguments]
-        except (KeyError, ValueError):
-            return None
-        try:
-            results = call_operator(op, given)
-        except (RuntimeError, ValueError, TypeError, IndexError, AssertionError) as error:
-            return first_line(error)
+        answers = [_run(op, arguments, types, g) for g in _GUESSES[: 1 if is_known else None]]
+    if not has_strides:
+        answers = [list(map(_without_strides, a)) if isinstance(a, list) else a for a in answers]
+    if all(isinstance(answer, str) for answer in answers):
+        return answers[0]
+    return answers[0] if answers.count(answers[0]) == len(answers) else None
+
+
+def _run(op: private.Operator, arguments: list[Any], types: Types, guess: _Guess) -> Answer:
+    try:
+        given = [fake_value(argument, types, guess) for argument in arguments]
+    except (KeyError, ValueError, RuntimeError):
+        return None
+    try:
+        results = _call(op, given)
+    except NO_ANSWER:
+        return None
+    except _REJECTIONS as error:
+        return first_line(error)
     try:
         return [types.of(value) for value in results]
     except Unsupported as reason:
         return str(reason)
 
 
-def fake_value(term: Any, types: Types) -> Any:
+def _call(op: private.Operator, arguments: list[Any]) -> list[Any]:
+    """A graph may have a number for any tensor. PyTorch's bindings take one only in arithmetic."""
+    try:
+        return call_operator(op, arguments)
+    except RuntimeError as error:
+        if "Expected a value of type 'Tensor'" not in str(error):
+            raise
+    formal = private.schema(op).arguments
+    operands = {i: arguments[i] for i, p in enumerate(formal) if str(p.real_type) == "Tensor"}
+    tensors = [each for each in operands.values() if isinstance(each, torch.Tensor)]
+    like = tensors[-1] if tensors else False
+    wrapped = {
+        i: torch.empty([], dtype=torch.result_type(like, each))  # it must not widen the result
+        for i, each in operands.items()
+        if isinstance(each, int | float | torch.SymInt)
+    }
+    return call_operator(op, [wrapped.get(i, each) for i, each in enumerate(arguments)])
+
+
+def fake_value(term: Any, types: Types, guess: _Guess | None = None) -> Any:
+    """Raises `KeyError` or `ValueError` for what the graph does not tell, if there is no guess."""
     match term:
         case list():
-            return [fake_value(item, types) for item in term]
+            return [fake_value(item, types, guess) for item in term]
         case Word(name):
             return from_word(name)
-        case Value(type=TensorType(dtype, shape, device, strides)):
-            sizes = [evaluate(size, types.symbols) for size in shape]
-            options = {"dtype": from_word(dtype), "device": device}
-            if strides is ...:
-                raise ValueError("the strides are unknown")
-            if strides is None:
-                return torch.empty(sizes, **options)
-            return torch.empty_strided(
-                sizes, [evaluate(s, types.symbols) for s in strides], **options
-            )
+        case Size() as size:
+            return evaluate(size, types.symbols)
+        case Value(type=TensorType() as type):
+            return _fake_tensor(type, types, guess)
         case Value(type=Word("int", [size])):
             return evaluate(size, types.symbols)
+        case Value(type=Word(kind)) if guess is not None:
+            return guess.numbers[kind]
+        case Value(type=None):
+            return None
         case Value():
             raise ValueError("only the running program knows this number")
     return term
+
+
+def _fake_tensor(type: TensorType, types: Types, guess: _Guess | None) -> torch.Tensor:
+    sizes = [evaluate(size, types.symbols) for size in type.shape]
+    options = {"dtype": from_word(type.dtype), "device": type.device}
+    if isinstance(type.strides, list):
+        strides = [evaluate(stride, types.symbols) for stride in type.strides]
+        return torch.empty_strided(sizes, strides, **options)
+    if type.strides is None or (guess is not None and not guess.has_gaps):
+        return torch.empty(sizes, **options)
+    if guess is None:
+        raise ValueError("the strides are unknown")
+    backwards = torch.empty([*reversed(sizes), 2], **options).select(-1, 0)
+    return backwards.permute(list(reversed(range(len(sizes)))))
+
+
+def _without_strides(type: Type) -> Type:
+    has_some = isinstance(type, TensorType) and type.shape
+    return dataclasses.replace(type, strides=...) if has_some else type
+
+
+def _symbols_in(term: object) -> Iterator[str]:
+    match term:
+        case Size(text):
+            yield from _SYMBOL.findall(text)
+        case list():
+            for item in term:
+                yield from _symbols_in(item)
+        case Value(type=type):
+            yield from _symbols_in(type)
+        case TensorType(shape=shape, strides=strides):
+            yield from _symbols_in([shape, strides])
+        case Word(parameters=parameters):
+            yield from _symbols_in(parameters)

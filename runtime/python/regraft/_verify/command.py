@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import logging
 import sys
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -31,6 +32,9 @@ _DEFAULT_RANKS = (2, 3)
 def verify_command(arguments: argparse.Namespace) -> bool:
     torch.set_num_threads(1)  # a process that has started threads cannot fork safely
     warnings.simplefilter("ignore")
+    logging.disable(
+        logging.ERROR
+    )  # PyTorch logs a traceback for each call that a meta function rejects
     files = [name for name in arguments.inputs if name == "-" or name.endswith(".graph")]
     sets = [name for name in arguments.inputs if name not in files] + arguments.rules
     if arguments.output:

@@ -1,19 +1,16 @@
 """The rules under test, and what is found out about each."""
 
 import dataclasses
-import functools
 import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from regraft._cli.run_graph import Setup, count_stages
-from regraft._compat import private
 from regraft._config.rule_set import Declare
 from regraft._config.rules import load_rules
 from regraft._engine import Module, Rules, spell
-from regraft._fx.fake_types import infer_types
-from regraft._fx.writer import Types
+from regraft._fx.fake_types import types_of_call
 from regraft._support.errors import Error
 from regraft._verify.compare import Difference
 from regraft._verify.outline import Rule
@@ -103,9 +100,10 @@ class Subject:
 
         untyped: list[str] = []
         try:
-            return attempt(lambda op, arguments: untyped.append(op))
+            annotated = attempt(lambda op, arguments: untyped.append(op))
+            if not (untyped and annotated.refusal):
+                return annotated
         except Error:
             if not untyped:
                 raise
-        with private.FakeTensorMode():
-            return attempt(functools.partial(infer_types, Types()))
+        return attempt(types_of_call)
