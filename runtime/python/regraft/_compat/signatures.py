@@ -29,7 +29,7 @@ _MAY_RETURN_THEIR_ARGUMENT = {
     *("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout", "type_as"),
     *("atleast_1d", "atleast_2d", "atleast_3d", "broadcast_tensors", "meshgrid", "sum_to_size"),
     *("to_dense", "einsum", "cartesian_prod", "conj_physical", "dequantize"),
-    "flatten_dense_tensors",
+    *("flatten_dense_tensors", "unflatten_dense_tensors"),
 }
 _WRITE_RUNNING_STATISTICS = {
     *("batch_norm", "native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm", "instance_norm"),
