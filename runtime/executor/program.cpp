@@ -11,6 +11,7 @@
 #include "ir/text.hpp"
 #include "kernels/operators.hpp"
 #include "ops/literals.hpp"
+#include "ops/packed_convolution.hpp"
 #include "ops/stage_kernels.hpp"
 #include "streams/stream_checker.hpp"
 #include "syntax/diagnostic.hpp"
@@ -273,6 +274,7 @@ class Assembler {
 
 Program::Program(const Module& module, const Graph& graph, const ProgramOptions& options) {
   kernels::register_operators();
+  register_packed_convolution();
   const Assembler assembler(module, graph, options);
   forward_ = assembler.assemble(false);
   backward_ = assembler.assemble(true);

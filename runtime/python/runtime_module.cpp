@@ -10,11 +10,13 @@
 #include "comm/offload.hpp"
 #include "executor/absent_tangents.hpp"
 #include "executor/fingerprint.hpp"
+#include "executor/precomputation.hpp"
 #include "executor/program.hpp"
 #include "executor/step_node.hpp"
 #include "gradient_watch.hpp"
 #include "kernels/operators.hpp"
 #include "ops/kernel.hpp"
+#include "ops/packed_convolution.hpp"
 
 #ifdef REGRAFT_NCCL
 #include "nccl/transport.hpp"
@@ -26,8 +28,11 @@ namespace {
 using runtime::Collectives;
 using runtime::CommContext;
 using runtime::Fingerprint;
+using runtime::HeldResults;
 using runtime::NodeTimer;
+using runtime::PrecomputedPart;
 using runtime::Program;
+using runtime::Recipe;
 using runtime::RegionOutline;
 using runtime::Relocation;
 using runtime::RunLog;
@@ -199,6 +204,34 @@ std::string stream_text(const Module& module, const std::string& name) {
   return text(false) + (graph.boundary() ? text(true) : "");
 }
 
+/// A graph without its precomputed calls.
+struct Precomputation {
+  Module rest;
+  std::vector<PrecomputedPart> parts;
+};
+
+std::unique_ptr<Precomputation> precomputation_of(const Module& module, const std::string& name) {
+  const Graph& graph = graph_of(module, name);
+  if (!runtime::has_precomputed(graph)) return nullptr;
+  return released([&] {
+    auto made = std::make_unique<Precomputation>(module.copy());
+    Graph& own = *std::ranges::find(made->rest.graphs, name,
+                                    [](const Graph& each) { return each.header().name; });
+    made->parts = runtime::extract_precomputed(module, own);
+    return made;
+  });
+}
+
+py::list fetch_all(const Precomputation& self, const py::list& inputs, HeldResults& held) {
+  std::vector<runtime::Request> requests;
+  for (const PrecomputedPart& part : self.parts) {
+    runtime::Request& request = requests.emplace_back(part.recipe.get());
+    for (const std::size_t position : part.weights)
+      request.weights.push_back(inputs[position].cast<at::Tensor>());
+  }
+  return to_list(released([&] { return held.fetch(requests); }));
+}
+
 #ifdef REGRAFT_NCCL
 /// Each group is its id, its size and this process's rank.
 CommContext nccl_comm(const std::map<std::string, std::tuple<std::string, int, int>>& given,
@@ -221,6 +254,7 @@ PYBIND11_MODULE(_runtime, module) {
   py::module_::import("regraft._engine");
   translate_errors();
   regraft::impl::kernels::register_operators();
+  regraft::impl::runtime::register_packed_convolution();
   module.def("spanned_axes", regraft::impl::runtime::spanned_axes);
   module.def("record_step", record_step);
   module.def("share_version", share_version);
@@ -279,6 +313,30 @@ PYBIND11_MODULE(_runtime, module) {
       .def_readonly("places", &RegionOutline::places)
       .def_readonly("inputs", &RegionOutline::inputs)
       .def_readonly("outputs", &RegionOutline::outputs);
+  py::class_<Recipe, std::shared_ptr<Recipe>>(module, "Recipe")
+      .def(py::init([](const regraft::impl::Module& given) {
+        return released([&] { return std::make_shared<Recipe>(given); });
+      }))
+      .def("text", &Recipe::text);
+  py::class_<HeldResults>(module, "HeldResults")
+      .def(py::init())
+      .def("fetch",
+           [](HeldResults& self, const Recipe& recipe, const std::vector<at::Tensor>& weights) {
+             return to_list(released([&] { return self.fetch({{&recipe, weights}}); }));
+           })
+      .def("forget",
+           [](HeldResults& self, const py::int_& storage) { self.prune(PyLong_AsVoidPtr(storage.ptr())); })
+      .def("bytes", &HeldResults::bytes)
+      .def("computations", &HeldResults::computations);
+  py::class_<PrecomputedPart>(module, "PrecomputedPart")
+      .def_readonly("recipe", &PrecomputedPart::recipe)
+      .def_readonly("weights", &PrecomputedPart::weights)
+      .def_readonly("results", &PrecomputedPart::results);
+  py::class_<Precomputation>(module, "Precomputation")
+      .def_static("of", precomputation_of)
+      .def_readonly("rest", &Precomputation::rest)
+      .def_readonly("parts", &Precomputation::parts)
+      .def("fetch", fetch_all);
   const auto timer = py::arg("timer") = nullptr;
   const auto cleared = py::arg("cleared") = std::set<std::string>();
   const auto regions = py::arg("regions") = py::tuple();

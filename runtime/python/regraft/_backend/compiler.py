@@ -5,7 +5,7 @@ import re
 import warnings
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -121,6 +121,11 @@ class Tracer:
                 for node, value in zip(placeholders(graph), inputs, strict=True)
             ],
             frozen={name for name, parameter in used if not parameter.requires_grad},
+            lasting={
+                position
+                for position, node in enumerate(placeholders(graph))
+                if _lasts(str(node.target), inputs[position], buffers)
+            },
         )
 
     def _regions(self, graph: GraphModule, names: Names, kinds: Kinds) -> Iterator[TracedRegion]:
@@ -245,7 +250,7 @@ class Compiler(Tracer):
         plans = [executable.plan for executable in self._executables]
         fired = sum((Counter(plan.fired) for plan in plans), self._fired)
         fired += Counter(self.planner.layout().fired)
-        graphs = [plan.module.text() for plan in plans]
+        graphs = [plan.rewritten.text() for plan in plans]
         told = Report(graphs, dict(fired), list(self._uncompiled), list(self.compiles.done))
         told.describe(self.planner, self.planner.log.latest())
         return told
@@ -253,6 +258,7 @@ class Compiler(Tracer):
     def _plans(self, step: Step) -> Plans:
         source, name, types, traced_in = step.source, step.name, step.types, private.fake_mode()
         dumps, layouts, label = self._dumps, self.planner.layouts, self.planner.label
+        held = self.planner.held_results
         planning, other = self.compiles.planning, self.region_compiler
         kernels = RegionKernels(other, types, traced_in, self.compiles.graph) if other else None
         has_stages = bool(self.planner.layout().stages)
@@ -271,7 +277,7 @@ class Compiler(Tracer):
                 )
             log.info("planned %s%s %s: %s", name, label, plan_key, outcome[0])
             fired = _warn_of_refusals(*outcome)
-            return Plan(plan_key, module, name, label, fired, kernels, outline)
+            return Plan(plan_key, module, name, label, fired, kernels, outline, held)
 
         return Plans(source, oracle, rewrite, self.planner.baseline_plan_key())
 
@@ -286,6 +292,13 @@ def _warn_of_refusals(fired: dict[str, int], refusals: list[str]) -> dict[str, i
     for refusal in refusals:
         warnings.warn(refusal, stacklevel=1)
     return fired
+
+
+def _lasts(source: str, value: object, buffers: Collection[int]) -> bool:
+    """Without a model, as under `regraft.backend`, only its class or the way to it tells."""
+    if not isinstance(value, torch.Tensor) or (value.requires_grad and torch.is_grad_enabled()):
+        return False
+    return id(value) in buffers or isinstance(value, nn.Parameter) or "_buffers_" in source
 
 
 def _input_name(source: str, value: object) -> str:

@@ -17,7 +17,7 @@ from regraft._backend.compiler import Compiler
 from regraft._backend.uncompiled import LeftByDynamo
 from regraft._compat import private
 from regraft._compat.literals import from_word
-from regraft._distributed.placement import unusual_strides
+from regraft._distributed.placement import is_spread, unusual_strides
 from regraft._fx.blocks import Unfit, outline
 from regraft._model import modules
 from regraft._model.copies import Ways
@@ -96,6 +96,13 @@ class Entry:
             self.for_call(model)
         modules.entry_of(model)._called.add(id(module))
 
+    def compiles_tokens(self) -> bool:
+        """Whether `generate` calls the model as any other code does."""
+        assert self._compiler is not None
+        options = self._compiler.planner.config.given.options()
+        is_whole = not any(map(is_spread, self._parameters.values()))
+        return is_whole and bool(options.get("compile_generation"))
+
     def gather_all(self, model: nn.Module) -> dict[int, torch.Tensor] | None:
         """The whole weights by their parameters' ids, if the budget has room for them."""
         assert self._compiler is not None
@@ -166,7 +173,7 @@ def _structure(model: nn.Module) -> list[tuple[int, str, int, object, object]]:
             private.placing_of(p) if isinstance(p, DTensor) else (p.shape, p.dtype),
             unusual_strides(p),
         )
-        for module in model.modules()
+        for module in private.all_modules(model)
         for key, p in private.own_parameters(module).items()
         if p is not None
     ]

@@ -56,7 +56,7 @@ class Executable:
     def __call__(self, arguments: Sequence[Any], is_superseded: Callable[[], bool]) -> list[Any]:
         given = [*arguments, *self._constants]
         for position in self._weights:
-            given[position] = local_part(given[position]).contiguous()
+            given[position] = local_part(given[position])
         for position, rows in self._padded_rows.items():
             given[position] = pad(given[position], rows)
         inputs = [given[source] for source in self._sources]

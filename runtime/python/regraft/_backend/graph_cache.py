@@ -47,7 +47,7 @@ class CacheEntry:
         parts = [
             *(_installation(), aot.settings(), Modes.now()),
             [torch.cuda.get_device_name(index) for index in gpus],
-            *(name, names.parameters, names.inputs, sorted(names.frozen)),
+            *(name, names.parameters, names.inputs, sorted(names.frozen), sorted(names.lasting)),
             *(description.text, _aliases(graph), self._symbols.facts()),
         ]
         text = "\n".join(map(str, parts)).encode(errors="backslashreplace")

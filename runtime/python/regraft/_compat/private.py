@@ -12,7 +12,7 @@ import re
 import traceback
 import types
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, TypeVar
 from unittest import mock
 
@@ -143,6 +143,19 @@ def forward_hooks(module: nn.Module) -> dict[int, Any]:
     return module._forward_hooks
 
 
+def all_modules(model: nn.Module) -> Iterable[nn.Module]:
+    """What `modules()` gives, in a fifth of its time, as it spells no names."""
+    return _add_modules(model, {})
+
+
+def _add_modules(module: nn.Module, found: dict[nn.Module, None]) -> dict[nn.Module, None]:
+    found[module] = None
+    for child in module._modules.values():
+        if child is not None and child not in found:
+            _add_modules(child, found)
+    return found
+
+
 def named_parameters(model: nn.Module) -> Iterator[tuple[str, nn.Parameter]]:
     """The stored objects, whatever the model's class hands out."""
     return nn.Module.named_parameters(model)
@@ -245,7 +258,23 @@ def version(tensor: torch.Tensor) -> int:
 
 
 def storage_id(tensor: torch.Tensor) -> int:
-    return int(torch.func.debug_unwrap(tensor).untyped_storage()._cdata)
+    return id_of(torch.func.debug_unwrap(tensor).untyped_storage())
+
+
+def id_of(storage: torch.UntypedStorage) -> int:
+    """The address of its C++ object."""
+    return int(storage._cdata)
+
+
+def are_ordinary(tensors: Sequence[torch.Tensor]) -> bool:
+    """Whether they hold their elements, and nothing traces or transforms what is done to them."""
+    if torch._C._len_torch_dispatch_stack() or is_transformed() or torch._C._get_tracing_state():
+        return False
+    return all(
+        type(tensor) in (torch.Tensor, nn.Parameter)
+        and not (tensor.is_meta or torch._is_functional_tensor(tensor))
+        for tensor in tensors
+    )
 
 
 def shares_storage(a: torch.Tensor, b: torch.Tensor) -> bool:

@@ -24,6 +24,8 @@ Kernel = Callable[[list[Any]], Any]
 Compiling = Callable[[str], AbstractContextManager[object]]
 """Around a compile of what it is told, which the user is to hear of."""
 
+_ON_PACKED_WEIGHTS = ("regraft.pack_filters", "regraft.packed_convolution")
+
 
 @dataclass(frozen=True)
 class ComputeRegion:
@@ -90,7 +92,7 @@ class UsersCompilers:
 def compilable(nodes: Sequence[Node]) -> Iterator[bool]:
     """Other compilers know no hidden state, so they get no call under a device guard, no draw of a
     graph that saves and restores the generator, and no custom operator that writes. Nor do they
-    get a size that depends on the data."""
+    get a size that depends on the data, or a weight in oneDNN's own format."""
     guards, replays = 0, any(node.op.startswith("random.") for node in nodes)
     for node in nodes:
         guards += (node.op == "device.enter") - (node.op == "device.restore")
@@ -98,7 +100,8 @@ def compilable(nodes: Sequence[Node]) -> Iterator[bool]:
         draws = torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())
         writes = private.is_custom_operator(op) and private.written_parameters(op)
         is_routed = any(map(_is_sized_by_data, [*values_in(node.arguments), *node.results]))
-        yield can_emit(node) and not (guards or writes or (replays and draws) or is_routed)
+        is_own = is_routed or node.op in _ON_PACKED_WEIGHTS
+        yield can_emit(node) and not (guards or writes or (replays and draws) or is_own)
 
 
 def _is_sized_by_data(value: Value) -> bool:

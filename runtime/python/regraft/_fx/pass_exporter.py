@@ -10,7 +10,7 @@ from regraft._compat import private
 from regraft._compat.literals import from_term
 from regraft._engine import spell
 from regraft._fx.calls import fx_arguments, target_of
-from regraft._fx.pass_importer import OPAQUE, VIEW, PassImporter, operands, traced
+from regraft._fx.pass_importer import OPAQUE, STAND_IN, VIEW, PassImporter, operands, traced
 from regraft._ir import terms
 from regraft._ir.terms import values_in
 from regraft._support.errors import Error
@@ -40,9 +40,10 @@ class PassExporter:
         mode: private.FakeTensorMode,
     ) -> None:
         self._graph, self._importer, self._mode = graph, importer, mode
-        self._before = {node.tags["id"]: node for node in before}
+        self._before = {node.tags["id"]: node for node in before if "id" in node.tags}
         self._output = graph.output_node()
-        self._values: dict[str, Node] = {}
+        self.values: dict[str, Node] = {}
+        """By their names in the rewritten graph."""
         self._kept: set[Node] = set()
         self._items: list[Node] = []
 
@@ -55,6 +56,9 @@ class PassExporter:
             self._graph.erase_node(node)
 
     def _place(self, line: terms.Node) -> None:
+        if line.op == "aten.clone" and STAND_IN in line.tags:
+            self.values[line.results[0].name] = self.values[line.arguments[0].name]
+            return
         old = self._before.get(line.tags.get("id"))
         origin = self._importer.nodes[line.tags["id"] - 1] if old else None
         if old and origin and origin not in self._kept and _same_call(old, line):
@@ -65,13 +69,13 @@ class PassExporter:
             node.meta |= {key: origin.meta[key] for key in _ORIGIN if origin and key in origin.meta}
         self._keep(node)
         if not isinstance(traced(node), list | tuple) or line.op in (OPAQUE, VIEW, *_INPUTS):
-            self._values.update((value.name, node) for value in line.results)
+            self.values.update((value.name, node) for value in line.results)
             return
         items = {user.args[1]: user for user in node.users}
         for index, value in enumerate(line.results):
             item = items.get(index) or self._graph.call_function(operator.getitem, (node, index))
             item.meta.setdefault("val", traced(node)[index])
-            self._values[value.name] = item
+            self.values[value.name] = item
             self._items.append(item)
             self._keep(item)
 
@@ -83,7 +87,7 @@ class PassExporter:
     def _update(self, node: Node, old: terms.Node, line: terms.Node) -> None:
         if node.op in ("placeholder", "get_attr"):
             return
-        given = [self._values[value.name] for value in values_in(line.arguments)]
+        given = [self.values[value.name] for value in values_in(line.arguments)]
         if line.op in (OPAQUE, VIEW, "return"):
             _set_operands(node, given)
         elif spell(old.arguments) != spell(line.arguments) or set(given) != set(operands(node)):
@@ -92,7 +96,7 @@ class PassExporter:
     def _make(self, line: terms.Node, original: Node | None) -> Node:
         if original is not None:
             node = self._graph.node_copy(original)
-            _set_operands(node, [self._values[value.name] for value in values_in(line.arguments)])
+            _set_operands(node, [self.values[value.name] for value in values_in(line.arguments)])
             return node
         target, arguments, named = self._call(line)
         node = self._graph.call_function(target, arguments, named)
@@ -104,7 +108,7 @@ class PassExporter:
         return node
 
     def _call(self, line: terms.Node) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
-        arguments = from_term(line.arguments, lambda value: self._values[value.name])
+        arguments = from_term(line.arguments, lambda value: self.values[value.name])
         return (target := target_of(line.op)), *fx_arguments(target, arguments)
 
 

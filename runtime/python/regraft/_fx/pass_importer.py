@@ -5,8 +5,8 @@ A call that a file cannot express becomes one that may read, write and alias all
 
 import contextlib
 import operator
-from collections.abc import Callable, Collection, Mapping
-from typing import Any
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Graph, Node, map_arg
@@ -26,7 +26,18 @@ _DECLARATIONS = [
     f"op {OPAQUE}(str target, Any(a!)[] operands) -> Any(a)",
     f"op {VIEW}(Any(a) of) -> Any(a) is effect(fx)",
 ]
+STAND_IN = "stands_for_operand"
+"""The tag of a copy that the FX graph does not have."""
 _OBJECT = Word("object")
+
+
+class Weights(NamedTuple):
+    """What a graph's module holds, by the targets of its nodes."""
+
+    parameters: Mapping[str, str] = {}
+    """With their names."""
+    buffers: Collection[str] = ()
+    """With its constant tensors."""
 
 
 def traced(node: Node) -> Any:
@@ -53,14 +64,12 @@ def operands(node: Node) -> list[Node]:
     return found
 
 
-def read(
-    graph: Graph, parameters: Mapping[str, str], rules: Rules
-) -> tuple["PassImporter", Module]:
+def read(graph: Graph, weights: Weights, rules: Rules) -> tuple["PassImporter", Module]:
     """An operator that does not fit its dialect's signature, as in another version of PyTorch, is
     opaque too."""
     misfits: set[object] = set()
     while True:
-        importer = PassImporter(graph, parameters, rules.is_standard, misfits)
+        importer = PassImporter(graph, weights, rules.is_standard, misfits)
         try:
             return importer, importer.source.module(rules)
         except Misfit as misfit:
@@ -76,14 +85,14 @@ class PassImporter(FxImporter):
     def __init__(
         self,
         graph: Graph,
-        parameters: Mapping[str, str],
+        weights: Weights,
         is_standard: Callable[[str], bool],
         misfits: Collection[object],
     ) -> None:
         writer = GraphWriter(NAME, exact_strides=True)
         super().__init__(writer, Types(), dict.fromkeys(_DECLARATIONS), is_standard)
         self.nodes = list(graph.nodes)
-        self._parameters, self._misfits = parameters, misfits
+        self._weights, self._misfits = weights, misfits
         self._owners: dict[object, Value] = {}
         for position, node in enumerate(self.nodes, 1):
             path = private.module_path(node)
@@ -105,9 +114,25 @@ class PassImporter(FxImporter):
         else:
             with contextlib.suppress(Unsupported):
                 if self._is_expressible(node):
-                    return self.add_call(node, tags, node.name)
+                    with self._sparing_statistics(node):
+                        return self.add_call(node, tags, node.name)
             self._define(node, Call(OPAQUE, [node.name, given]), tags)
         return None
+
+    @contextlib.contextmanager
+    def _sparing_statistics(self, node: Node) -> Iterator[None]:
+        """A norm's signature says that it writes them, so no rule could remove one. If it does not
+        train, it is handed copies."""
+        is_at_rest = node.target is torch.ops.aten.batch_norm.default and node.args[5:6] == (False,)
+        given = node.args[3:5] if is_at_rest else ()
+        own = {each: self.values[each] for each in given if isinstance(each, Node)}
+        for each, value in own.items():
+            copy = Call("aten.clone", [value])
+            (self.values[each],) = self.writer.add(copy, value.name, [value.type], {STAND_IN: True})
+        try:
+            yield
+        finally:
+            self.values |= own
 
     def _add_input(self, node: Node, tags: dict[str, object]) -> None:
         """The engine takes distinct inputs to be distinct storage."""
@@ -116,7 +141,11 @@ class PassImporter(FxImporter):
         if isinstance(held, torch.Tensor) and self._type(node) != _OBJECT:
             keys.append(private.storage_id(held))
         owner = next((self._owners[key] for key in keys if key in self._owners), None)
-        name = self._parameters.get(str(node.target))
+        name = self._weights.parameters.get(str(node.target))
+        if owner is None and (name is not None or node.target in self._weights.buffers):
+            is_trainable = getattr(held, "requires_grad", False)
+            learns = is_trainable and torch.is_grad_enabled()
+            tags |= {"frozen": not (learns if name is None else is_trainable), "learns": learns}
         first = Call("input") if name is None else Call("param", [name])
         self._define(node, first if owner is None else Call(VIEW, [owner]), tags)
         for key in keys:

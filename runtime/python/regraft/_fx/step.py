@@ -22,6 +22,8 @@ class Names:
     origins: Origins
     inputs: Sequence[str]
     frozen: Collection[str]
+    lasting: Collection[int] = ()
+    """The positions of the other inputs that belong to the model and do not learn, as buffers do."""
 
 
 @dataclass

@@ -42,7 +42,7 @@ def translate(
     for forward, backward in trained:
         unwrap_draws(forward, backward)
     body = _Body(step, name, names, is_standard, stage)
-    positions = body.add_inputs(halves.forward, stamps)
+    positions = body.add_inputs(halves, stamps)
     body.add_constants(*(graph for h in (halves, *blocks) for graph in (h.forward, h.backward)))
     results, saved = body.add_forward(halves)
     body.writer.add_return(results, to_caller)
@@ -82,9 +82,9 @@ class _Body(FxImporter):
         self._stamp: Stamp | None = None
         """The one whose calls are being added."""
 
-    def add_inputs(self, forward: GraphModule, stamps: Stamps) -> Sequence[int]:
-        """Gives the positions of those that `forward` takes, before one for each stamp."""
-        names, taken, self._stamps = self._names, placeholders(forward), stamps.stamps
+    def add_inputs(self, halves: aot.Halves, stamps: Stamps) -> Sequence[int]:
+        """Gives the positions of those that forward takes, before one for each stamp."""
+        names, taken, self._stamps = self._names, placeholders(halves.forward), stamps.stamps
         positions = range(len(names.inputs)) if stamps.positions is None else stamps.positions
         if len(taken) != len(positions) + len(self._stamps):
             raise Unsupported(
@@ -98,7 +98,8 @@ class _Body(FxImporter):
         for position in self._step.sources:
             node = nodes[position]
             if (name := names.parameters.get(position)) is None:
-                self.inputs[position] = self.add_input(node, names.inputs[position])
+                rests = position in names.lasting and position not in halves.epilogue.written
+                self.inputs[position] = self.add_input(node, names.inputs[position], rests)
             else:
                 type, learns = self.types.of(node.meta["val"]), name not in names.frozen
                 self.inputs[position] = self.writer.add_parameter(name, type, learns)
@@ -106,9 +107,9 @@ class _Body(FxImporter):
         self.values |= {nodes[position]: self.inputs[position] for position in positions}
         return positions
 
-    def add_input(self, node: Node, stem: str) -> Value:
+    def add_input(self, node: Node, stem: str, frozen: bool = False) -> Value:
         types = [self.types.of(node.meta.get("val"))]
-        return self.writer.add(Call("input"), stem, types, rule_tags(node))[0]
+        return self.writer.add(Call("input"), stem, types, rule_tags(node) | {"frozen": frozen})[0]
 
     def add_forward(self, halves: aot.Halves) -> tuple[list[Any], _Saved]:
         """Gives its results, and what it keeps for backward."""
@@ -155,8 +156,8 @@ class _Body(FxImporter):
                 if isinstance(held, torch.Tensor) and not is_small_constant(held):
                     self._step.sources.append(len(self._step.sources))
                     self._step.constants.append(held)
-                    types = [self.types.of(held)]
-                    self.values[node] = self.writer.add(Call("input"), "constant", types)[0]
+                    types, tags = [self.types.of(held)], {"frozen": True}
+                    self.values[node] = self.writer.add(Call("input"), "constant", types, tags)[0]
 
     def add_calls(self, graph: GraphModule) -> None:
         nodes = [node for node in graph.graph.nodes if node.op in ("call_function", "get_attr")]

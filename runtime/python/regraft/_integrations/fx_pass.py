@@ -18,10 +18,15 @@ from regraft._config.rule_set import RuleSet, RuleSets, engine_of, fingerprint
 from regraft._fx.derivatives import Derivatives
 from regraft._fx.fake_types import infer_types
 from regraft._fx.pass_exporter import PassExporter, check_editable
-from regraft._fx.pass_importer import NAME, PassImporter, first_untraced, read, traced
+from regraft._fx.pass_importer import NAME, PassImporter, Weights, first_untraced, read, traced
+from regraft._fx.precomputed import PrecomputedOperator, hold_results
+from regraft._runtime import Precomputation
 from regraft._support.errors import Error
 
 Target = TypeVar("Target", Graph, GraphModule, ExportedProgram)
+
+_standard_rules = functools.cache(RuleSet)
+OPERATOR = PrecomputedOperator(lambda text: engine_of(_standard_rules()).read("recipe", text))
 
 
 class FxPass(private.CustomGraphPass):
@@ -46,14 +51,13 @@ class FxPass(private.CustomGraphPass):
         if isinstance(target, ExportedProgram):
             self._rewrite_program(target)
         elif isinstance(target, Graph):
-            self._rewrite(target, {})
+            self._rewrite(target, Weights())
         elif not isinstance(target, GraphModule):
             raise Error(f"an FX pass takes a GraphModule or an ExportedProgram, not {type(target)}")
         elif example_inputs is not None and first_untraced(target.graph):
             return self(_exported(target, example_inputs)).module()
         else:
-            held = {name: name for name, _ in nn.Module.named_parameters(target)}
-            self._rewrite_module(target, held)
+            self._rewrite_module(target, _weights_of(target))
         return target
 
     def uuid(self) -> bytes | None:
@@ -68,28 +72,29 @@ class FxPass(private.CustomGraphPass):
         if any(entry.signature and entry.fqn for entry in program.module_call_graph):
             raise Error("rules cannot keep the signatures that this program preserves")
         signature = program.graph_signature
-        self._rewrite_module(program.graph_module, signature.inputs_to_parameters)
+        buffers = {*signature.inputs_to_buffers, *signature.inputs_to_lifted_tensor_constants}
+        self._rewrite_module(program.graph_module, Weights(signature.inputs_to_parameters, buffers))
         returned: Any = program.graph.output_node().args[0]
         for spec, node in zip(signature.output_specs, returned, strict=True):
             if isinstance(node, Node):
                 spec.arg = dataclasses.replace(spec.arg, name=node.name)
 
-    def _rewrite_module(self, module: GraphModule, parameters: Mapping[str, str]) -> None:
+    def _rewrite_module(self, module: GraphModule, weights: Weights) -> None:
         bodies = [traced(node) for node in module.graph.find_nodes(op="get_attr")]
-        if self._rewrite(module.graph, parameters):
+        if self._rewrite(module.graph, weights):
             module.recompile()
         for body in bodies:
             if isinstance(body, GraphModule) and not first_untraced(body.graph):
-                self._rewrite_module(body, {})
+                self._rewrite_module(body, Weights())
 
-    def _rewrite(self, graph: Graph, parameters: Mapping[str, str]) -> bool:
+    def _rewrite(self, graph: Graph, weights: Weights) -> bool:
         if node := first_untraced(graph):
             raise Error(
                 f"rules need ATen operators with known types, which `{node.format_node()}` is not: "
                 "give the pass example inputs, or export the module first"
             )
         engine = engine_of(self._rules)
-        importer, before = read(graph, parameters, engine)
+        importer, before = read(graph, weights, engine)
         mode = private.fake_mode_of([traced(node) for node in importer.nodes])
         with mode:
             oracle = functools.partial(infer_types, importer.types)
@@ -99,9 +104,17 @@ class FxPass(private.CustomGraphPass):
         if fired:
             old, new = before.nodes(NAME), after.nodes(NAME)
             check_editable(old, new)
-            PassExporter(graph, importer, old, mode).follow(new)
+            (exporter := PassExporter(graph, importer, old, mode)).follow(new)
+            if ahead := Precomputation.of(after, NAME):
+                inputs = [node.results[0].name for node in new if node.op in ("param", "input")]
+                hold_results(graph, ahead, exporter.values, inputs)
             self.fired.update(fired)
         return bool(fired)
+
+
+def _weights_of(module: nn.Module) -> Weights:
+    parameters = {name: name for name, _ in nn.Module.named_parameters(module)}
+    return Weights(parameters, {name for name, _ in module.named_buffers()})
 
 
 def _derivatives(importer: PassImporter) -> Derivatives | None:

@@ -1,7 +1,7 @@
 """Runs transformers' `generate` on a compiled model.
 
-Each token reads every weight once, so a graph would gain nothing. Where the budget has room, the
-weights are gathered once, and each rank generates by itself, as the plain model does.
+Each token reads every weight once, so a graph of sharded weights would gain nothing. Where the
+budget has room, they are gathered once, and each rank generates by itself, as the plain model does.
 
 Otherwise a rank that has finished goes on decoding, on a copy of its cache, while any other rank
 still needs its part of the weights. Transformers' `synced_gpus` would lengthen the cache that it
@@ -44,7 +44,7 @@ def generating_together(base: Any) -> dict[str, Any]:
     @functools.wraps(base.generate)
     def generate(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         root = modules.root_of(model)
-        if root is None or modules.is_generating(root):
+        if root is None or modules.is_generating(root) or modules.entry_of(root).compiles_tokens():
             return base.generate(model, *args, **kwargs)
         with _generating(root):
             return base.generate(model, *args, **kwargs)

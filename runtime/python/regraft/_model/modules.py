@@ -214,7 +214,7 @@ _Base: Any = type(
 
 def unproxy_forwards(model: nn.Module) -> None:
     """Dynamo fails on a `forward` that is bound to a weak proxy. This binds it as weakly."""
-    for module in model.modules():
+    for module in private.all_modules(model):
         patched = vars(module).get("forward")
         if isinstance(patched, types.MethodType) and type(patched.__self__) in weakref.ProxyTypes:
             owner = patched.__self__.__repr__.__self__  # type: ignore[attr-defined]

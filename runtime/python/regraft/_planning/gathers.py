@@ -94,7 +94,7 @@ class PlannedGather:
     def gather(self, part: torch.Tensor) -> torch.Tensor:
         plan, _ = self._plans
         with self._announced(backward=False):
-            whole, *self._saved = plan.forward([part.contiguous()], self._joiner.comm)
+            whole, *self._saved = plan.forward([part], self._joiner.comm)
         return whole.detach()  # type: ignore[no-any-return]
 
     def reduce(self, gradient: torch.Tensor) -> torch.Tensor:

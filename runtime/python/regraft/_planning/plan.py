@@ -14,9 +14,9 @@ from regraft._engine import Conditions, Footprint, Module
 from regraft._fx.executors import Kernel, RegionKernels, compilable
 from regraft._fx.tangents import Tangents
 from regraft._fx.writer import Source
-from regraft._ir.terms import Node
+from regraft._ir.terms import Node, values_in
 from regraft._planning.excerpts import excerpt_for_others
-from regraft._runtime import CommContext, Fingerprint, NodeTimer, Program, RunLog, values_to_clear
+from regraft._runtime import CommContext, Fingerprint, HeldResults, NodeTimer, Precomputation, Program, RunLog, values_to_clear
 
 Sizes = tuple[int, ...]
 """The numbers that a graph's symbols stand for in one call."""
@@ -43,9 +43,18 @@ class Plan:
         fired: Mapping[str, int],
         region_kernels: RegionKernels | None,
         outline: Sequence[str] = (),
+        held_results: HeldResults | None = None,
     ) -> None:
-        """`outline` describes the graph before the rules, if each stage has its own after them."""
-        self.module, self.fired = module, fired
+        """`outline` describes the graph before the rules, if each stage has its own after them.
+        Without `held_results`, each run computes the precomputed calls too."""
+        self.rewritten, self.fired = module, fired
+        self._precomputed: Callable[[list[Any]], list[Any]] = lambda _: []
+        precomputed_count = 0
+        if held_results and (ahead := Precomputation.of(module, name)):
+            self._precomputed = lambda inputs: ahead.fetch(inputs, held_results)
+            module, precomputed_count = ahead.rest, sum(len(part.results) for part in ahead.parts)
+        self.module = module
+        """What runs."""
         nodes = module.nodes(name, () if region_kernels else _AT_THE_EDGES)
         check_placements(nodes)
         marks = list(compilable(nodes)) if region_kernels else []
@@ -57,6 +66,9 @@ class Plan:
         for backward in (False, True):  # a compiler's error belongs to compiling
             self._kernels(backward, frozenset())
         self.inputs = [n for n in nodes if n.op in ("param", "input") and not n.in_backward]
+        del self.inputs[len(self.inputs) - precomputed_count :]
+        read = module.nodes(name) if precomputed_count else None
+        self._weights = _read_weights(self.inputs, read)
         splits = any(Groups.of(node.tags).batch for node in self.inputs if node.op == "param")
         self.routes = any("split_group" in node.tags for node in self.inputs)
         """Whether it has experts that serve other ranks."""
@@ -102,6 +114,10 @@ class Plan:
         )
 
     def forward(self, inputs: list[Any], comm: CommContext, watch: Watch = _UNWATCHED) -> list[Any]:
+        """Empties `inputs`. The weights among them may have any strides."""
+        inputs += self._precomputed(inputs)
+        for position in self._weights:
+            inputs[position] = inputs[position].contiguous()
         regions = self._kernels(False, frozenset())
         return self._program.forward(inputs, comm, watch.timer, regions=regions, log=watch.log)
 
@@ -167,6 +183,16 @@ class Plans:
             named = self.first.named(sizes) if plan_key.effort else None
             self._made[plan_key] = self._rewrite(plan_key, named)
         return self._made[plan_key]
+
+
+def _read_weights(inputs: Sequence[Node], nodes: Sequence[Node] | None) -> list[int]:
+    """The positions of the parameters that these nodes read. Without nodes, those of all."""
+    read = {value.name for node in nodes or () for value in values_in(node.arguments)}
+    return [
+        position
+        for position, node in enumerate(inputs)
+        if node.op == "param" and (nodes is None or node.results[0].name in read)
+    ]
 
 
 def _footprint(plan_key: PlanKey, module: Module, symbols: list[str], sizes: Sizes) -> Footprint:

@@ -33,7 +33,7 @@ from regraft._planning.plan import Plans, Sizes
 from regraft._planning.step_log import StepLog
 from regraft._planning.step_memory import StepMemory
 from regraft._planning.step_timer import StepTimer
-from regraft._runtime import CommContext
+from regraft._runtime import CommContext, HeldResults
 
 
 class _Call(NamedTuple):
@@ -73,6 +73,8 @@ class Planner:
         self._faults = mesh_info.checker.faults
         self.step_timer: StepTimer | None = None
         self.log = StepLog()
+        self.held_results = HeldResults()
+        """What the model's graphs have precomputed."""
         self._calls: list[_Call] = []
         self._call_count = 0
         self._stepping: dict[str, int] = {}
@@ -204,7 +206,7 @@ class Planner:
         # With whole weights, one rank may evaluate alone, or take more steps inside no_sync.
         reduces = self.config.budget != "min" or not self.accumulation.is_holding()
         one_batch = self._shares_batch and (trains or bool(self.layout().divided))
-        parameters = self.parameters()
+        parameters = self.parameters() if trains or self.mesh_info.has_mesh else {}
         shared = (trains and reduces) or one_batch or any(map(is_spread, parameters.values()))
         setting = CollectiveFingerprint(self.joiner.setting, str(self.accumulation.is_holding()))
         with checker.calling_model(setting) if shared else contextlib.nullcontext():
