@@ -32,8 +32,8 @@ class RecipeWriter {
     for (const ValueId result : graph_.results(node)) types.push_back(graph_.type(result));
     const Term arguments = is_weight ? Term(List()) : translate(graph_.arguments(node));
     Graph& own = module_.graphs.back();
-    const NodeId made = own.insert(is_weight ? builtin(Role::input) : graph_.op(node),
-                                   arguments.as<List>(), types);
+    const NodeId made =
+        own.insert(is_weight ? builtin(Role::input) : graph_.op(node), arguments.as<List>(), types);
     for (std::size_t i = 0; i < types.size(); ++i) {
       own.set_name(own.result(made, i), concat("v", values_.size()));
       values_[graph_.result(node, i)] = own.result(made, i);

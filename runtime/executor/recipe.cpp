@@ -105,6 +105,12 @@ void HeldResults::prune(const void* storage) {
   });
 }
 
+void HeldResults::clear() {
+  decltype(entries_) spent;
+  const std::scoped_lock alone(mutex_);
+  spent.swap(entries_);
+}
+
 std::size_t HeldResults::bytes() const {
   const std::scoped_lock alone(mutex_);
   std::set<const c10::StorageImpl*> seen;

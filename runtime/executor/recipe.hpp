@@ -45,6 +45,7 @@ class HeldResults {
 
   /// Frees the results whose weights have been written or freed, or lie in this storage.
   void prune(const void* storage = nullptr);
+  void clear();
 
   std::size_t bytes() const;
   /// How often a recipe has been computed.

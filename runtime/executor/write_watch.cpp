@@ -36,8 +36,9 @@ bool is_exposed(const at::Tensor& tensor) {
   const c10::StorageImpl& storage = *tensor.storage().unsafeGetStorageImpl();
   const c10::DataPtr& data = storage.data_ptr();
   if (!kHasHooks || data.get_deleter() == kOfBorrowed) return true;
-  if (storage.resizable() || !tensor.is_cpu()) return false;
-  if (data.get_context() == data.get()) return storage.allocator() != nullptr;
+  if (!tensor.is_cpu()) return false;
+  if (data.get_context() == data.get())
+    return storage.allocator() != nullptr && !storage.resizable();
   const at::MapAllocator* mapping = at::MapAllocator::fromDataPtr(data);
   return mapping != nullptr &&
          (mapping->flags() & (at::ALLOCATOR_MAPPED_SHARED | at::ALLOCATOR_MAPPED_SHAREDMEM)) != 0;

@@ -52,9 +52,16 @@ Tensor packed_convolution(const Tensor& x, const Tensor& filters, const std::opt
   const bool is_autocast = !c10::impl::tls_is_dispatch_key_excluded(c10::DispatchKey::AutocastCPU);
   if (kConvolve && filters.is_mkldnn() && suits_onednn(x) && (!bias || suits_onednn(*bias)) &&
       !is_autocast) {
-    return call(*kConvolve, {images, filters, bias ? bias->contiguous() : c10::IValue(),
-                             both(padding), both(stride), both(dilation), groups, "none",
-                             c10::List<std::optional<at::Scalar>>(), {}});
+    return call(*kConvolve, {images,
+                             filters,
+                             bias ? bias->contiguous() : c10::IValue(),
+                             both(padding),
+                             both(stride),
+                             both(dilation),
+                             groups,
+                             "none",
+                             c10::List<std::optional<at::Scalar>>(),
+                             {}});
   }
   const Tensor weight = filters.is_mkldnn() ? filters.to_dense() : filters;
   return at::convolution(images, weight, bias, stride, padding, dilation, false, {0, 0}, groups)

@@ -324,8 +324,9 @@ PYBIND11_MODULE(_runtime, module) {
            [](HeldResults& self, const Recipe& recipe, const std::vector<at::Tensor>& weights) {
              return to_list(released([&] { return self.fetch({{&recipe, weights}}); }));
            })
-      .def("forget",
-           [](HeldResults& self, const py::int_& storage) { self.prune(PyLong_AsVoidPtr(storage.ptr())); })
+      .def("forget", [](HeldResults& self,
+                        const py::int_& storage) { self.prune(PyLong_AsVoidPtr(storage.ptr())); })
+      .def("clear", &HeldResults::clear)
       .def("bytes", &HeldResults::bytes)
       .def("computations", &HeldResults::computations);
   py::class_<PrecomputedPart>(module, "PrecomputedPart")

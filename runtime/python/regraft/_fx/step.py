@@ -23,7 +23,7 @@ class Names:
     inputs: Sequence[str]
     frozen: Collection[str]
     lasting: Collection[int] = ()
-    """The positions of the other inputs that belong to the model and do not learn, as buffers do."""
+    """The positions of the inputs that belong to the model and do not learn, such as buffers."""
 
 
 @dataclass

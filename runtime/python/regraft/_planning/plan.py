@@ -16,7 +16,16 @@ from regraft._fx.tangents import Tangents
 from regraft._fx.writer import Source
 from regraft._ir.terms import Node, values_in
 from regraft._planning.excerpts import excerpt_for_others
-from regraft._runtime import CommContext, Fingerprint, HeldResults, NodeTimer, Precomputation, Program, RunLog, values_to_clear
+from regraft._runtime import (
+    CommContext,
+    Fingerprint,
+    HeldResults,
+    NodeTimer,
+    Precomputation,
+    Program,
+    RunLog,
+    values_to_clear,
+)
 
 Sizes = tuple[int, ...]
 """The numbers that a graph's symbols stand for in one call."""

@@ -75,6 +75,8 @@ class Planner:
         self.log = StepLog()
         self.held_results = HeldResults()
         """What the model's graphs have precomputed."""
+        if model is not None:  # this object lies in cycles, and so outlives the model
+            weakref.finalize(model, self.held_results.clear).atexit = False  # type: ignore[misc]
         self._calls: list[_Call] = []
         self._call_count = 0
         self._stepping: dict[str, int] = {}
@@ -113,6 +115,7 @@ class Planner:
     def follow_layouts(self, layouts: Layouts) -> None:
         """Those of the model's new parameters."""
         self.layouts = layouts
+        self.held_results.clear()
         self.comm.forget_gathered()
         self.adopt(self.config)
 

@@ -53,6 +53,8 @@ class Figures:
     """Both are None before the first training step."""
     allocator_peak_bytes: int | None = None
     """On a GPU, PyTorch's own figure for the whole process."""
+    precomputed_bytes: int = 0
+    """Of what has been computed from frozen weights, and is held beside them."""
     step_seconds: float | None = None
     outside_seconds: float | None = None
     """Of the median among the latest steps: all of it, and the part outside its graphs."""

@@ -41,6 +41,7 @@ class Report(Figures):
         self.model, self.sets, self.device = planner.model_name(), config.chosen_sets(), info.device
         self.ranks, self.mesh = info.count, info.axes.option()
         self.budget, self.budget_bytes = config.budget, config.budget_bytes()
+        self.precomputed_bytes = planner.held_results.bytes()
         graphs: Iterable[Graph] = ()
         if step.runs and parameters:
             with step.lock:

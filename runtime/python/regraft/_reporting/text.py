@@ -18,6 +18,8 @@ def screen(told: Figures, advice: Sequence[str]) -> str:
     lines = [heading(told)]
     if told.planned is None and told.model:
         lines.append("No training step has run a graph yet.")
+    if told.precomputed_bytes:
+        lines.append(f"{size_text(told.precomputed_bytes)} are precomputed, beside the weights.")
     lines += _table(memory_rows(told, _MOST_LINES)) + _table(time_rows(told))
     for title, items in sections(told, advice, _MOST_LINES):
         lines += ["", title] + [f"  {textwrap.shorten(item, 2 * _WIDTH)}" for item in items]
