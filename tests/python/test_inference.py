@@ -229,6 +229,12 @@ def test_generate_runs_the_packed_graphs():
     assert 0 <= regraft.report(model).precomputed_bytes - sum(packed) < 100
 
 
+def test_generate_can_stay_uncompiled():
+    plain, model = twins(llama(layers=1), options={"compile_generation": False})
+    assert_same(generated(model), generated(plain))
+    assert not regraft.report(model).compiles
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["qwen2", "gemma", "gpt2", "opt", "mixtral"])
 def test_other_models_generate_padded_batches_and_beams(kind):

@@ -10,6 +10,7 @@ from torch import nn
 
 import regraft
 from regraft._api import planner_of
+from regraft._compat import private
 from regraft._config.rules import load_rules
 from regraft._runtime import HeldResults, Precomputation, Recipe
 
@@ -164,6 +165,17 @@ def test_the_tag_counts_only_where_it_is_true():
     assert [(part.weights, part.results) for part in ahead.parts] == [([0], ["right"])]
     kinds = {node.results[0].name: node.op for node in ahead.rest.nodes("g")[:-1]}
     assert (kinds["right"], kinds["view"]) == ("input", "aten.view")
+
+
+def test_what_is_assumed_of_pytorch():
+    shared = nn.Linear(1, 1)
+    model = nn.Sequential(nn.Sequential(shared, nn.ReLU()), shared, nn.Tanh())
+    model.add_module("absent", None)
+    assert list(private.all_modules(model)) == list(model.modules())
+    assert private.are_ordinary([shared.weight, torch.ones(1)])
+    assert not private.are_ordinary([torch.ones(1, device="meta")])
+    with private.FakeTensorMode():
+        assert not private.are_ordinary([])
 
 
 class Scaled(nn.Module):

@@ -1,5 +1,6 @@
 """Takes the calls of one model through Dynamo."""
 
+import functools
 import gc
 import itertools
 import types
@@ -96,12 +97,15 @@ class Entry:
             self.for_call(model)
         modules.entry_of(model)._called.add(id(module))
 
+    @functools.cached_property
     def compiles_tokens(self) -> bool:
         """Whether `generate` calls the model as any other code does."""
         assert self._compiler is not None
-        options = self._compiler.planner.config.given.options()
-        is_whole = not any(map(is_spread, self._parameters.values()))
-        return is_whole and bool(options.get("compile_generation"))
+        planner = self._compiler.planner
+        is_alone = len(planner.batch_ranks) <= 1 and not any(
+            map(is_spread, self._parameters.values())
+        )
+        return is_alone and bool(planner.config.given.options().get("compile_generation"))
 
     def gather_all(self, model: nn.Module) -> dict[int, torch.Tensor] | None:
         """The whole weights by their parameters' ids, if the budget has room for them."""

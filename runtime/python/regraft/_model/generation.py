@@ -2,6 +2,7 @@
 
 Each token reads every weight once, so a graph of sharded weights would gain nothing. Where the
 budget has room, they are gathered once, and each rank generates by itself, as the plain model does.
+Where none is sharded, the rules may ask for graphs all the same.
 
 Otherwise a rank that has finished goes on decoding, on a copy of its cache, while any other rank
 still needs its part of the weights. Transformers' `synced_gpus` would lengthen the cache that it
@@ -44,13 +45,19 @@ def generating_together(base: Any) -> dict[str, Any]:
     @functools.wraps(base.generate)
     def generate(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         root = modules.root_of(model)
-        if root is None or modules.is_generating(root) or modules.entry_of(root).compiles_tokens():
+        if root is None or modules.is_generating(root) or _compiles_tokens(model):
             return base.generate(model, *args, **kwargs)
         with _generating(root):
             return base.generate(model, *args, **kwargs)
 
     own = {"generate": generate, "prepare_inputs_for_generation": prepare_inputs}
     return own | {private.GOES_ON_METHOD: _goes_on}
+
+
+def _compiles_tokens(model: nn.Module) -> bool:
+    """A part of a compiled model, as inside peft's wrapper, has no graphs of its own."""
+    entry = modules.entry_of(model)
+    return entry is not None and entry.compiles_tokens
 
 
 @contextlib.contextmanager
@@ -85,7 +92,7 @@ def is_outdated(model: nn.Module, whole: Mapping[int, torch.Tensor] | None) -> b
 
 def _goes_on(model: Any, this_peer_finished: Any, *_: object, **__: object) -> bool:
     last = vars(_last_call).pop("inputs", None) if this_peer_finished else None
-    if modules.has_whole_weights(model):
+    if modules.has_whole_weights(model) or _compiles_tokens(model):
         return not this_peer_finished
     if not (spread := [p for _, p in private.named_parameters(model) if is_spread(p)]):
         return not this_peer_finished
