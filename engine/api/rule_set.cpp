@@ -126,6 +126,15 @@ Rewritten RuleSet::rewrite(const Graph& graph, const RewriteOptions& options) co
       if (options.cancelled()) throw Cancelled();
     };
   }
+  if (options.evaluator) {
+    settings.oracle.evaluate = [&options](const impl::Module& call) {
+      impl::List outputs;
+      for (const Term& output :
+           options.evaluator(Access::wrap(std::make_shared<impl::Module>(call.copy()), 0)))
+        outputs.push_back(Access::unwrap(output, call.graphs[0]));
+      return outputs;
+    };
+  }
   impl::Report report = impl::rewrite(*module, *rules_, settings);
   report.skipped.insert(report.skipped.end(), report.refusals.begin(), report.refusals.end());
   const auto same = [&](const impl::Graph& each) { return each.header().name == graph.name(); };

@@ -7,6 +7,7 @@
 #include "cli/system.hpp"
 #include "ir/text.hpp"
 #include "syntax/graph_reader.hpp"
+#include "tools/case_file.hpp"
 #include "tools/profile.hpp"
 
 namespace regraft::impl::cli {
@@ -38,6 +39,7 @@ bool mentions(Where text, const std::string& symbol) {
 }  // namespace
 
 Where read_input(Sources& sources, const std::string& path) {
+  if (is_model(path)) return sources.add(path, Host().read_model(path));
   return path == "-" ? sources.read("<stdin>", std::cin) : sources.read(path);
 }
 
@@ -62,10 +64,16 @@ std::shared_ptr<const RuleSet> load(const RuleArguments& arguments, const Source
 
 Job::Job(const JobArguments& arguments, Progress& progress) {
   Sources sources;  // the graph does not point into its text, which is a fifth of the memory
-  *this = Job(arguments, sources, read_input(sources, arguments.graph), progress);
+  const std::string& path = arguments.graph;
+  const auto reader = std::make_shared<Host>();
+  const Where text =
+      is_model(path) ? sources.add(path, reader->read_model(path)) : read_input(sources, path);
+  *this = Job(arguments, sources, text, progress, reader);
 }
 
-Job::Job(const JobArguments& arguments, Sources& sources, Where text, Progress& progress) {
+Job::Job(const JobArguments& arguments, Sources& sources, Where text, Progress& progress,
+         std::shared_ptr<Host> reader)
+    : host(std::move(reader)) {
   Conditions& conditions = settings.conditions;
   if (!arguments.profile.empty())
     conditions.profile = read_profile(sources, read_input(sources, arguments.profile));
@@ -80,6 +88,7 @@ Job::Job(const JobArguments& arguments, Sources& sources, Where text, Progress& 
     given.definitions.push_back(concat(name, "=", value));
   std::ranges::copy(arguments.rules.definitions, std::back_inserter(given.definitions));
   rules = load(given, sources, {&text, 1});
+  settings.oracle = host->oracle(rules->dialects);
   settings.disabled = named_rules(*rules, arguments.disabled);
   settings.max_firings = arguments.max_firings.value_or(settings.max_firings);
   progress.show("reading the graph");

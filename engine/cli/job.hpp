@@ -6,12 +6,13 @@
 #include <string>
 
 #include "cli/commands.hpp"
+#include "cli/host.hpp"
 #include "cli/terminal.hpp"
 #include "rewrite/rewrite.hpp"
 
 namespace regraft::impl::cli {
 
-/// "-" is standard input.
+/// "-" is standard input, and a model gives the text of its graph.
 Where read_input(Sources& sources, const std::string& path);
 
 /// Rules may name operators that only the graphs declare. Prints the warnings.
@@ -21,8 +22,10 @@ std::shared_ptr<const RuleSet> load(const RuleArguments& arguments, const Source
 struct Job {
   Job(const JobArguments& arguments, Progress& progress);
   /// For a graph that has been read, so that several jobs can take one standard input.
-  Job(const JobArguments& arguments, Sources& sources, Where text, Progress& progress);
+  Job(const JobArguments& arguments, Sources& sources, Where text, Progress& progress,
+      std::shared_ptr<Host> reader = std::make_shared<Host>());
 
+  std::shared_ptr<Host> host;
   std::shared_ptr<const RuleSet> rules;
   Module module;
   RewriteSettings settings;

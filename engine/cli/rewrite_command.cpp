@@ -8,6 +8,7 @@
 #include "ir/text.hpp"
 #include "syntax/diff.hpp"
 #include "syntax/graph_printer.hpp"
+#include "tools/case_file.hpp"
 
 namespace regraft::impl::cli {
 namespace {
@@ -61,6 +62,12 @@ void rewrite_command(const RewriteArguments& arguments) {
     throw Error(Diagnostic{.message = "with --max-firings the output cannot replace the input",
                            .hint = "a graph that is stopped in the middle may not read back"});
   }
+  const bool writes_model = is_model(arguments.output);
+  if (writes_model && !is_model(arguments.job.graph)) {
+    throw Error(
+        Diagnostic{.message = "only a model can be written as one, as a graph file has no weights",
+                   .file = arguments.output});
+  }
   Progress progress;
   Job job(arguments.job, progress);
   Narrator narrator(job, arguments.steps, progress);
@@ -90,8 +97,11 @@ void rewrite_command(const RewriteArguments& arguments) {
     outputs.emplace_back("-",
                          painted_diff(unified_diff(before, after, name, name + " (rewritten)")));
   }
-  if (arguments.output != "-" || !(arguments.diff || arguments.steps))
+  if (writes_model) {
+    job.host->write_model(arguments.output, after);
+  } else if (arguments.output != "-" || !(arguments.diff || arguments.steps)) {
     outputs.emplace_back(arguments.output, std::move(after));
+  }
   for (Output& output : outputs) output.publish();
 }
 

@@ -61,19 +61,21 @@ fs::path standard_folder() {
   return fs::weakly_canonical(own / REGRAFT_WAY_TO_RULES, unresolved);
 }
 
-void hand_over_to_python(std::span<char*> arguments) {
+std::string python_command() {
   const char* chosen = std::getenv("REGRAFT_PYTHON");
-  const std::string python = chosen != nullptr ? chosen : "python3";
+  return chosen != nullptr ? chosen : "python3";
+}
+
+void hand_over_to_python(std::span<char*> arguments) {
+  const std::string python = python_command();
   // Without the check, a missing package would surface as Python's own traceback.
   std::vector<std::string> words{
       python, "-c",
       "import importlib.util, runpy, sys\n"
       "del sys.path[0]\n"
-      "for name in ('torch', 'regraft'):\n"
-      "    if not importlib.util.find_spec(name):\n"
-      "        sys.exit(f'regraft: error: this command needs the Python package {name}, '\n"
-      "                 f'which {sys.executable} lacks; set REGRAFT_PYTHON to a Python that has "
-      "it')\n"
+      "if not importlib.util.find_spec('regraft'):\n"
+      "    sys.exit('regraft: error: this command needs the Python package regraft, which '\n"
+      "             f'{sys.executable} lacks; set REGRAFT_PYTHON to a Python that has it')\n"
       "runpy.run_module('regraft', run_name='__main__', alter_sys=True)"};
   words.insert(words.end(), arguments.begin(), arguments.end());
   std::vector<char*> pointers;

@@ -14,6 +14,9 @@ namespace regraft::impl::cli {
 /// $REGRAFT_RULES, else share/regraft/rules beside the folder of the executable.
 std::filesystem::path standard_folder();
 
+/// $REGRAFT_PYTHON, else python3.
+std::string python_command();
+
 /// Replaces this process with the Python package's command line, or throws an `Error`.
 [[noreturn]] void hand_over_to_python(std::span<char*> arguments);
 

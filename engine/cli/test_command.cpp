@@ -1,6 +1,7 @@
 #include <iostream>
 
 #include "cli/commands.hpp"
+#include "cli/host.hpp"
 #include "cli/system.hpp"
 #include "cli/terminal.hpp"
 #include "ir/text.hpp"
@@ -83,7 +84,10 @@ class TestRun {
   }
 
   const TestArguments& arguments_;
-  Suite suite_{standard_folder()};
+  Host host_;
+  Suite suite_{
+      standard_folder(),
+      {std::bind_front(&Host::read_model, &host_), std::bind_front(&Host::oracle, &host_)}};
   Progress progress_;
   std::vector<TestFile> results_;
   std::size_t passed_ = 0, failed_ = 0, updated_ = 0;

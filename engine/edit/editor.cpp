@@ -4,9 +4,11 @@
 #include <ranges>
 #include <utility>
 
+#include "edit/hoisting.hpp"
 #include "edit/nesting.hpp"
 #include "edit/refusal.hpp"
 #include "ir/kinds.hpp"
+#include "ir/partial_types.hpp"
 #include "ir/verifier.hpp"
 
 namespace regraft::impl {
@@ -29,7 +31,8 @@ void Editor::begin(std::span<const std::string> changes) {
   for (const NodeId node : journal_.doomed) journal_.doom[node.index] = false;
   const auto clear = [](auto&... lists) { (lists.clear(), ...); };  // keeps their capacity
   clear(journal_.matched, journal_.created, journal_.copies, journal_.doomed, journal_.redirected,
-        journal_.moved, journal_.retyped, journal_.tagged, journal_.heirs, journal_.erased, hints_);
+        journal_.moved, journal_.retyped, journal_.tagged, journal_.heirs, journal_.erased,
+        journal_.reinferred, hints_, disturbances_);
   journal_.changes = changes;
   journal_.first_new = graph_.node_capacity();
   journal_.placed = 0;
@@ -52,7 +55,12 @@ NodeId Editor::build(const Operator& op, std::span<Term> arguments, const Term* 
   const NodeId node = insert(op, given, *types, position, tags);
   if (const auto fault = verify_results(graph_, node, *workspace_.module.dialects))
     refuse(fault->message);
-  if (repeatable && std::ranges::equal(given, arguments)) typed_calls_.remember(node);
+  if (const auto fault = op.role == Role::constant ? verify_constant(graph_, node) : std::nullopt)
+    refuse(fault->message);
+  // Each call gets numbers of its own for its unknown sizes.
+  if (repeatable && std::ranges::equal(given, arguments) &&
+      std::ranges::none_of(*types, is_partial))
+    typed_calls_.remember(node);
   return node;
 }
 
@@ -103,6 +111,55 @@ std::pair<GraphName, std::vector<ValueId>> Editor::nest(std::span<const ValueId>
   return {GraphName{nested_.emplace_back(std::move(name))}, std::move(made.captured)};
 }
 
+List Editor::unnest(const Graph& body, std::span<const ValueId> inputs, NodeId position) {
+  const std::string& name = body.header().name;
+  if (&body == &graph_ || body.boundary()) refuse("graph '", name, "' cannot be inlined here");
+  const auto is_input = [&body](NodeId node) { return body.op(node).role == Role::input; };
+  if (const auto count = std::ranges::count_if(body.nodes(), is_input); count != std::ssize(inputs))
+    refuse("graph '", name, "' takes ", counted(count, "input"), ", not ", inputs.size());
+  std::vector<ValueId> copies(body.value_capacity());
+  const auto arguments_of = [&](NodeId node) {
+    const auto copy_of = [&copies](ValueId value) { return copies[value.index]; };
+    return with_values_replaced(body.arguments(node), copy_of).as<List>();
+  };
+  for (const NodeId node : body.nodes()) {
+    const Role role = body.op(node).role;
+    if (role == Role::input || role == Role::param) {
+      const ValueId own = body.result(node);
+      const ValueId given = role == Role::param ? parameter_like(body, node, position) : inputs[0];
+      if (role == Role::input) inputs = inputs.subspan(1);
+      if (!compatible(graph_.type(given), body.type(own))) {
+        refuse("graph '", name, "' takes ", to_string(body.type(own)), ", not ",
+               to_string(graph_.type(given)));
+      }
+      copies[own.index] = given;
+    } else if (role != Role::output) {
+      List types;
+      for (const ValueId result : body.results(node))
+        types.push_back(anonymized(body.type(result)));
+      const NodeId copy =
+          insert(body.op(node), arguments_of(node), types, position, body.tags(node));
+      for (std::size_t i = 0; i < types.size(); ++i) {
+        copies[body.result(node, i).index] = graph_.result(copy, i);
+        suggest_name(graph_.result(copy, i), body.name(body.result(node, i)));
+      }
+    }
+  }
+  return arguments_of(body.last())[0].as<List>();
+}
+
+/// A parameter's name means the same in all graphs of a file.
+ValueId Editor::parameter_like(const Graph& body, NodeId node, NodeId position) {
+  workspace_.work_limit.spend(graph_.size() / kComparisonsPerStep);
+  const List name = body.arguments(node);
+  for (const NodeId own : graph_.nodes()) {
+    if (graph_.op(own).role == Role::param && graph_.arguments(own) == name)
+      return graph_.result(own);
+  }
+  const Term& type = body.type(body.result(node));
+  return graph_.result(insert(body.op(node), name, {&type, 1}, position, body.tags(node)));
+}
+
 void Editor::drop_unnamed_graphs() {
   for (const std::string& name : std::exchange(nested_, {})) {
     const auto names_it = [&](NodeId node) {
@@ -133,6 +190,11 @@ void Editor::replace(ValueId old, ValueId replacement) {
   });
   substitute(old, uses_, replacement, true);
   const NodeId node = graph_.definition(old);
+  // What was known of the old value holds for the new one.
+  if (journal_.is_new(graph_.definition(replacement)) && is_partial(graph_.type(replacement)) &&
+      compatible(graph_.type(old), graph_.type(replacement))) {
+    set_type(replacement, sharpened(graph_.type(old), graph_.type(replacement)));
+  }
   inherit_tags(graph_.definition(replacement), node);
   if (!graph_.unused(old)) return;
   if (graph_.op(node).role != Role::call && graph_.op(node).role != Role::constant) return;
@@ -165,16 +227,39 @@ void Editor::redirect(std::span<const UseId> uses, ValueId replacement) {
 void Editor::retype(ValueId value, const Term& type) {
   if (const auto fault = type_fault(type, *workspace_.module.dialects)) refuse(*fault);
   const NodeId node = graph_.definition(value);
-  if (graph_.op(node).role != Role::param && graph_.op(node).role != Role::input) {
-    refuse("the type of ", describe(graph_, node), " follows from its operator");
-  }
+  if (graph_.op(node).role != Role::param && graph_.op(node).role != Role::input)
+    return sharpen(value, type);
   if (type == graph_.type(value)) return;
   journal_.retyped.push_back({{value, graph_.type(value)}, graph_.node_capacity()});
   set_type(value, type);
 }
 
+void Editor::sharpen(ValueId value, const Term& type) {
+  const Term& own = graph_.type(value);
+  if (type == own) return;
+  if (!is_partial(own) || !compatible(own, type))
+    refuse("the type of ", describe(graph_, graph_.definition(value)),
+           " follows from its operator");
+  if (const Term sharper = sharpened(type, own); sharper != own) reinfer(value, sharper);
+}
+
+void Editor::reinfer(ValueId value, const Term& type) {
+  journal_.reinferred.push_back({value, graph_.type(value)});
+  set_type(value, type);
+}
+
 void Editor::move(NodeId node, NodeId position) {
   require_call(node, "moved");
+  shift(node, position);
+}
+
+bool Editor::hoist(NodeId source, NodeId reader) {
+  const auto nodes = nodes_to_hoist(graph_, source, reader, workspace_.work_limit);
+  for (const NodeId node : nodes) shift(node, reader);
+  return !nodes.empty();
+}
+
+void Editor::shift(NodeId node, NodeId position) {
   if (position == node || position == graph_.next(node)) return;
   spend_on_checks(1);
   safety_.check_move(node, position);
@@ -208,7 +293,7 @@ bool Editor::commit() {
     return false;
   }
   spend_on_checks(journal_.created.size());
-  safety_.check_outcome();
+  settle();
   if (safety_.lets_ranks_diverge()) workspace_.usage.diverged = true;
   sweep();
   drop_unnamed_graphs();
@@ -218,9 +303,18 @@ bool Editor::commit() {
   return !journal_.empty();
 }
 
+void Editor::settle() {
+  place_new_nodes();
+  if (!disturbances_.empty()) {
+    infer_again(workspace_, journal_, disturbances_,
+                [this](ValueId value, const Term& type) { reinfer(value, type); });
+  }
+  safety_.check_outcome();
+}
+
 bool Editor::rehearse() {
   const bool changed = !journal_.empty();
-  if (changed) safety_.check_outcome();
+  if (changed) settle();
   roll_back();
   return changed;
 }
@@ -234,6 +328,7 @@ void Editor::roll_back() {
   for (const auto& change : journal_.retyped | std::views::reverse) {
     set_type(change.subject, change.before);
   }
+  for (const auto& [value, type] : journal_.reinferred | std::views::reverse) set_type(value, type);
   for (const NodeId node : journal_.created | std::views::reverse) remove(node);
   drop_unnamed_graphs();
 }
@@ -245,6 +340,11 @@ void Editor::require_call(NodeId node, std::string_view edit) const {
 NodeId Editor::insert(const Operator& op, std::span<const Term> arguments,
                       std::span<const Term> types, NodeId position, const Tags& tags) {
   const NodeId node = graph_.insert(op, arguments, types, position);
+  for (const ValueId result : graph_.results(node)) {
+    const Term& given = graph_.type(result);
+    if (const Term type = numbered(given, workspace_.module); type.identity() != given.identity())
+      graph_.set_type(result, type);
+  }
   journal_.created.push_back(node);
   graph_.set_tags(node, tags);
   workspace_.aliasing.touched(node);
@@ -262,12 +362,19 @@ void Editor::set_operand(UseId use, ValueId value) {
   workspace_.usage.redirected(use, before);
   workspace_.stride_reach.connected(value);
   workspace_.typing.forget_strides(graph_.user(use));
+  workspace_.elements.forget(graph_.user(use));
 }
 
 void Editor::set_type(ValueId value, const Term& type) {
-  graph_.set_type(value, type);
+  graph_.set_type(value, numbered(type, workspace_.module));
   workspace_.usage.touched(graph_.definition(value));
   workspace_.memory_model.forget();
+  workspace_.elements.forget(graph_.definition(value));
+  workspace_.typing.forget_strides(graph_.definition(value));
+  for (const UseId use : graph_.uses(value)) {
+    workspace_.work_limit.spend(1);
+    workspace_.elements.forget(graph_.user(use));
+  }
 }
 
 void Editor::relocate(NodeId node, NodeId position) {
@@ -323,37 +430,42 @@ void Editor::substitute(ValueId old, std::span<const UseId> uses, ValueId replac
   spend_on_checks(1);
   // Checked first, because a cycle would trap the analyses that the other checks rely on.
   const NodeId definition = graph_.definition(replacement);
+  place_new_nodes();
   for (const UseId use : uses) {
-    if (graph_.precedes(definition, graph_.user(use))) continue;
-    refuse(describe(graph_, graph_.user(use)), " would use ", describe(graph_, definition),
+    const NodeId user = graph_.user(use);
+    if (graph_.precedes(definition, user) || hoist(definition, user)) continue;
+    refuse(describe(graph_, user), " would use ", describe(graph_, definition),
            " before its definition",
            journal_.is_new(definition) ? "; 'insert' can place it earlier" : "");
   }
   place_new_nodes();
-  safety_.check_substitution(old, uses, replacement, whole);
+  const Safety::Difference difference = safety_.check_substitution(old, uses, replacement, whole);
   check_gradients(old, uses, replacement);
   for (const UseId use : uses) {
     journal_.redirected.push_back({use, old});
     set_operand(use, replacement);
+    if (difference != Safety::Difference::none)
+      disturbances_.push_back({use, difference == Safety::Difference::type});
   }
 }
 
 void Editor::place_new_nodes() {
-  workspace_.work_limit.spend(journal_.created.size() - journal_.placed);
-  for (; journal_.placed < journal_.created.size(); ++journal_.placed) {
-    const NodeId node = journal_.created[journal_.placed];
+  while (journal_.placed < journal_.created.size()) {
+    workspace_.work_limit.spend(1);
+    const std::size_t turn = journal_.placed++;
+    const NodeId node = journal_.created[turn];
+    if (turn == 0 || graph_.precedes(node, journal_.earliest)) journal_.earliest = node;
+    if (turn == 0 || graph_.precedes(journal_.latest, node)) journal_.latest = node;
     for (const UseId use : graph_.operands(node)) {
       const NodeId source = graph_.definition(graph_.value(use));
-      if (!graph_.precedes(source, node))
+      if (!graph_.precedes(source, node) && !hoist(source, node))
         refuse(describe(graph_, source), " is used before its definition");
     }
-    if (journal_.placed == 0 || graph_.precedes(node, journal_.earliest)) journal_.earliest = node;
-    if (journal_.placed == 0 || graph_.precedes(journal_.latest, node)) journal_.latest = node;
   }
 }
 
 void Editor::check_gradients(ValueId old, std::span<const UseId> uses, ValueId replacement) {
-  if (!gradient_paths_ || std::ranges::count(journal_.changes, kGradients) > 0) return;
+  if (!gradient_paths_ || journal_.declares(kGradients)) return;
   // What a write gives is read through its operand too.
   if (uses.empty() && !graph_.op(graph_.definition(old)).mutates()) return;
   gradient_paths_->check_substitution(old, replacement);

@@ -11,6 +11,7 @@
 #include "edit/gradient_paths.hpp"
 #include "edit/journal.hpp"
 #include "edit/naming.hpp"
+#include "edit/reinference.hpp"
 #include "edit/safety.hpp"
 #include "edit/typed_calls.hpp"
 #include "edit/workspace.hpp"
@@ -45,6 +46,8 @@ class Editor {
   /// it gives beside its name. It goes again unless a new node comes to name it.
   std::pair<GraphName, std::vector<ValueId>> nest(std::span<const ValueId> inputs,
                                                   std::span<const ValueId> outputs);
+  /// Copies a nested graph's nodes to before `position`, and gives its outputs.
+  List unnest(const Graph& body, std::span<const ValueId> inputs, NodeId position);
   /// Asks that a new value be called after `word` and after the name of `source`.
   void suggest_name(ValueId value, std::string_view word, ValueId source = {});
 
@@ -76,6 +79,14 @@ class Editor {
   void check_gradients(ValueId old, std::span<const UseId> uses, ValueId replacement);
   /// Checks the operands of the nodes that have been made since the last call, or the last move.
   void place_new_nodes();
+  /// Moves `source` up to before `reader`, with what it is computed from, if it can.
+  bool hoist(NodeId source, NodeId reader);
+  void shift(NodeId node, NodeId position);
+  void sharpen(ValueId value, const Term& type);
+  void reinfer(ValueId value, const Term& type);
+  /// Checks all that can only be judged from the finished firing.
+  void settle();
+  ValueId parameter_like(const Graph& body, NodeId node, NodeId position);
   void spend_on_checks(std::size_t edits);
   void set_operand(UseId use, ValueId value);
   void set_type(ValueId value, const Term& type);
@@ -96,6 +107,7 @@ class Editor {
   /// By value, from the first that the firing has made.
   std::vector<NameHint> hints_;
   std::size_t first_new_value_ = 0;
+  std::vector<Disturbance> disturbances_;
   /// The names of the graphs that the firing has made.
   std::vector<std::string> nested_;
 

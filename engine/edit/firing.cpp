@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "edit/refusal.hpp"
+#include "ir/partial_types.hpp"
 
 namespace regraft::impl {
 namespace {
@@ -12,6 +13,16 @@ namespace {
 /// What a transaction takes beside its edits, and what taking one back does.
 constexpr std::size_t kStepsPerFiring = 10;
 constexpr std::size_t kStepsPerRefusal = 300;
+
+/// Whether a constant that the code makes may be an operand of another new node.
+bool makes_operands(const Code& code) {
+  if (code.form == Code::Form::conditional)
+    return makes_operands(code.operands[0]) || makes_operands(code.operands[2]);
+  if (code.form == Code::Form::let) return makes_operands(code.operands[0]);
+  if (code.form == Code::Form::function) return makes_operands(code.function->body);
+  return code.form == Code::Form::call ||
+         (code.form == Code::Form::build && code.op->role != Role::constant);
+}
 
 }  // namespace
 
@@ -98,6 +109,7 @@ void Firing::perform(const Action& action) {
   work_limit_.spend(1);
   site_ = root_;
   tags_ = {};
+  replaced_ = {};
   switch (action.verb) {
     case insert: site_ = position(action); [[fallthrough]];
     case let:
@@ -148,6 +160,7 @@ void Firing::replace(const Action& action) {
     throw Fault(action.where, Misuse("a value or a node", old, graph_).what());
   const NodeId replaced = site_;
   tags_ = graph_.op(replaced).role == Role::call ? graph_.tags(replaced) : Tags();
+  if (old.is<ValueId>() && !makes_operands(action.object)) replaced_ = old.as<ValueId>();
   const Term replacement = known(action.object);
   if (old.is<ValueId>() && !replacement.is<List>()) {
     editor_.replace(old.as<ValueId>(), value(action.object, replacement));
@@ -196,6 +209,8 @@ void Firing::redirect(const Action& action) {
 Term Firing::build(const Code& code, std::span<Term> operands) {
   if (code.form == Code::Form::call) return build_named(code, operands);
   if (code.form == Code::Form::nest) return nest(code, operands);
+  if (code.form == Code::Form::unnest) return unnest(code, operands);
+  if (code.op->role == Role::constant) return make_constant(code, operands);
   const std::size_t count = code.op->parameters.size();
   const Term* annotation = operands.size() > count ? &operands.back() : nullptr;
   const NodeId made = editor_.build(*code.op, operands.first(count), annotation, site_, tags_);
@@ -205,6 +220,19 @@ Term Firing::build(const Code& code, std::span<Term> operands) {
                        "(…) : type(x), or add 'gives TYPE' to its declaration"));
   }
   return code.op->variadic() ? Term(made) : handle(graph_, made);
+}
+
+/// With no annotation, it has the type of the value that it replaces.
+Term Firing::make_constant(const Code& code, std::span<Term> operands) {
+  if (operands.size() == 1 && !replaced_) {
+    throw Fault(code.where, "nothing tells the type of this constant",
+                "annotate it, as in constant([1.0, 2.0]) : f32[2]");
+  }
+  Term type = operands.size() > 1 ? operands[1] : graph_.type(replaced_);
+  if (const auto* tensor = type.get<TensorType>())
+    type = TensorType{tensor->dtype, tensor->shape, tensor->device};
+  if (is_partial(type)) refuse("a constant cannot have the type ", to_string(type));
+  return handle(graph_, editor_.build(*code.op, operands.first(1), &type, site_, {}));
 }
 
 Term Firing::build_named(const Code& code, std::span<const Term> operands) {
@@ -231,13 +259,25 @@ Term Firing::nest(const Code& code, std::span<const Term> operands) {
   if (std::ranges::any_of(operands, &Term::is<Unknown>))
     refuse("'nest' has an unknown argument here");
   const Call given(evaluator_.context(), operands);
-  const auto values = [&](std::size_t operand) {
-    std::vector<ValueId> all;
-    for (const Term& item : given.list(operand)) all.push_back(value(code.operands[operand], item));
-    return all;
-  };
-  const auto [name, captured] = editor_.nest(values(0), values(1));
+  const auto [name, captured] = editor_.nest(values(code.operands[0], given.list(0)),
+                                             values(code.operands[1], given.list(1)));
   return List{name, List(captured.begin(), captured.end())};
+}
+
+Term Firing::unnest(const Code& code, std::span<const Term> operands) {
+  if (std::ranges::any_of(operands, &Term::is<Unknown>))
+    refuse("'inline' has an unknown argument here");
+  const Call given(evaluator_.context(), operands);
+  const auto* named = given[0].get<GraphName>();
+  const Graph* body = named ? evaluator_.context().module->find_graph(named->name) : nullptr;
+  if (body == nullptr) throw Misuse("a graph", given[0], graph_);
+  return editor_.unnest(*body, values(code.operands[1], given.list(1)), site_);
+}
+
+std::vector<ValueId> Firing::values(const Code& code, const List& items) const {
+  std::vector<ValueId> all;
+  for (const Term& item : items) all.push_back(value(code, item));
+  return all;
 }
 
 Term Firing::known(const Code& code) {

@@ -58,6 +58,9 @@ class Firing {
   Term build(const Code& code, std::span<Term> operands);
   Term build_named(const Code& code, std::span<const Term> operands);
   Term nest(const Code& code, std::span<const Term> operands);
+  Term unnest(const Code& code, std::span<const Term> operands);
+  Term make_constant(const Code& code, std::span<Term> operands);
+  std::vector<ValueId> values(const Code& code, const List& items) const;
 
   /// These evaluate an action's part. They refuse if it is unknown.
   Term known(const Code& code);
@@ -81,6 +84,8 @@ class Firing {
   /// New nodes go before this one, with these tags.
   NodeId site_;
   Tags tags_;
+  /// The value that the expression at hand replaces, if it is one.
+  ValueId replaced_;
 };
 
 }  // namespace regraft::impl

@@ -43,17 +43,20 @@ struct Journal {
   /// With the node that followed it.
   std::vector<Change<NodeId, NodeId>> moved;
   std::vector<Retyping> retyped;
+  /// Results of calls whose types were inferred again.
+  std::vector<Change<ValueId, Term>> reinferred;
   std::vector<Change<NodeId, Tags>> tagged;
   /// Each replaced value with the new one that takes its name.
   std::vector<std::pair<ValueId, ValueId>> heirs;
   /// After the commit: the doomed nodes, and those that the firing left unused.
   std::vector<NodeId> erased;
 
+  bool declares(std::string_view change) const { return std::ranges::count(changes, change) > 0; }
   bool is_new(NodeId node) const { return node.index >= first_new; }
   bool is_doomed(NodeId node) const { return node.index < doom.size() && doom[node.index]; }
   bool empty() const {
     return created.empty() && doomed.empty() && redirected.empty() && moved.empty() &&
-           retyped.empty() && tagged.empty();
+           retyped.empty() && reinferred.empty() && tagged.empty();
   }
 };
 

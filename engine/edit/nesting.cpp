@@ -74,12 +74,7 @@ class Copier {
   }
 
   Term copied(const Term& term) const {
-    if (const auto* value = term.get<ValueId>()) return copies_.at(*value);
-    const auto* items = term.get<List>();
-    if (items == nullptr) return term;
-    List all;
-    for (const Term& item : *items) all.push_back(copied(item));
-    return all;
+    return with_values_replaced(term, [this](ValueId value) { return copies_.at(value); });
   }
 
  private:

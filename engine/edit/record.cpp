@@ -19,6 +19,7 @@ Record make_record(const Rule& rule, Place root, const Journal& journal) {
   };
   for (const auto& change : journal.redirected) note(changed, graph.user(change.subject));
   for (const auto& change : journal.retyped) note(changed, graph.definition(change.subject));
+  for (const auto& change : journal.reinferred) note(changed, graph.definition(change.subject));
   for (const auto& change : journal.tagged) note(changed, change.subject);
   for (const auto& change : journal.moved) note(moved, change.subject);
   for (const NodeId node : journal.erased) note(erased, node);

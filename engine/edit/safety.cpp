@@ -7,6 +7,7 @@
 #include "analysis/order.hpp"
 #include "analysis/shapes.hpp"
 #include "edit/refusal.hpp"
+#include "ir/partial_types.hpp"
 #include "ir/verifier.hpp"
 
 namespace regraft::impl {
@@ -33,11 +34,10 @@ bool mirrors(const Graph& graph, ValueId copy, ValueId original) {
 
 }  // namespace
 
-void Safety::check_substitution(ValueId old, std::span<const UseId> uses, ValueId replacement,
-                                bool whole) const {
-  check_types(old, uses, replacement);
+Safety::Difference Safety::check_substitution(ValueId old, std::span<const UseId> uses,
+                                              ValueId replacement, bool whole) const {
+  const bool same_type = keeps_type(old, uses, replacement);
   check_sharing(old, replacement, whole);
-  check_strides(old, uses, replacement);
   // The new nodes compute from the match's operands what the matched nodes computed earlier.
   const auto check_reader = [&](NodeId reader) {
     work_limit_.spend(1);
@@ -48,12 +48,16 @@ void Safety::check_substitution(ValueId old, std::span<const UseId> uses, ValueI
   };
   std::ranges::for_each(journal_.matched, check_reader);
   std::ranges::for_each(observations_.nodes, check_reader);
+  if (!same_type) return Difference::type;
+  return keeps_strides(old, uses, replacement) ? Difference::none : Difference::strides;
 }
 
-void Safety::check_types(ValueId old, std::span<const UseId> uses, ValueId replacement) const {
+/// Refuses another type, unless the rule says that it changes types.
+bool Safety::keeps_type(ValueId old, std::span<const UseId> uses, ValueId replacement) const {
+  if (journal_.declares("types")) return compatible(graph_.type(replacement), graph_.type(old));
   const auto retyping = std::ranges::find(journal_.retyped, old, &Journal::Retyping::subject);
   const auto require = [&](const Term& wanted) {
-    if (same_type(graph_.type(replacement), wanted)) return;
+    if (compatible(graph_.type(replacement), wanted)) return;
     refuse("the replacement of ", name(old), " has the type ", to_string(graph_.type(replacement)),
            ", not ", to_string(wanted));
   };
@@ -68,16 +72,17 @@ void Safety::check_types(ValueId old, std::span<const UseId> uses, ValueId repla
     const bool unaware = retyping != journal_.retyped.end() && user.index < retyping->first_aware;
     require(unaware ? retyping->before : graph_.type(old));
   }
+  return true;
 }
 
-void Safety::check_strides(ValueId old, std::span<const UseId> uses, ValueId replacement) const {
+/// As far as anything can tell.
+bool Safety::keeps_strides(ValueId old, std::span<const UseId> uses, ValueId replacement) const {
   const bool recorded = graph_.header().exact_strides;
-  const NodeId consumer = recorded ? NodeId() : stride_reach_.consumer(uses);
-  if (!recorded && !consumer) return;
+  if (!recorded && !stride_reach_.consumer(uses)) return true;
   const auto* tensor = graph_.type(replacement).get<TensorType>();
   if (tensor == nullptr ||
       std::ranges::all_of(uses, [this](UseId u) { return is_gradient(graph_, u); })) {
-    return;
+    return true;
   }
   Term before = typing_.strides(old);
   const auto retyping = std::ranges::find(journal_.retyped, old, &Journal::Retyping::subject);
@@ -88,19 +93,14 @@ void Safety::check_strides(ValueId old, std::span<const UseId> uses, ValueId rep
   const Term after = typing_.strides(replacement);
   if (before.is<List>() && after.is<List>() && before.as<List>().size() == tensor->shape.size() &&
       same_strides(tensor->shape, before.as<List>(), after.as<List>())) {
-    return;
+    return true;
   }
   // A copy of a node repeats its layout, even one that cannot be inferred.
   if (std::ranges::find(journal_.copies, std::pair(old, replacement)) != journal_.copies.end())
-    return;
-  if (mirrors(graph_, replacement, old)) return;
-  const bool is_vouched_for = std::ranges::count(journal_.changes, "strides") > 0;
-  if (recorded && !before.is<List>() && (is_vouched_for || !rests_on_strides(uses))) return;
-  if (recorded) {
-    refuse("the strides of ", name(old), " would change from ", to_string(before), " to ",
-           to_string(after), ", and the graph records strides");
-  }
-  refuse("the strides of ", name(old), " may change, and ", name(consumer), " depends on them");
+    return true;
+  if (mirrors(graph_, replacement, old)) return true;
+  return recorded && !before.is<List>() &&
+         (journal_.declares("strides") || !rests_on_strides(uses));
 }
 
 /// Whether the unknown strides that these uses get can show: to an operator that depends on them,
@@ -131,7 +131,8 @@ bool Safety::rests_on_strides(std::span<const UseId> uses) const {
 }
 
 void Safety::check_sharing(ValueId old, ValueId replacement, bool whole) const {
-  if (!graph_.type(replacement).is<TensorType>() && graph_.mutating_nodes() == 0) return;
+  const bool is_tensor = dtype_of(graph_.type(replacement)) != nullptr;
+  if (!is_tensor && graph_.mutating_nodes() == 0) return;
   check_layout_is_fixed(old);
   check_layout_is_fixed(replacement);
   if (aliasing_.same(old, replacement)) return;
@@ -157,7 +158,7 @@ void Safety::check_sharing(ValueId old, ValueId replacement, bool whole) const {
                        follows_from(graph_.definition(new_base), source);
   check_unwritten(old, derived ? journal_.created.front() : source, {});
   check_unwritten(replacement, source, {});
-  if (!graph_.type(replacement).is<TensorType>() || !escapes(old)) return;
+  if (!is_tensor || !escapes(old)) return;
   if (aliasing_.external(replacement) || escapes(replacement)) {
     refuse("the output ", name(old), " would share storage with an input or another output");
   }

@@ -23,9 +23,12 @@ class Safety {
         journal_(journal),
         observations_(observations) {}
 
+  /// What the users of a replacement have yet to accept.
+  enum class Difference : std::uint8_t { none, strides, type };
+
   /// Before `uses`, which are all of the uses of `old` if `whole`, turn to `replacement`.
-  void check_substitution(ValueId old, std::span<const UseId> uses, ValueId replacement,
-                          bool whole) const;
+  Difference check_substitution(ValueId old, std::span<const UseId> uses, ValueId replacement,
+                                bool whole) const;
   /// Before `node` moves to just before `position`.
   void check_move(NodeId node, NodeId position) const;
   /// After `copy` was made from `original`.
@@ -35,8 +38,8 @@ class Safety {
   bool lets_ranks_diverge() const;
 
  private:
-  void check_types(ValueId old, std::span<const UseId> uses, ValueId replacement) const;
-  void check_strides(ValueId old, std::span<const UseId> uses, ValueId replacement) const;
+  bool keeps_type(ValueId old, std::span<const UseId> uses, ValueId replacement) const;
+  bool keeps_strides(ValueId old, std::span<const UseId> uses, ValueId replacement) const;
   bool rests_on_strides(std::span<const UseId> uses) const;
   void check_sharing(ValueId old, ValueId replacement, bool whole) const;
   void check_inputs_unchanged(NodeId reader, NodeId site) const;

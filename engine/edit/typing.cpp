@@ -6,6 +6,7 @@
 
 #include "analysis/shapes.hpp"
 #include "edit/refusal.hpp"
+#include "ir/partial_types.hpp"
 
 namespace regraft::impl {
 namespace {
@@ -34,33 +35,70 @@ std::optional<List> declared_types(const Operator& op) {
 
 }  // namespace
 
-Typing::Typing(EvalContext context, std::span<const TypeRule> rules, const TypeOracle& oracle)
+Typing::Typing(EvalContext context, std::span<const TypeRule> rules, const Oracle& oracle)
     : graph_(context.graph), rules_(rules), oracle_(oracle), evaluator_(std::move(context)) {}
 
 std::optional<List> Typing::infer(const Operator& op, const List& arguments,
                                   const Term* annotation) {
-  const TypeRule* rule = rule_for(op);
-  if (rule != nullptr && rule->condition &&
-      apply(*rule, *rule->condition, arguments) != Term(true)) {
-    refuse(op.name, " does not accept (", shown(graph_, arguments), ")");
-  }
-  if (rule != nullptr && rule->type) {
-    List types = as_list(apply(*rule, *rule->type, arguments));
-    if (std::ranges::any_of(types, &Term::is<Unknown>)) {
-      refuse(op.name, " has no provable type for (", shown(graph_, arguments), ")");
-    }
-    types = with_strides(op, arguments, std::move(types));
+  const bool asks_first = !oracle_.is_last_resort;
+  if (auto told = from_dialect(op, arguments)) {
+    const List types = with_strides(op, arguments, *std::move(told));
     // Before differentiation operators are composite, and the host knows their strides best.
     const auto vague = [](const Term& type) {
       return type.is<TensorType>() && type.as<TensorType>().strides.is<Unknown>();
     };
-    if (!oracle_ || graph_.header().stage == Stage::step || std::ranges::none_of(types, vague))
+    if (!asks_first || graph_.header().stage == Stage::step || std::ranges::none_of(types, vague))
       return types;
-    const List known = oracle_(graph_, op, arguments).value_or(types);
+    const List known = from_host(op, arguments).value_or(types);
     return std::ranges::equal(known, types, same_type) ? known : types;
   }
-  if (auto types = oracle_ ? oracle_(graph_, op, arguments) : std::nullopt) return types;
-  return annotation != nullptr ? as_list(*annotation) : declared_types(op);
+  if (auto types = asks_first ? from_host(op, arguments) : std::nullopt) return types;
+  const TypeRule* rule = rule_for(op);
+  const bool has_rule = rule != nullptr && rule->type;
+  if (annotation != nullptr)
+    return has_rule && op.traits.strided ? with_strides(op, arguments, as_list(*annotation))
+                                         : as_list(*annotation);
+  if (auto types = has_rule ? std::nullopt : declared_types(op)) return types;
+  if (has_rule) refuse(op.name, " has no provable type for (", shown(graph_, arguments), ")");
+  return asks_first ? std::nullopt : from_host(op, arguments);
+}
+
+/// Gives nothing where the dialect has no rule, or its rule no answer.
+std::optional<List> Typing::from_dialect(const Operator& op, const List& arguments) {
+  const TypeRule* rule = rule_for(op);
+  if (rule == nullptr) return std::nullopt;
+  const Term accepted = rule->condition ? apply(*rule, *rule->condition, arguments) : true;
+  if (accepted == Term(false) || (accepted != Term(true) && !rule->type))
+    refuse(op.name, " does not accept (", shown(graph_, arguments), ")");
+  if (accepted != Term(true) || !rule->type) return std::nullopt;
+  List types = as_list(apply(*rule, *rule->type, arguments));
+  if (std::ranges::any_of(types, &Term::is<Unknown>)) return std::nullopt;
+  return types;
+}
+
+std::optional<List> Typing::from_host(const Operator& op, const List& arguments) const {
+  return oracle_.types && op.role == Role::call ? oracle_.types(graph_, op, arguments)
+                                                : std::nullopt;
+}
+
+Term Typing::inferred_type(ValueId value) {
+  const NodeId node = graph_.definition(value);
+  const Operator& op = graph_.op(node);
+  const Term& own = graph_.type(value);
+  if (op.role != Role::call || !is_partial(own)) return own;
+  try {
+    const List arguments = graph_.arguments(node);
+    const TypeRule* rule = rule_for(op);
+    const auto types =
+        rule != nullptr && rule->type ? from_dialect(op, arguments) : from_host(op, arguments);
+    const std::size_t index = graph_.result_index(value);
+    if (!types || index >= types->size() || !compatible((*types)[index], own)) return own;
+    return sharpened((*types)[index], own);
+  } catch (const Refusal&) {
+    return own;
+  } catch (const ArithmeticFault&) {
+    return own;
+  }
 }
 
 List Typing::with_strides(const Operator& op, const List& arguments, List types) {
@@ -89,37 +127,19 @@ bool Typing::types_suffice(const Operator& op) const {
 }
 
 Term Typing::strides(ValueId value) {
-  if (auto known = settled_strides(value)) return *std::move(known);
-  // Operands come first, on an explicit stack, as a chain of views can be as long as the graph.
-  std::vector<ValueId> pending{value};
-  while (!pending.empty()) {
-    const ValueId next = pending.back();
-    if (settled_strides(next)) {
-      pending.pop_back();
-      continue;
-    }
+  const auto derive = [this](ValueId next) {
     const NodeId node = graph_.definition(next);
-    for (const UseId use : graph_.operands(node)) {
-      if (!settled_strides(graph_.value(use))) pending.push_back(graph_.value(use));
-    }
-    if (pending.back() != next) continue;
-    Term found = infer_strides(graph_.op(node), graph_.arguments(node), graph_.type(next));
-    inferred_.emplace(next, std::move(found));
-  }
-  return settled_strides(value).value_or(Unknown());
+    return infer_strides(graph_.op(node), graph_.arguments(node), graph_.type(next));
+  };
+  return inferred_.of(value, [this](ValueId next) { return evident_strides(next); }, derive);
 }
 
-void Typing::forget_strides(NodeId node) {
-  if (inferred_.empty()) return;
-  std::vector<NodeId> pending{node};
-  while (!pending.empty()) {
-    const NodeId next = pending.back();
-    pending.pop_back();
-    for (const ValueId result : graph_.results(next)) {
-      if (inferred_.erase(result) == 0) continue;  // then nothing was inferred from it either
-      for (const UseId use : graph_.uses(result)) pending.push_back(graph_.user(use));
-    }
-  }
+bool Typing::tells_strides(const Operator& op) const {
+  return rule_for(op) != nullptr && rule_for(op)->strides;
+}
+
+bool Typing::strides_may_follow(const Operator& op) const {
+  return !tells_strides(op) || rule_for(op)->strides_inspect;
 }
 
 bool Typing::sees_storage(const Operator& op) const {
@@ -214,15 +234,14 @@ Term Typing::with_strides(const Operator& op, const List& arguments, const Term&
                                   : TensorType{tensor->dtype, tensor->shape, tensor->device, found};
 }
 
-std::optional<Term> Typing::settled_strides(ValueId value) const {
+std::optional<Term> Typing::evident_strides(ValueId value) const {
   const auto* tensor = graph_.type(value).get<TensorType>();
   if (tensor == nullptr) return Unknown();
   if (!tensor->strides.is<None>()) return tensor->strides;
   if (graph_.header().exact_strides || graph_.op(graph_.definition(value)).role != Role::call) {
     return contiguous_strides(tensor->shape);
   }
-  const auto found = inferred_.find(value);
-  return found == inferred_.end() ? std::nullopt : std::optional(found->second);
+  return std::nullopt;
 }
 
 }  // namespace regraft::impl

@@ -3,30 +3,28 @@
 #pragma once
 
 #include <array>
-#include <boost/unordered/unordered_flat_map.hpp>
-#include <functional>
 #include <optional>
 #include <span>
 
+#include "edit/derived.hpp"
+#include "edit/oracle.hpp"
 #include "edit/typed_calls.hpp"
 #include "eval/evaluator.hpp"
 
 namespace regraft::impl {
 
-/// A host's way to find the result types of a call. It gives nothing for an operator that it does
-/// not know, and throws a `Refusal` for arguments that the operator rejects.
-using TypeOracle = std::function<std::optional<List>(const Graph&, const Operator&, const List&)>;
-
 class Typing {
  public:
   /// `rules` is indexed by operator id.
-  Typing(EvalContext context, std::span<const TypeRule> rules, const TypeOracle& oracle);
+  Typing(EvalContext context, std::span<const TypeRule> rules, const Oracle& oracle);
   Typing(const Typing&) = delete;
   Typing& operator=(const Typing&) = delete;
 
   /// The result types from the dialect, else from the host, else from the annotation, if any of
   /// them knows. Throws a `Refusal` if the call is ill typed.
   std::optional<List> infer(const Operator& op, const List& arguments, const Term* annotation);
+  /// The type that a value has, with what the dialect or the host can add to it.
+  Term inferred_type(ValueId value);
   /// The given types, which are trusted, with the strides that the dialect infers for them.
   List with_strides(const Operator& op, const List& arguments, List types);
   /// What the operator's `axes` gives for the node, or unknown.
@@ -38,7 +36,11 @@ class Typing {
   /// operands and remembered.
   Term strides(ValueId value);
   /// After the strides of one of the node's operands may have changed.
-  void forget_strides(NodeId node);
+  void forget_strides(NodeId node) { inferred_.forget(node); }
+  /// Whether the dialect says what strides the operator gives, and whether those may then follow
+  /// its operands'.
+  bool tells_strides(const Operator& op) const;
+  bool strides_may_follow(const Operator& op) const;
 
   /// Whether the operator may see its operand's storage beyond the elements:
   /// it depends on strides, and no type rule says how.
@@ -49,18 +51,20 @@ class Typing {
 
  private:
   const TypeRule* rule_for(const Operator& op) const;
+  std::optional<List> from_dialect(const Operator& op, const List& arguments);
+  std::optional<List> from_host(const Operator& op, const List& arguments) const;
   Term apply(const TypeRule& rule, const Code& code, List arguments);
   Term infer_strides(const Operator& op, List arguments, const Term& type);
   Term with_strides(const Operator& op, const List& arguments, const Term& type);
-  std::optional<Term> settled_strides(ValueId value) const;
+  std::optional<Term> evident_strides(ValueId value) const;
   std::vector<ValueId> views_above(ValueId value) const;
   std::optional<std::array<Size, 3>> region(ValueId view);
 
   const Graph& graph_;
   std::span<const TypeRule> rules_;
-  const TypeOracle& oracle_;
+  const Oracle& oracle_;
   Evaluator evaluator_;
-  boost::unordered_flat_map<ValueId, Term> inferred_;
+  Derived inferred_{graph_};
   TypedCalls known_axes_{graph_};
 };
 

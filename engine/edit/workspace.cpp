@@ -22,7 +22,7 @@ std::set<std::string> nested_graphs(const Module& module) {
 
 }  // namespace
 
-Workspaces::Workspaces(Module& module, const Formulas& formulas, const TypeOracle& oracle,
+Workspaces::Workspaces(Module& module, const Formulas& formulas, const Oracle& oracle,
                        const Conditions& conditions)
     : memory_model(formulas, module, conditions),
       module_(module),

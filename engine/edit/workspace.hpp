@@ -6,6 +6,7 @@
 #include "analysis/alias_analysis.hpp"
 #include "analysis/stride_reach.hpp"
 #include "analysis/value_numbering.hpp"
+#include "edit/elements.hpp"
 #include "edit/typing.hpp"
 #include "eval/work_limit.hpp"
 #include "ir/module.hpp"
@@ -14,12 +15,13 @@
 namespace regraft::impl {
 
 struct Workspace {
-  Workspace(Graph& edited, Module& file, const Formulas& formulas, const TypeOracle& oracle,
+  Workspace(Graph& edited, Module& file, const Formulas& formulas, const Oracle& oracle,
             StepMemoryModel& step)
       : graph(edited),
         module(file),
         memory_model(step),
-        typing(context(), formulas.by_operator, oracle) {}
+        typing(context(), formulas.by_operator, oracle),
+        elements(context(), formulas.by_operator, oracle) {}
 
   /// What rules see. With `observations`, it collects what the rule has looked at.
   EvalContext context(Observations* observations = nullptr) {
@@ -33,6 +35,8 @@ struct Workspace {
             .cost_model = &memory_model.cost_model(),
             .strides = [this](ValueId value) { return typing.strides(value); },
             .axes = [this](NodeId node) { return typing.axes(node); },
+            .elements = [this](ValueId value) { return elements.of(value); },
+            .inferred_type = [this](ValueId value) { return typing.inferred_type(value); },
             .observations = observations,
             .work_limit = &work_limit};
   }
@@ -46,11 +50,12 @@ struct Workspace {
   ValueNumbering value_numbering{graph};
   Usage usage{graph, aliasing, memory_model.cost_model()};
   Typing typing;
+  Elements elements;
 };
 
 /// One for each graph of a module, in its order. The arguments must outlive them.
 struct Workspaces {
-  Workspaces(Module& module, const Formulas& formulas, const TypeOracle& oracle,
+  Workspaces(Module& module, const Formulas& formulas, const Oracle& oracle,
              const Conditions& conditions);
 
   Workspace& of(const Graph& graph);
@@ -63,7 +68,7 @@ struct Workspaces {
  private:
   Module& module_;
   const Formulas& formulas_;
-  const TypeOracle& oracle_;
+  const Oracle& oracle_;
 };
 
 }  // namespace regraft::impl

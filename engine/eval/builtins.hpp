@@ -49,6 +49,10 @@ struct EvalContext {
   /// A list of sizes, or unknown.
   std::function<Term(ValueId)> strides = {};
   std::function<Term(NodeId)> axes = {};
+  /// A flat list, some of whose items may be unknown, or unknown.
+  std::function<Term(ValueId)> elements = {};
+  /// The value's type, with all that its operands now tell of it.
+  std::function<Term(ValueId)> inferred_type = {};
   Observations* observations = nullptr;
   WorkLimit* work_limit = nullptr;
 };
@@ -121,9 +125,14 @@ inline Term handle(const Graph& graph, NodeId node) {
 /// The size that a value of the type `int<size>` holds. Any other term is returned as it is.
 Term known_size(const Graph& graph, const Term& term);
 
+/// Enough for a number that has been rounded to 32 bits.
+inline constexpr double kDefaultTolerance = 1e-6;
+
 // Truth has three values: true, false, and unknown for what cannot be proved either way.
 
 Term equal(const Graph& graph, const Term& a, const Term& b);
+/// Whether two numbers differ by at most `tolerance` times the larger.
+Term close(const Graph& graph, const Term& a, const Term& b, double tolerance);
 Term both(const Term& a, const Term& b);
 Term either(const Term& a, const Term& b);
 /// Returns the term, or throws `Misuse` if it is not a truth value.

@@ -1,6 +1,7 @@
 // Arithmetic and comparisons, on numbers and on symbolic sizes.
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <functional>
 #include <utility>
 
@@ -114,6 +115,48 @@ Term all_equal(const Graph& graph, const List& a, const List& b) {
   return result;
 }
 
+/// A function of one number that has no answer for a symbolic size.
+Term real_function(const Call& call, auto function) {
+  const auto real = [&function](double x, double /*zero*/) { return function(x); };
+  const auto exact = [&function](const Size& x, const Size& /*zero*/) {
+    return x.constant() ? function(static_cast<double>(*x.constant())) : Unknown();
+  };
+  return numeric(call.graph(), call[0], 0, exact, real);
+}
+
+Term square_root(const Call& call) {
+  return real_function(call, [](double x) { return x < 0 ? Term(Unknown()) : std::sqrt(x); });
+}
+
+Term absolute(const Call& call) {
+  return numeric(
+      call.graph(), call[0], 0, [](const Size& x, const Size& zero) { return max(x, zero - x); },
+      [](double x, double /*zero*/) { return std::fabs(x); });
+}
+
+Term power(const Call& call) {
+  const auto real = [](double base, double exponent) { return Term(std::pow(base, exponent)); };
+  const auto exact = [&real](Size base, const Size& exponent) -> Term {
+    const auto times = exponent.constant();
+    if (!times || (*times < 0 && !base.constant())) return Unknown();
+    if (*times < 0)
+      return real(static_cast<double>(base.constant().value_or(0)), static_cast<double>(*times));
+    Size result(1);
+    for (std::int64_t left = *times; left > 0; left /= 2) {
+      if (left % 2 == 1) result = result * base;
+      if (left > 1) base = base * base;
+    }
+    return result;
+  };
+  return numeric(call.graph(), call[0], call[1], exact, real);
+}
+
+Term close_within(const Call& call) {
+  const auto tolerance = to_real(call[2]);
+  if (!tolerance) throw Misuse("a number", call[2], call.graph());
+  return close(call.graph(), call[0], call[1], *tolerance);
+}
+
 /// A value that holds a number, whose content is therefore not known from its identity.
 bool scalar_value(const Graph& graph, const Term& term) {
   return term.is<ValueId>() && is_number_type(graph.type(term.as<ValueId>()));
@@ -137,6 +180,15 @@ constexpr std::array kBuiltins = std::to_array<Builtin>({
      [](const Call& c) {
        return whole_division(c, [](const Size& a, const Size& b) { return mod(a, b); });
      }},
+    {"**", {kArithmetic, kArithmetic}, kNumber, power},
+    {"abs", {kArithmetic}, kNumber, absolute},
+    {"sqrt", {kArithmetic}, kNumber, square_root},
+    {"close",
+     {kAny, kAny},
+     kTruth,
+     [](const Call& c) { return close(c.graph(), c[0], c[1], kDefaultTolerance); }},
+    {"close", {kAny, kAny, kNumber}, kTruth, close_within},
+    {"is_number", {kAny}, kTruth, [](const Call& c) { return Term(is_number(c[0])); }, true},
     {"min",
      {kArithmetic, kArithmetic},
      kNumber,
@@ -198,6 +250,13 @@ Term equal(const Graph& graph, const Term& a, const Term& b) {
     return to_real(term) || term.is<Size>() || scalar_value(graph, term);
   };
   return number(a) && number(b) ? numeric(graph, a, b, size_equal, std::equal_to()) : false;
+}
+
+Term close(const Graph& graph, const Term& a, const Term& b, double tolerance) {
+  const auto x = to_real(known_size(graph, a));
+  const auto y = to_real(known_size(graph, b));
+  if (!x || !y || std::isinf(*x) || std::isinf(*y)) return equal(graph, a, b);
+  return std::fabs(*x - *y) <= tolerance * std::max(std::fabs(*x), std::fabs(*y));
 }
 
 std::span<const Builtin> arithmetic_builtins() { return kBuiltins; }

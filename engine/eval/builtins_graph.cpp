@@ -5,6 +5,7 @@
 #include <set>
 
 #include "analysis/alias_analysis.hpp"
+#include "analysis/equal_views.hpp"
 #include "analysis/order.hpp"
 #include "analysis/value_numbering.hpp"
 #include "eval/builtins.hpp"
@@ -114,12 +115,40 @@ Term of_storage(const Call& call, Term otherwise, auto question) {
   return answer;
 }
 
-Term twin(const Call& call) {
-  const NodeId found = call.context().value_numbering->find(call.node(0));
+Term twin(const Call& call, NodeId found) {
   if (!found) return None();
   if (Observations* observations = call.context().observations)
     observations->nodes.push_back(found);
   return handle(call.graph(), found);
+}
+
+Term twin_by_content(const Call& call) {
+  return twin(call, call.context().value_numbering->find(call.node(0)));
+}
+
+Term twin_by_key(const Call& call) {
+  return twin(call, call.context().value_numbering->find(call.node(0), call[1]));
+}
+
+Term views_that_equal(const Call& call) {
+  if (!call[0].is<ValueId>()) return call[0];
+  std::size_t steps = 0;
+  Term all = list_of(equal_views(call.graph(), *call.context().aliasing, call.value(0), steps));
+  call.spend(steps);
+  return all;
+}
+
+/// A number in a tensor's slot is its own one element.
+Term elements(const Call& call) {
+  if (is_number(call[0])) return List{call[0]};
+  if (!call[0].is<ValueId>() || !call.context().elements) return Unknown();
+  call.reads_sizes(call[0]);
+  return call.context().elements(call.value(0));
+}
+
+Term inferred_type(const Call& call) {
+  call.reads_sizes(call[0]);
+  return call.context().inferred_type ? call.context().inferred_type(call.value(0)) : Unknown();
 }
 
 /// The operators that a nested graph calls, at any depth.
@@ -240,7 +269,12 @@ Term has_trait(const Call& call) {
 }
 
 constexpr std::array kBuiltins = std::to_array<Builtin>({
-    {"twin", {kNode}, kNode | kNone, twin},
+    {"twin", {kNode}, kNode | kNone, twin_by_content},
+    {"twin", {kNode, kAny}, kNode | kNone, twin_by_key},
+    {"equal_views", {kNode | kList}, kList, views_that_equal},
+    {"elements", {kTyped | kNone}, kList, elements},
+    {"inferred_type", {kNode}, kWord | kNone, inferred_type},
+    {"output", {}, kNode, [](const Call& c) { return neighbour(c, output_of(c.graph())); }},
     {"operators", {kWord}, kList, nested_operators},
     {"uses", {kNode | kList}, kList, [](const Call& c) { return list_of(ordered_uses(c)); }},
     {"users", {kNode | kList}, kList, users},

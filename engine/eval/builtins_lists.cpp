@@ -133,6 +133,20 @@ Term sorted(const Call& call) {
   return items;
 }
 
+/// Ends with the shortest list.
+template <std::size_t Count>
+Term zip(const Call& call) {
+  List rows;
+  for (std::size_t i = 0;; ++i) {
+    List row;
+    for (std::size_t column = 0; column < Count; ++column) {
+      if (i == call.list(column).size()) return rows;
+      row.push_back(call.list(column)[i]);
+    }
+    rows.emplace_back(std::move(row));
+  }
+}
+
 Term runs(const Call& call) {
   std::vector<List> all;
   for (std::size_t i = 0; const Term& continues : one_for_each(call)) {
@@ -203,6 +217,8 @@ constexpr std::array kBuiltins = std::to_array<Builtin>({
     {"groups", {kList, kList}, kList, groups},
     {"sorted", {kList, kList}, kList, sorted},
     {"runs", {kList, kList}, kList, runs},
+    {"zip", {kList, kList}, kList, zip<2>},
+    {"zip", {kList, kList, kList}, kList, zip<3>},
     {"reversed",
      {kList},
      kList,

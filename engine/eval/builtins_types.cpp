@@ -4,6 +4,7 @@
 
 #include "analysis/shapes.hpp"
 #include "eval/builtins.hpp"
+#include "ir/partial_types.hpp"
 
 namespace regraft::impl {
 namespace {
@@ -26,8 +27,9 @@ Term type_of(const Graph& graph, const Term& term) {
 /// "tensor", "none", or the name of another type, such as "int".
 Term kind(const Call& call) {
   const Term type = type_of(call.graph(), call[0]);
+  if (dtype_of(type) != nullptr) return "tensor";
   if (const auto* word = type.get<Word>()) return word->name;
-  return type.is<Unknown>() ? type : type.is<TensorType>() ? "tensor" : "none";
+  return type.is<Unknown>() ? type : "none";
 }
 
 template <Term (*Property)(const Call&, const TensorType&)>
@@ -36,7 +38,10 @@ Term of_tensor(const Call& call) {
   return type.is<TensorType>() ? Property(call, type.as<TensorType>()) : Unknown();
 }
 
-Term dtype(const Call& /*call*/, const TensorType& type) { return Word{type.dtype}; }
+Term dtype(const Call& call) {
+  const Term type = type_of(call.graph(), call[0]);
+  return dtype_of(type) != nullptr ? Term(Word{*dtype_of(type)}) : Unknown();
+}
 
 Term device(const Call& /*call*/, const TensorType& type) { return Word{type.device}; }
 
@@ -85,6 +90,20 @@ Term tensor(const Call& call) {
   const auto shape = sizes(call, 1);
   return shape ? Term(TensorType{call[0].as<Word>().name, *shape, call[2].as<Word>().name})
                : Unknown();
+}
+
+/// A size that is not known, or that no tensor could have, is left open.
+Term partial_type(const Call& call) {
+  if (call[0].is<Unknown>()) return Unknown();
+  if (!call[0].is<Word>()) throw Misuse("a dtype", call[0], call.graph());
+  if (call[1].is<Unknown>()) return unranked(call[0].as<Word>().name);
+  TensorType type{call[0].as<Word>().name, call.list(1)};
+  for (Term& size : type.shape) {
+    size = known_size(call.graph(), size);
+    if (!to_size(size) || size_of(size).constant().value_or(0) < 0) size = Unknown();
+  }
+  if (call[2].is<Word>()) type.device = call[2].as<Word>().name;
+  return type;
 }
 
 Term parameters(const Call& call) {
@@ -169,9 +188,9 @@ constexpr std::array kBuiltins = std::to_array<Builtin>({
      {kAny},
      kTruth,
      [](const Call& c) {
-       return Term(c[0].is<ValueId>() && c.graph().type(c.value(0)).is<TensorType>());
+       return Term(c[0].is<ValueId>() && dtype_of(c.graph().type(c.value(0))) != nullptr);
      }},
-    {"dtype", {kTyped}, kWord, of_tensor<dtype>},
+    {"dtype", {kTyped}, kWord, dtype},
     {"device", {kTyped}, kWord, of_tensor<device>},
     {"bytes", {kTyped}, kNumber, sized<of_tensor<bytes>>},
     {"strides", {kNode}, kList, sized<of_tensor<strides>>},
@@ -180,6 +199,8 @@ constexpr std::array kBuiltins = std::to_array<Builtin>({
     {"parameters", {kTyped}, kList, parameters},
     {"contiguous", {kNode}, kTruth, contiguous},
     {"tensor", {kWord, kList, kWord}, kWord, tensor},
+    {"partial_type", {kWord, kList}, kWord, partial_type, true},
+    {"partial_type", {kWord, kList, kWord}, kWord, partial_type, true},
     {"symbol", {kText}, kNumber, symbol},
     {"about", {kNumber, kText}, kNumber, about},
     {"broadcast", {kList}, kList, sized<broadcast_all>},

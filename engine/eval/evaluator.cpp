@@ -5,6 +5,7 @@
 #include <boost/container/small_vector.hpp>
 #include <utility>
 
+#include "analysis/equal_views.hpp"
 #include "eval/work_limit.hpp"
 #include "ir/kinds.hpp"
 #include "ir/text.hpp"
@@ -87,7 +88,7 @@ Term Evaluator::compute(const Code& code, Frame frame) try {
 } catch (const Misuse& error) {
   throw Fault(code.where, error.what());
 } catch (const ArithmeticError& error) {
-  throw Fault(code.where, error.what());
+  throw ArithmeticFault(code.where, error.what());
 }
 
 Term Evaluator::apply(const Code& code, Frame frame) {
@@ -117,6 +118,7 @@ Term Evaluator::apply(const Code& code, Frame frame) {
     }
     case build:
     case nest:
+    case unnest:
     case call: return make_node(code, frame);
     case list: return weighed(evaluate_all(code, frame), code.where);
     case both: {
@@ -133,6 +135,7 @@ Term Evaluator::apply(const Code& code, Frame frame) {
       return evaluate(code.operands[choice == Outcome::yes ? 0 : 2], frame);
     }
     case comprehension: return collect(code, frame);
+    case fold: return accumulate(code, frame);
     case test: return to_term(search(code.steps, frame, [] { return Outcome::yes; }));
     case let: {
       Term result = Unknown();
@@ -175,6 +178,15 @@ Term Evaluator::collect(const Code& code, Frame frame) {
   });
   const bool known = outcome != Outcome::undecided && goes_on != Outcome::undecided;
   return known ? weighed(std::move(items), code.where) : Unknown();
+}
+
+Term Evaluator::accumulate(const Code& code, Frame frame) {
+  frame[code.slot] = evaluate(code.operands[1], frame);
+  const Outcome outcome = search(code.steps, frame, [&] {
+    frame[code.slot] = evaluate(code.operands[0], frame);
+    return Outcome::no;
+  });
+  return outcome == Outcome::undecided ? Unknown() : frame[code.slot];
 }
 
 List Evaluator::evaluate_all(const Code& code, Frame frame) {
@@ -339,7 +351,13 @@ bool Evaluator::equals(const Step& step, Frame frame) {
     expected = canonical_argument(context_.graph, node, step.dimension->parameter, expected);
   }
   weigh(expected, step.code.where);
-  return frame[step.slot] == expected;
+  const Term& found = frame[step.slot];
+  if (found == expected) return true;
+  if (step.tolerance > 0)
+    return close(context_.graph, found, expected, step.tolerance) == Term(true);
+  return found.is<ValueId>() && expected.is<ValueId>() && context_.aliasing != nullptr &&
+         are_equal_views(context_.graph, *context_.aliasing, found.as<ValueId>(),
+                         expected.as<ValueId>());
 }
 
 }  // namespace regraft::impl

@@ -17,10 +17,15 @@ using Frame = std::span<Term>;
 /// Ordered, so that the outcome of several tries is their maximum.
 enum class Outcome : std::uint8_t { no, undecided, yes };
 
+/// Overflow, or a symbolic size past its limit.
+struct ArithmeticFault : Fault {
+  using Fault::Fault;
+};
+
 class Evaluator {
  public:
-  /// Makes the node or the graph for a `build`, `call` or `nest` expression from its evaluated
-  /// operands.
+  /// Makes the nodes or the graph for a `build`, `call`, `nest` or `unnest` expression from its
+  /// evaluated operands.
   using Builder = std::function<Term(const Code&, std::span<Term>)>;
   using Continuation = FunctionRef<Outcome>;
 
@@ -53,6 +58,7 @@ class Evaluator {
   Term apply(const Code& code, Frame frame);
   Term make_node(const Code& code, Frame frame);
   Term collect(const Code& code, Frame frame);
+  Term accumulate(const Code& code, Frame frame);
   List evaluate_all(const Code& code, Frame frame);
   Term call_builtin(const Code& code, Frame frame);
   Term call_native(const Code& code, Frame arguments);

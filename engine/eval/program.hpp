@@ -32,6 +32,7 @@ struct Code {
     build,     // a new node of `op`: an operand for each parameter, then maybe an annotation
     call,      // a new node of the operator that operands[0] names, with these arguments and types
     nest,      // a new graph that computes the values operands[1] from the values operands[0]
+    unnest,    // copies of the nodes of the graph operands[0], on the values operands[1]
     list,      // of the operands
     both,      // operands[0] and operands[1]
     either,    // operands[0] or operands[1]
@@ -39,6 +40,8 @@ struct Code {
     // operands[0] for each way that `steps` succeed, while operands[1] holds if there is one. That
     // sees the items so far in `slot`, if `value` is true.
     comprehension,
+    // `slot` starts as operands[1], and becomes operands[0] for each way that `steps` succeed
+    fold,
     test,  // whether `steps` can succeed
     let,   // operands[0] if `steps` succeed, and else unknown
   };
@@ -96,6 +99,8 @@ struct Step {
   /// For `each`: an item that cannot be decided ends the search.
   bool in_order = false;
   std::optional<Dimension> dimension = {};
+  /// For `equals`: how far a number may be off, as a share of its size.
+  double tolerance = 0;
   std::vector<std::vector<Step>> branches = {};
 };
 
@@ -128,15 +133,17 @@ struct Function {
   std::function<Term(const Call&)> native = {};
 };
 
-/// Expressions over an operator's arguments. In the slot after them, `strides` also has the
-/// result's type, and `region` the result's index. `axes` and `meaning` have all results and all
-/// arguments. `cost` and `scratch` have the first result's type and the bytes moved, and see types
-/// in the place of values.
+/// Expressions over an operator's arguments. In the slot after them, `strides` and `elements` also
+/// have the result's type, and `region` the result's index. `axes` and `meaning` have all results
+/// and all arguments. `cost` and `scratch` have the first result's type and the bytes moved, and
+/// see types in the place of values.
 struct TypeRule {
   std::size_t frame_size = 0;
-  std::optional<Code> condition, type, strides, region, axes, meaning, cost, scratch;
+  std::optional<Code> condition, type, strides, region, elements, axes, meaning, cost, scratch;
   /// `condition` or `type` looks at more of the graph than the arguments' types.
   bool inspects = false;
+  /// `strides` does so too, and thus may look at the operands' strides.
+  bool strides_inspect = false;
 };
 
 struct Action {

@@ -204,6 +204,11 @@ class Graph {
 /// The operand whose storage `value` may share, as its operator's signature declares.
 UseId aliased_use(const Graph& graph, ValueId value);
 
+/// The line `return` of a verified graph.
+inline NodeId output_of(const Graph& graph) {
+  return graph.boundary() ? graph.previous(graph.boundary()) : graph.last();
+}
+
 /// The node's results as a list of terms.
 List result_list(const Graph& graph, NodeId node);
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "ir/partial_types.hpp"
 #include "ir/text.hpp"
 
 namespace regraft::impl {
@@ -24,9 +25,9 @@ bool word_fits(std::string_view kind, const Term& word, const Dialects& dialects
 bool item_fits(const Kind& kind, const Term& item, const Graph& graph, const Dialects& dialects) {
   const std::string_view name = kind.base.name;
   if (const auto* value = item.get<ValueId>()) return type_fits(kind, graph.type(*value));
-  if (item.is<Word>()) return word_fits(name, item, dialects);
-  if (item.is<TensorType>())
+  if (dtype_of(item) != nullptr)
     return (name == "Any" || name == "Type") && !type_fault(item, dialects);
+  if (item.is<Word>()) return word_fits(name, item, dialects);
   if (item.is<Unknown>() || item.is<NodeId>() || item.is<UseId>() || item.is<Size>()) return false;
   if (const auto* items = item.get<List>()) {
     return name == "Any" && std::ranges::all_of(*items, [&](const Term& inner) {
@@ -40,10 +41,8 @@ bool item_fits(const Kind& kind, const Term& item, const Graph& graph, const Dia
   return item.is<std::string>() ? name == "str" : item.is<GraphName>() && name == "Graph";
 }
 
-bool all_sizes(const List& sizes) {
-  return std::ranges::all_of(sizes, [](const Term& size) {
-    return size.is<Size>() || (size.is<std::int64_t>() && size.as<std::int64_t>() >= 0);
-  });
+bool is_size(const Term& size) {
+  return size.is<Size>() || (size.is<std::int64_t>() && size.as<std::int64_t>() >= 0);
 }
 
 std::string unknown(std::string_view what, std::string_view name, const Dialects& dialects) {
@@ -60,9 +59,12 @@ std::optional<std::string> tensor_fault(const TensorType& tensor, const Dialects
   if (tensor.device != kDefaultDevice && (device == nullptr || device->kind != "Device")) {
     return unknown("device", tensor.device, dialects);
   }
-  if (!all_sizes(tensor.shape)) return "a tensor's sizes must be non-negative integers";
+  const auto fits_shape = [](const Term& size) { return size.is<Unknown>() || is_size(size); };
+  if (!std::ranges::all_of(tensor.shape, fits_shape))
+    return "a tensor's sizes must be non-negative integers";
   const auto* strides = tensor.strides.get<List>();
-  if (strides != nullptr && (strides->size() != tensor.shape.size() || !all_sizes(*strides))) {
+  if (strides != nullptr &&
+      (strides->size() != tensor.shape.size() || !std::ranges::all_of(*strides, is_size))) {
     return "a tensor needs one non-negative stride for each dimension";
   }
   return std::nullopt;
@@ -82,8 +84,8 @@ Term wrapped(const Term& dimension, std::int64_t rank) {
 
 bool type_fits(const Kind& kind, const Term& type) {
   const std::string_view name = kind.base.name;
-  if (type.is<TensorType>()) return name == "Tensor" || name == "Any";
-  if (name == "Any") return true;
+  if (dtype_of(type) != nullptr) return name == "Tensor" || name == "Any";
+  if (name == "Any" || type.is<Unknown>()) return true;
   const auto* word = type.get<Word>();
   if (word == nullptr) return kind.optional || kind.optional_items;
   if (is_number_type(type)) return number_fits(kind, word->name);
@@ -102,7 +104,9 @@ bool fits(const Kind& kind, const Term& argument, const Graph& graph, const Dial
 
 std::optional<std::string> type_fault(const Term& type, const Dialects& dialects) {
   if (type.is<None>()) return std::nullopt;  // a result that the operator leaves undefined
+  if (type.is<Unknown>()) return std::nullopt;
   if (const auto* tensor = type.get<TensorType>()) return tensor_fault(*tensor, dialects);
+  if (const std::string* dtype = dtype_of(type)) return tensor_fault({*dtype, {}}, dialects);
   const auto* word = type.get<Word>();
   if (word == nullptr) return concat(to_string(type), " is not a type");
   if (word->name == "int" && word->parameters.size() == 1 && to_size(word->parameters[0])) {
@@ -132,6 +136,7 @@ Term canonical_argument(const Graph& graph, NodeId node, std::size_t parameter, 
       const std::int64_t rank = std::ssize(tensor->shape) + (kind.base.name == "NewDim" ? 1 : 0);
       return wrapped(argument, std::max<std::int64_t>(rank, 1));
     }
+    if (is_partial(graph.type(graph.value(use)))) break;
   }
   return argument;
 }

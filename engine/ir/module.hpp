@@ -21,6 +21,8 @@ struct Module {
   /// A graph that another names as `@name` comes before it. Rules may add one, and no other
   /// moves then.
   boost::container::stable_vector<Graph> graphs;
+  /// The highest number of an unknown size, or 0 until one is needed.
+  std::uint64_t unknown_sizes = 0;
 
   /// Its nodes and values have the same ids.
   Module copy() const {

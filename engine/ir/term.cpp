@@ -132,6 +132,14 @@ bool holds_values(const Term& term) {
   return term.is<ValueId>() || (items != nullptr && std::ranges::any_of(*items, holds_values));
 }
 
+Term with_values_replaced(const Term& term, const std::function<ValueId(ValueId)>& replacement) {
+  if (const auto* value = term.get<ValueId>()) return replacement(*value);
+  if (!holds_values(term)) return term;
+  List all;
+  for (const Term& item : term.as<List>()) all.push_back(with_values_replaced(item, replacement));
+  return all;
+}
+
 bool same_type(const Term& a, const Term& b) {
   const auto* left = a.get<TensorType>();
   const auto* right = b.get<TensorType>();
@@ -156,6 +164,9 @@ void print(std::string& out, const Term& term, const ValueNamer& name) {
     print_float(out, *real);
   } else if (const auto* text = term.get<std::string>()) {
     print_string(out, *text);
+  } else if (term.is<Word>() && term.as<Word>().name == kUnranked) {
+    print(out, term.as<Word>().parameters[0]);
+    out += "[*]";
   } else if (const auto* word = term.get<Word>()) {
     out += word->name;
     if (!word->parameters.empty()) print_items(out, '<', word->parameters, '>', name);

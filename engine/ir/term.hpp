@@ -118,6 +118,8 @@ struct Word {
 };
 
 inline constexpr std::string_view kDefaultDevice = "cpu";
+/// The name of the word that is a tensor type with no known rank. Its parameter is the dtype.
+inline constexpr std::string_view kUnranked = "*";
 
 struct TensorType {
   std::string dtype;
@@ -137,8 +139,16 @@ Size size_of(const Term& term);
 /// Whether the type is `int`, `float` or `bool`.
 bool is_number_type(const Term& type);
 
+/// Whether the term is an integer, a float or a truth value, and no symbol.
+inline bool is_number(const Term& term) {
+  return term.is<std::int64_t>() || term.is<double>() || term.is<bool>();
+}
+
 /// Whether the term is a value, or a list with a value in it.
 bool holds_values(const Term& term);
+
+/// The term with `replacement(value)` in the place of each value in it.
+Term with_values_replaced(const Term& term, const std::function<ValueId(ValueId)>& replacement);
 
 /// Whether a value of one type can stand for a value of the other, strides aside.
 bool same_type(const Term& a, const Term& b);

@@ -23,24 +23,6 @@ std::string shown(const Graph& graph, const Term& argument) {
   return text;
 }
 
-Verdict verify_constant(const Graph& graph, NodeId node) {
-  const Term elements = graph.argument(node, 0);
-  if (!graph.operands(node).empty()) return violation(node, "a constant cannot hold values");
-  const auto* tensor = graph.type(graph.result(node)).get<TensorType>();
-  if (tensor == nullptr) return std::nullopt;
-  Size count(1);
-  for (const Term& size : tensor->shape) count = count * to_size(size).value_or(Size());
-  const auto is_number = [](const Term& item) {
-    return item.is<std::int64_t>() || item.is<double>() || item.is<bool>();
-  };
-  const auto* items = elements.get<List>();
-  if (items != nullptr && count == Size(std::ssize(*items)) &&
-      std::ranges::all_of(*items, is_number)) {
-    return std::nullopt;
-  }
-  return violation(node, "this constant needs a flat list of ", count.text(), " numbers");
-}
-
 Verdict verify_grad(const Graph& graph, NodeId node) {
   if (!graph.in_backward(node)) return violation(node, "'grad' belongs after 'backward:'");
   const ValueId target = graph.argument(node, 0).as<ValueId>();
@@ -113,6 +95,21 @@ Verdict verify_releases(const Graph& graph) {
 
 }  // namespace
 
+Verdict verify_constant(const Graph& graph, NodeId node) {
+  const Term elements = graph.argument(node, 0);
+  if (!graph.operands(node).empty()) return violation(node, "a constant cannot hold values");
+  const auto* tensor = graph.type(graph.result(node)).get<TensorType>();
+  if (tensor == nullptr) return std::nullopt;
+  Size count(1);
+  for (const Term& size : tensor->shape) count = count * to_size(size).value_or(Size());
+  const auto* items = elements.get<List>();
+  if (items != nullptr && count == Size(std::ssize(*items)) &&
+      std::ranges::all_of(*items, is_number)) {
+    return std::nullopt;
+  }
+  return violation(node, "this constant needs a flat list of ", count.text(), " numbers");
+}
+
 Verdict verify_results(const Graph& graph, NodeId node, const Dialects& dialects) {
   const Operator& op = graph.op(node);
   if (!op.variadic() && graph.result_count(node) != op.results.size()) {
@@ -124,7 +121,7 @@ Verdict verify_results(const Graph& graph, NodeId node, const Dialects& dialects
     if (const auto fault = type_fault(type, dialects)) return violation(node, *fault);
     const Kind& kind = op.result_kind(graph.result_index(value));
     const bool checked = !type.is<None>() && (!op.variadic() || op.results.size() == 1);
-    const bool number_for_tensor = kind.base.name == "Tensor" && !type.is<TensorType>();
+    const bool number_for_tensor = kind.base.name == "Tensor" && is_number_type(type);
     if (checked && (number_for_tensor || !type_fits(kind, type))) {
       return violation(node, op.name, " gives ", to_string(kind), ", not ", to_string(type));
     }

@@ -17,6 +17,9 @@ struct Violation {
   std::optional<std::size_t> parameter = {};
 };
 
+/// Checks that a constant's elements fill its type.
+std::optional<Violation> verify_constant(const Graph& graph, NodeId node);
+
 /// Checks a node's result types against its operator's signature.
 std::optional<Violation> verify_results(const Graph& graph, NodeId node, const Dialects& dialects);
 

@@ -51,7 +51,7 @@ class Facts {
 
   Module& module_;
   const RuleSet& rules_;
-  TypeOracle oracle_;
+  Oracle oracle_;
   Conditions conditions_;
   Workspaces workspaces_;
   std::map<std::string, std::optional<AxisSet>> groups_;

@@ -6,6 +6,7 @@
 #include "edit/editor.hpp"
 #include "edit/refusal.hpp"
 #include "ir/kinds.hpp"
+#include "ir/partial_types.hpp"
 #include "ir/text.hpp"
 #include "ir/verifier.hpp"
 #include "syntax/graph_lines.hpp"
@@ -148,7 +149,7 @@ class ModuleBuilder::Draft {
   const Module& earlier_;
   std::shared_ptr<Module> module_;
   Graph& graph_;
-  TypeOracle oracle_;
+  Oracle oracle_;
   Conditions conditions_;
   Workspaces workspaces_;
   Observations observations_;
@@ -194,6 +195,7 @@ void ModuleBuilder::next_graph(Graph::Header header) {
 Module ModuleBuilder::finish() const {
   Module module = done_.copy();
   module.graphs.push_back(reporting(rules_->sources, [this] { return draft_->verified(); }));
+  number_unknown_sizes(module);
   return module;
 }
 

@@ -62,6 +62,8 @@ class Worklist {
 
   void push(const Journal& journal, std::size_t depth) {
     for (const auto& change : journal.redirected) push(graph_.user(change.subject), depth);
+    for (const auto& change : journal.reinferred)
+      push(graph_.definition(change.subject), depth + 1);
     for (const NodeId node : journal.created | std::views::reverse) push(node, 1);
   }
 

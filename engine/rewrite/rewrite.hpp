@@ -18,7 +18,7 @@ struct RewriteSettings {
   /// Parameters that the layout rules have already tagged. Without it, those rules run on the
   /// module's own parameters.
   const Graph* layout = nullptr;
-  TypeOracle oracle = {};
+  Oracle oracle = {};
   Conditions conditions = {};
   RuleFilter disabled = {};
   /// Rewriting stops after so many firings. The gradients may then not fit their parameters yet.

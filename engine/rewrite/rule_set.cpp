@@ -334,7 +334,7 @@ class Loader {
 
   void describe(const Unit& unit, const Operator& op, const ast::TypeRule& syntax) {
     if (!syntax.condition && !syntax.type && !syntax.strides && !syntax.region && !syntax.cost &&
-        !syntax.scratch && !syntax.axes && !syntax.meaning)
+        !syntax.scratch && !syntax.elements && !syntax.axes && !syntax.meaning)
       return;
     std::vector<TypeRule>& all = result_->formulas.by_operator;
     all.resize(result_->dialects->operator_count());

@@ -7,7 +7,7 @@ namespace regraft::impl {
 
 std::optional<Footprint> footprint(Module& module, const RuleSet& rules,
                                    const Conditions& conditions) {
-  const TypeOracle no_oracle;
+  const Oracle no_oracle;
   Workspaces workspaces(module, rules.formulas, no_oracle, conditions);
   return footprint(workspaces.all.back().usage, workspaces.memory_model.cost_model());
 }
@@ -63,7 +63,7 @@ std::int64_t StepPlanner::resident(const Module& layout) const {
   Module own = own_.copy();
   const Layout tags(own);
   for (const NodeId node : layout.graphs[0].nodes()) tags.publish(layout.graphs[0], node);
-  const TypeOracle no_oracle;
+  const Oracle no_oracle;
   const Conditions conditions;
   Workspaces workspaces(own, rules_->formulas, no_oracle, conditions);
   return workspaces.memory_model.resident().value_or(0);

@@ -19,7 +19,7 @@ namespace regraft::impl {
 struct StepCall {
   /// As it was traced. Its last graph is the one that runs.
   const Module* module;
-  TypeOracle oracle;
+  Oracle oracle;
   Conditions conditions;
 };
 

@@ -76,9 +76,12 @@ class Checker {
   Code check_call(const ast::Expr& expr);
   Code check_builtin(const Builtin& builtin, const ast::Expr& expr);
   Code check_field(const ast::Expr& expr);
+  Code check_index(const ast::Expr& expr);
+  Code check_fold(const ast::Expr& expr);
   Code check_build(const ast::Expr& expr);
   Code check_named_build(const ast::Expr& expr);
   Code check_nest(const ast::Expr& expr);
+  Code check_unnest(const ast::Expr& expr);
   Code check_search(const ast::Expr& expr);
   Code with_operands(Code code, const ast::Expr& expr);
   /// For each parameter of `op`, the argument of `call` that is given for it, or null.
@@ -98,6 +101,7 @@ class Checker {
                     std::vector<Step>& steps);
   void match_named(const NamedPattern& pattern, const ast::Expr& call, Slot slot,
                    std::vector<Step>& steps);
+  void match_near(const ast::Expr& expr, Slot slot, std::vector<Step>& steps);
   void match_code(Code code, Slot slot, std::vector<Step>& steps) const;
 
   /// Counts as a use.

@@ -168,7 +168,7 @@ Code Checker::check_form(const ast::Expr& expr) {
     case Form::name: return check_name(expr.where);
     case Form::call: return check_call(expr);
     case Form::list: return with_operands({.form = Code::Form::list, .sort = sort::kList}, expr);
-    case Form::index: return check_builtin(*find_builtin("[]", 2), expr);
+    case Form::index: return check_index(expr);
     case Form::field: return check_field(expr);
     case Form::slice: return check_builtin(*find_builtin("[:]", 3), expr);
     case Form::conditional: {
@@ -257,9 +257,16 @@ Code Checker::check_call(const ast::Expr& expr) {
     for (const Slot parameter : function.tag_names) note_tag_name(code.operands[parameter]);
     return code;
   }
-  if (name == "call" && environment_.dialects.find_word(name) == nullptr)
-    return check_named_build(expr);
-  if (name == "nest" && environment_.dialects.find_word(name) == nullptr) return check_nest(expr);
+  if (environment_.dialects.find_word(name) == nullptr) {
+    if (name == "constant") return check_build(expr);
+    if (name == "call") return check_named_build(expr);
+    if (name == "nest") return check_nest(expr);
+    if (name == "inline") return check_unnest(expr);
+    if (name == "fold") return check_fold(expr);
+  }
+  if (name == "near") {
+    throw Fault(name, "'near' belongs in a pattern", "in a condition, write close(a, b)");
+  }
   if (const Builtin* builtin = find_builtin(name, expr.children.size()))
     return check_builtin(*builtin, expr);
   if (const WordDeclaration* word = environment_.dialects.find_word(name);
@@ -291,6 +298,52 @@ Code Checker::check_builtin(const Builtin& builtin, const ast::Expr& expr) {
   if (builtin.name == "tag_of") note_tag_name(code.operands[1]);
   inspects_ = inspects_ || inspects_graph(builtin);
   asks_ |= {builtin.name == "effort", builtin.name == "whole_step"};
+  return code;
+}
+
+/// An item of a list, a result of a node, or a tensor type such as `f32[2, n]`.
+Code Checker::check_index(const ast::Expr& expr) {
+  const ast::Expr& subject = expr.children[0];
+  const Dialects& dialects = environment_.dialects;
+  const std::optional<Code> named =
+      subject.form == Form::name ? find_name(subject.where) : std::nullopt;
+  const Word* word = named ? named->value.get<Word>() : nullptr;
+  if (word == nullptr || !dialects.find_word(word->name)->is_type()) {
+    if (expr.children.size() == 2 && expr.value.is<None>())
+      return check_builtin(*find_builtin("[]", 2), expr);
+    check(subject);
+    throw Fault(expr.children.size() > 2 ? expr.children[2].text : expr.where, "expected one index",
+                "only a dtype takes sizes, as in f32[2, 3]");
+  }
+  const Term device = expr.value.is<None>() ? Word{std::string(kDefaultDevice)} : expr.value;
+  if (const auto fault = type_fault(TensorType{word->name, {}, device.as<Word>().name}, dialects))
+    throw Fault(expr.text, *fault);
+  Code sizes{.form = Code::Form::list, .where = expr.where, .sort = sort::kList};
+  for (const ast::Expr& size : expr.children | std::views::drop(1))
+    sizes.operands.push_back(query(size, sort::kNumeric));
+  return {.form = Code::Form::builtin,
+          .where = subject.where,
+          .builtin = find_builtin("partial_type", 3),
+          .operands = {*named, std::move(sizes), constant({}, device)},
+          .sort = sort::kWord};
+}
+
+/// `fold(total=0, [total + x for x in xs])`
+Code Checker::check_fold(const ast::Expr& expr) {
+  if (expr.children.size() != 2 || expr.children[0].label.empty() ||
+      expr.children[1].form != Form::comprehension || expr.children[1].children.size() > 4) {
+    throw Fault(expr.where, "'fold' takes a named start, and a comprehension with no 'while'",
+                "as in fold(total=0, [total + x for x in xs])");
+  }
+  Code start = check(expr.children[0]);
+  const std::size_t outer = mark();
+  const Slot so_far = define(expr.children[0].label);
+  Code code = check_search(expr.children[1]);
+  leave(outer);
+  code.form = Code::Form::fold;
+  code.slot = so_far;
+  code.sort = start.sort | code.operands[0].sort;
+  code.operands.push_back(std::move(start));
   return code;
 }
 
@@ -374,6 +427,15 @@ Code Checker::check_nest(const ast::Expr& expr) {
   note_build(expr.where);
   Code code = with_operands({.form = Code::Form::nest, .sort = sort::kList}, expr);
   for (const Code& operand : code.operands) require_sort(operand, sort::kList);
+  return code;
+}
+
+Code Checker::check_unnest(const ast::Expr& expr) {
+  require_arity(expr, 2);
+  note_build(expr.where);
+  Code code = with_operands({.form = Code::Form::unnest, .sort = sort::kList}, expr);
+  require_sort(code.operands[0], sort::kWord);
+  require_sort(code.operands[1], sort::kList);
   return code;
 }
 

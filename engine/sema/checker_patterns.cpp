@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "ir/text.hpp"
+#include "sema/builtin_table.hpp"
 #include "sema/checker.hpp"
 
 namespace regraft::impl {
@@ -29,6 +30,24 @@ bool ends_open(const ast::Expr& expr) {
   return !expr.children.empty() && expr.children.back().form == Form::rest;
 }
 
+bool mentions(const ast::Expr& pattern, Where name) {
+  return (pattern.form == Form::name && pattern.where == name) ||
+         std::ranges::any_of(pattern.children,
+                             [name](const ast::Expr& part) { return mentions(part, name); });
+}
+
+/// A pattern that has `x` for an operand matches the users of views that equal `x` too, so it is
+/// tried on those when it goes over `users(x)`.
+void see_through_views(const ast::Expr& pattern, Code& items) {
+  if (items.builtin != find_builtin("users", 1) || pattern.form == Form::name) return;
+  Code& value = items.operands[0];
+  if (value.form != Code::Form::variable || !mentions(pattern, value.where)) return;
+  value = {.form = Code::Form::builtin,
+           .where = value.where,
+           .builtin = find_builtin("equal_views", 1),
+           .operands = {value}};
+}
+
 }  // namespace
 
 void Checker::binding(Step::Form form, const ast::Expr& pattern, const ast::Expr& value,
@@ -36,6 +55,7 @@ void Checker::binding(Step::Form form, const ast::Expr& pattern, const ast::Expr
   Code code = query(value, form == Step::Form::let    ? sort::kAny
                            : form == Step::Form::each ? sort::kList
                                                       : sort::kNode);
+  if (form == Step::Form::each) see_through_views(pattern, code);
   bind_pattern(form, pattern, std::move(code), steps);
 }
 
@@ -95,10 +115,13 @@ void Checker::match(const ast::Expr& expr, Slot slot, std::vector<Step>& steps) 
     match_named(*named->second, expr, slot, steps);
   } else if (is_operator_call(expr)) {
     match_call(expr, slot, std::nullopt, steps);
+  } else if (expr.form == Form::call && expr.where == "near" &&
+             !scope_->functions.contains(expr.where)) {
+    match_near(expr, slot, steps);
   } else if (expr.form == Form::index && is_operator_call(expr.children[0])) {
-    const auto* result = expr.children[1].value.get<std::int64_t>();
-    if (result == nullptr)
-      throw Fault(expr.children[1].where, "a result is chosen by a number from 0");
+    const auto* result = expr.children.back().value.get<std::int64_t>();
+    if (result == nullptr || expr.children.size() != 2)
+      throw Fault(expr.children.back().where, "a result is chosen by a number from 0");
     match_call(expr.children[0], slot, static_cast<std::size_t>(*result), steps);
   } else if (expr.form == Form::either) {
     match_either(expr.children[0], expr.children[1], slot, steps);
@@ -245,6 +268,17 @@ std::vector<Slot> Checker::expand(const NamedPattern& pattern, Slot slot,
   variables_ = std::move(outer);
   scope_ = outer_scope;
   return parameters;
+}
+
+void Checker::match_near(const ast::Expr& expr, Slot slot, std::vector<Step>& steps) {
+  if (expr.children.size() != 2) require_arity(expr, 1);
+  match_code(query(expr.children[0], sort::kNumber), slot, steps);
+  steps.back().tolerance = kDefaultTolerance;
+  if (expr.children.size() == 1) return;
+  const Term given = query(expr.children[1]).value;
+  if (!given.is<double>() || !(given.as<double>() > 0 && given.as<double>() < 1))
+    throw Fault(expr.children[1].text, "a tolerance is a constant between 0 and 1");
+  steps.back().tolerance = given.as<double>();
 }
 
 void Checker::match_code(Code code, Slot slot, std::vector<Step>& steps) const {

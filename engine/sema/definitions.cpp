@@ -236,11 +236,13 @@ void check_type_rule(const ast::TypeRule& syntax, const Operator& op,
     rule.frame_size = std::max(rule.frame_size, checker.frame_size());
     const bool is_remembered = extras.size() == 0 || &code == &rule.axes;
     rule.inspects = rule.inspects || (is_remembered && checker.inspects());
+    if (&code == &rule.strides) rule.strides_inspect = checker.inspects();
   };
   add(syntax.condition, rule.condition, sort::kTruth, {});
   add(syntax.type, rule.type, sort::kWord | sort::kList | sort::kNone, {});
   add(syntax.strides, rule.strides, sort::kList, {"result"});
   add(syntax.region, rule.region, sort::kList, {"part"});
+  add(syntax.elements, rule.elements, sort::kList, {"result"});
   add(syntax.axes, rule.axes, sort::kList, {"results", "arguments"});
   add(syntax.meaning, rule.meaning, sort::kAny, {"results", "arguments"});
   add(syntax.cost, rule.cost, sort::kNumber, {"result", "moved"});

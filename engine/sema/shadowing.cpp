@@ -39,8 +39,9 @@ class Implication {
  private:
   bool has_equality(Slot slot, const Code& code) const {
     return std::ranges::any_of(specific_.steps, [&](const Step& step) {
-      return step.form == Step::Form::equals && step.slot == slot && step.code.form == code.form &&
-             step.code.value == code.value && step.code.slot == code.slot;
+      return step.form == Step::Form::equals && step.slot == slot && step.tolerance == 0 &&
+             step.code.form == code.form && step.code.value == code.value &&
+             step.code.slot == code.slot;
     });
   }
 

@@ -19,7 +19,7 @@ struct Expr {
     name,         // `where` is the name
     call,         // `where` is a function, an operator or a sign such as `+`
     list,         // [children…]
-    index,        // children[0][children[1]]
+    index,        // children[0][children[1], …], where `value` is the device of a type
     field,        // children[0].name, where `where` is the name with its dot
     slice,        // children[0][children[1] : children[2]], with none for an omitted bound
     conditional,  // children[0] if children[1] else children[2]
@@ -99,7 +99,7 @@ struct Rule {
 
 /// How the results of an operator follow from its arguments.
 struct TypeRule {
-  std::optional<Expr> condition, type, strides, region, axes, meaning, cost, scratch;
+  std::optional<Expr> condition, type, strides, region, elements, axes, meaning, cost, scratch;
 };
 
 struct OperatorDeclaration {

@@ -1,7 +1,7 @@
 // The grammar of expressions and patterns, from the loosest binding to the tightest:
 //
-//   a if c else b   or   and   not   == != < <= > >= in is   + -   * / // %   |   -a
-//   a[i] a[i : j] a.name
+//   a if c else b   or   and   not   == != < <= > >= in is   + -   * / // %   |   -a   **
+//   a[i] a[i : j] a.name f32[a, b]@device
 //
 // and then literals, names, calls, `name @ pattern`, lists and comprehensions.
 #pragma once
@@ -119,31 +119,45 @@ inline const auto alternatives_def = signed_operand[assign] >>
                                      *(token('|')[wrap(Form::either)] >>
                                        need("a pattern", signed_operand)[child]);
 inline const auto product_def = chain(alternatives, token(x3::lit('*') | "//" | '/' | '%'));
-inline const auto signed_operand_def = operand[assign] | prefix(token('-'), signed_operand);
+inline const auto signed_operand_def =
+    prefix(token('-' >> &(unsigned_number >> *space >> "**")), signed_operand) |
+    (operand[assign] >>
+     -(token("**")[wrap(Form::call)] >> need("an expression", nested(signed_operand))[child])) |
+    prefix(token('-'), signed_operand);
 
 inline constexpr auto bound = expression[child] | here[literal_child(None())];
 
-inline const auto operand_def = primary[assign] >>
-                                *((token('[')[wrap(Form::index)] >>
-                                   need("an index", !x3::lit(']')) >> bound >>
-                                   -(x3::lit(':')[set(&Expr::form, Form::slice)] >> bound) >>
-                                   need("']'", token(']'))[act(extend)]) |
-                                  field_name[wrap(Form::field)]);
+inline constexpr auto on_device = act([](Expr& type, Where device) {
+  type.value = Word{std::string(device)};
+  extend(type, device);
+});
+
+inline const auto operand_def =
+    primary[assign] >>
+    *((token('[')[wrap(Form::index)] >>
+       (&x3::lit(']') | (bound >> ((x3::lit(':')[set(&Expr::form, Form::slice)] >> bound) |
+                                   *(',' >> an_expression[child])))) >>
+       need("']'", token(']'))[act(extend)] >>
+       -('@' >> need("a device", indexed_name)[on_device])) |
+      field_name[wrap(Form::field)]);
 
 inline constexpr auto arguments = '(' >> items_until(')', "an argument", call_argument[child]);
 
-inline const auto primary_def =
-    spanned((&(dotted_name >> (x3::lit('(') | '?')) >> dotted_name[start(Form::call)] >>
-             -x3::lit('?')[set(&Expr::form, Form::optional)] >>
-             need("'(' and the operator's arguments", arguments) >>
-             -(token(':')[wrap(Form::typed)] >> need("a type", nested(operand))[child])) |
-            (&(variable >> '(') >> variable[start(Form::call)] >> arguments) |
-            (here[start(Form::literal)] >>
-             (literal[set(&Expr::value)] | x3::lit('?')[set(&Expr::value, Unknown())] |
-              (&compound_word >> word[set(&Expr::value)]))) |
-            (variable[start(Form::name)] >> -(x3::lit('@')[set(&Expr::form, Form::named)] >>
-                                              nested(need("a pattern", signed_operand))[child])) |
-            brackets[assign] | ('(' >> an_expression[assign] >> need("')'", ')')));
+inline constexpr auto annotation =
+    -(token(':')[wrap(Form::typed)] >> need("a type", nested(operand))[child]);
+
+inline const auto primary_def = spanned(
+    (&(dotted_name >> (x3::lit('(') | '?')) >> dotted_name[start(Form::call)] >>
+     -x3::lit('?')[set(&Expr::form, Form::optional)] >>
+     need("'(' and the operator's arguments", arguments) >> annotation) |
+    (&(keyword("constant") >> '(') >> variable[start(Form::call)] >> arguments >> annotation) |
+    (&(variable >> '(') >> variable[start(Form::call)] >> arguments) |
+    (here[start(Form::literal)] >>
+     (literal[set(&Expr::value)] | x3::lit('?')[set(&Expr::value, Unknown())] |
+      (&compound_word >> word[set(&Expr::value)]))) |
+    (variable[start(Form::name)] >> -(x3::lit('@')[set(&Expr::form, Form::named)] >>
+                                      nested(need("a pattern", signed_operand))[child])) |
+    brackets[assign] | ('(' >> an_expression[assign] >> need("')'", ')')));
 
 inline constexpr auto scan = act([](Expr& list, Where direction) {
   list.form = Form::comprehension;

@@ -76,7 +76,8 @@ class Formatter {
     if (among(token, {"=>", "where", "let", "for"})) return true;
     if (among(token, {"order", "offer"}) && after_operand_ && !head_open_) return !in_signature();
     return in_signature() && after_operand_ &&
-           among(token, {"is", "gives", "strides", "covers", "axes", "means", "costs", "scratch"});
+           among(token, {"is", "gives", "strides", "covers", "holds", "axes", "means", "costs",
+                         "scratch"});
   }
   bool in_signature() const { return among(statement_, {"op", "describe"}); }
 
@@ -114,6 +115,7 @@ class Formatter {
   bool tight(Where token) const {
     if (glue_ || among(token, {",", ")", "]", "!"}) || (token == ":" && tight_colon())) return true;
     if (token.starts_with('.') && token != "..") return true;
+    if (token == "@") return previous_ == "]";
     if (among(token, {"(", "[", "?"})) return after_operand_;
     return (token == "=" && inside('(')) || (generic_ && among(token, {"<", ">"}));
   }
@@ -133,8 +135,8 @@ class Formatter {
       generic_ = false;
     }
     glue_ = among(token, {"(", "[", ".."}) || (token == "-" && !after_operand_) ||
-            (token == "=" && inside('(')) || (token == "<" && generic_) ||
-            (token == ":" && !head_open_ && tight_colon());
+            (token == "@" && previous_ == "]") || (token == "=" && inside('(')) ||
+            (token == "<" && generic_) || (token == ":" && !head_open_ && tight_colon());
     if (token == ":") head_open_ = false;
     if (among(token, {"(", "[", "{"})) open_.push_back({token[0], indent_});
     if (among(token, {")", "]", "}"})) open_.pop_back();

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "ir/partial_types.hpp"
 #include "ir/text.hpp"
 #include "ir/verifier.hpp"
 #include "syntax/graph_lines.hpp"
@@ -212,6 +213,7 @@ Module read_module(const Sources& sources, std::string_view text,
     }
   }
   if (module.graphs.empty()) throw Fault(text.substr(0, 0), "this file holds no graph");
+  if (text.find('?') != Where::npos) number_unknown_sizes(module);
   return module;
 } catch (const Fault& fault) {
   throw Error(sources.diagnose(fault));

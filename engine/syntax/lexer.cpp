@@ -21,7 +21,8 @@ std::vector<Lexeme> lex(Where text) {
                            (x3::eps([&depth](const auto& /*context*/) { return depth > 0; }) >>
                             (x3::lit('>')[([&depth] { --depth; })] | flat))));
   const auto indexed_literal = identifier >> ":N" >> !word_byte;
-  const auto signs = x3::lit("=>") | "->" | "==" | "!=" | "<=" | ">=" | "//" | ".." | in_line;
+  const auto signs =
+      x3::lit("=>") | "->" | "==" | "!=" | "<=" | ">=" | "//" | "**" | ".." | in_line;
   const char* first = text.data();
   x3::phrase_parse(first, first + text.size(),
                    *(as(Class::comment, '#' >> *in_line) |

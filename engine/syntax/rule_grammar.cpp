@@ -27,6 +27,7 @@ const auto type_rule_def = -(keyword("where") >> an_expression[set(&ast::TypeRul
                            -(keyword("gives") >> an_expression[set(&ast::TypeRule::type)]) >>
                            -(keyword("strides") >> an_expression[set(&ast::TypeRule::strides)]) >>
                            -(keyword("covers") >> an_expression[set(&ast::TypeRule::region)]) >>
+                           -(keyword("holds") >> an_expression[set(&ast::TypeRule::elements)]) >>
                            -(keyword("axes") >> an_expression[set(&ast::TypeRule::axes)]) >>
                            -(keyword("means") >> an_expression[set(&ast::TypeRule::meaning)]) >>
                            -(keyword("costs") >> an_expression[set(&ast::TypeRule::cost)]) >>

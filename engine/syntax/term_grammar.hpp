@@ -2,9 +2,11 @@
 //
 //   term = number | string | none | true | false | ? | %value | @graph | [term, …] | type
 //   type = name [<term, …>] | int<size> | name[size, …] [@device] [strides[size, …] | strides?]
-//   size = sums and products of integers, symbols, and floordiv, mod, min or max of two sizes
+//        | name[*] | ?
+//   size = ? | sums and products of integers, symbols, ?N, and floordiv, mod, min or max of two
 #pragma once
 
+#include "ir/partial_types.hpp"
 #include "ir/term.hpp"
 #include "ir/text.hpp"
 #include "syntax/lexical_grammar.hpp"
@@ -41,6 +43,10 @@ inline constexpr auto whole_size = act([](Term& value, Where token) {
   if (!value.is<std::int64_t>()) throw Fault(token, "a size must be an integer");
 });
 
+inline constexpr int kMostDigitsOfUnknown = 18;
+inline constexpr auto unknown_size =
+    act([](Term& value, Where token) { value = Size::symbol(std::string(token)); });
+
 inline constexpr auto symbol_or_call = act([](Term& value, const SizeCall& call) {
   if (call.arguments.empty()) {
     value = Size::symbol(std::string(call.function));
@@ -70,6 +76,7 @@ inline const auto size_product_def = size_factor[assign] >>
 
 inline const auto size_factor_def =
     nested(token(digit >> *(word_byte | '.'))[whole_size] | size_call[symbol_or_call] |
+           token('?' >> x3::repeat(1, kMostDigitsOfUnknown)[digit])[unknown_size] |
            ('-' >> x3::eps[constant(0)] >> need("a size", size_factor)[combine(std::minus())]) |
            ('(' >> need("a size", size)[assign] >> need("')'", ')')));
 
@@ -79,7 +86,10 @@ inline const auto size_call_def = name[set(&SizeCall::function)] >>
                                     need("a size", size)[push(&SizeCall::arguments)] >>
                                     need("')'", ')'));
 
-inline const auto sizes_def = '[' >> items_until(']', "a size", size[collect]);
+inline const auto sizes_def =
+    '[' >> items_until(']', "a size",
+                       size[collect] |
+                           token('?')[act([](List& all, Where) { all.emplace_back(Unknown()); })]);
 
 inline const auto word_def =
     (keyword("int")[set(&Word::name)] >>
@@ -93,7 +103,11 @@ inline const auto tensor_type_def =
     -(token("strides" >> &(x3::lit('[') | '?')) >>
       (sizes[set(&TensorType::strides)] | x3::lit('?')[set(&TensorType::strides, Unknown())]));
 
-inline const auto type_def = keyword("none")[constant(None())] | tensor_type[assign] | word[assign];
+inline const auto type_def =
+    keyword("none")[constant(None())] | x3::lit('?')[constant(Unknown())] |
+    (&(name >> '[' >> '*') >> name[act([](Term& t, Where w) { t = unranked(std::string(w)); })] >>
+     '[' >> '*' >> need("']'", ']')) |
+    tensor_type[assign] | word[assign];
 
 inline const auto literal_def =
     token(-x3::lit('-') >> unsigned_number)[act([](Term& t, Where w) { t = read_number(w); })] |
@@ -106,7 +120,6 @@ inline const auto term_list_def = '[' >> items_until(']', "a value or a literal"
 
 inline const auto term_def =
     nested(value_name[resolve_value] | literal[assign] | term_list[assign] | type[assign] |
-           x3::lit('?')[constant(Unknown())] |
            ('@' >> need("a graph's name",
                         name)[act([](Term& t, Where w) { t = GraphName{std::string(w)}; })]));
 

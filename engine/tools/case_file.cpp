@@ -1,6 +1,7 @@
 #include "tools/case_file.hpp"
 
 #include <algorithm>
+#include <boost/algorithm/string/predicate.hpp>
 
 #include "ir/text.hpp"
 #include "rewrite/rule_set.hpp"
@@ -21,6 +22,8 @@ bool has_version(Where block) {
 
 }  // namespace
 
+bool is_model(const fs::path& path) { return boost::iequals(path.extension().string(), ".onnx"); }
+
 CaseFile::CaseFile(fs::path path) : path_(std::move(path)), text_(sources_.read(path_)) {
   try {
     cases_ = read_cases(text_);
@@ -29,6 +32,8 @@ CaseFile::CaseFile(fs::path path) : path_(std::move(path)), text_(sources_.read(
   }
   for (const Case& given : cases_) {
     const Where file = given.expectation.file;
+    if (is_model(file))
+      throw Error(sources_.diagnose({file, "an expectation is text, and cannot be a model"}));
     if (file.empty() || given.input.file.empty()) continue;
     if (std::error_code missing;
         fs::equivalent(resolve(file), resolve(given.input.file), missing)) {

@@ -11,6 +11,9 @@
 
 namespace regraft::impl {
 
+/// Whether the path is that of an ONNX model, which only a host can read.
+bool is_model(const std::filesystem::path& path);
+
 class CaseFile {
  public:
   /// Throws an `Error`.

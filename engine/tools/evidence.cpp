@@ -33,7 +33,8 @@ class Witness {
     if (!told_.insert(line).second) return;
     lines_.push_back(std::string(2 * depth, ' ') + line);
 
-    if (code.form == Code::Form::comprehension || code.form == Code::Form::test) {
+    if (code.form == Code::Form::comprehension || code.form == Code::Form::fold ||
+        code.form == Code::Form::test) {
       tell(code.steps.front().code, frame, depth + 1);
       return;
     }

@@ -49,8 +49,8 @@ void collect_roots(std::span<const Step> steps, std::set<std::string>& operators
 class Inquiry {
  public:
   Inquiry(const Rule& rule, Module& module, const RuleSet& rules, const History& history,
-          const std::string& value, const Conditions& conditions)
-      : conditions_(conditions),
+          const std::string& value, const RewriteSettings& settings)
+      : settings_(settings),
         rule_(rule),
         pass_(pass_of(rules, rule)),
         module_(module),
@@ -116,8 +116,7 @@ class Inquiry {
 
   void visit(Graph& graph, const std::function<void(Probe&, Place)>& look) {
     if (!applies(pass_, graph)) return;
-    const TypeOracle no_oracle;
-    Workspaces workspaces(module_, rules_.formulas, no_oracle, conditions_);
+    Workspaces workspaces(module_, rules_.formulas, settings_.oracle, settings_.conditions);
     Probe probe(rule_, workspaces.of(graph));
     const ValueId wanted = value_.empty() ? ValueId() : graph.find_value(value_);
     const std::vector<NodeId> nodes(graph.nodes().begin(), graph.nodes().end());
@@ -244,7 +243,7 @@ class Inquiry {
                   listed.empty() ? "" : concat(" The graph has ", join(listed), "."), "\n");
   }
 
-  const Conditions& conditions_;
+  const RewriteSettings& settings_;
   const Rule& rule_;
   const Pass& pass_;
   Module& module_;
@@ -300,8 +299,7 @@ std::string explain(Module& module, const RuleSet& rules, const Question& questi
   std::vector<const Rule*> asked;
   if (!question.rule.empty()) asked = find_rules(rules, question.rule);
   for (const Rule* rule : asked)
-    inquiries.emplace_back(*rule, module, rules, history, question.value, settings.conditions)
-        .before();
+    inquiries.emplace_back(*rule, module, rules, history, question.value, settings).before();
   settings.on_effort = [&settings](double effort) { settings.conditions.effort = effort; };
   settings.on_firing = [&history](const Record& record) { history.add(record); };
   settings.after_pass = [&inquiries](const Pass& pass, Graph& graph) {

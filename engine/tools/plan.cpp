@@ -178,7 +178,7 @@ Simulation simulate(Workspaces& workspaces, const Conditions& conditions,
 
 Plan make_plan(Module& module, const RuleSet& rules, const Conditions& conditions) {
   return diagnosing(rules, [&] {
-    const TypeOracle no_oracle;
+    const Oracle no_oracle;
     Workspaces workspaces(module, rules.formulas, no_oracle, conditions);
     return simulate(workspaces, conditions).finish();
   });
@@ -195,7 +195,7 @@ std::set<std::size_t> other_stages(const Module& module) {
 }
 
 std::vector<Plan> make_plans(std::span<const PlannedStage> stages) {
-  const TypeOracle no_oracle;
+  const Oracle no_oracle;
   Arrivals arrivals;
   std::deque<Workspaces> workspaces;
   std::deque<Simulation> all;
@@ -219,7 +219,7 @@ std::vector<Plan> make_plans(std::span<const PlannedStage> stages) {
 Plan make_plan(std::span<const std::pair<Module*, Conditions>> calls, const RuleSet& rules,
                std::int64_t resident) {
   return diagnosing(rules, [&] {
-    const TypeOracle no_oracle;
+    const Oracle no_oracle;
     std::deque<Workspaces> workspaces;
     std::vector<GraphCall> graphs;
     std::vector<Footprint> footprints;

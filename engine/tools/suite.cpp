@@ -96,14 +96,17 @@ Verdict Suite::run(CaseFile& file, const Case& given) try {
 }
 
 Suite::Outcome Suite::attempt(CaseFile& file, const Case& given) {
-  const Where text = file.content(given.input);
+  const std::string path = file.resolve(given.input.file);
+  const Where text = is_model(given.input.file) ? file.sources().add(path, host_.read_model(path))
+                                                : file.content(given.input);
   Outcome outcome;
   try {
     outcome.rules = load(file, given, text);
     Module module = read_module(file.sources(), text, outcome.rules->dialects);
     outcome.input = print(module);
     rewrite(module, *outcome.rules,
-            {.on_firing = [&](const Record& record) { outcome.fired.insert(record.rule); },
+            {.oracle = host_.oracle(outcome.rules->dialects),
+             .on_firing = [&](const Record& record) { outcome.fired.insert(record.rule); },
              .on_retry = [&](const Rule& rule) { outcome.fired.insert(&rule); }});
     outcome.output = print(module);
   } catch (const RuleError& error) {

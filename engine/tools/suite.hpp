@@ -2,6 +2,7 @@
 #pragma once
 
 #include <filesystem>
+#include <functional>
 #include <map>
 #include <memory>
 #include <optional>
@@ -29,8 +30,14 @@ class Suite {
     std::vector<std::string> unfired, unopposed;
   };
 
-  explicit Suite(std::filesystem::path standard_folder)
-      : standard_folder_(std::move(standard_folder)) {}
+  struct Hosting {
+    /// Gives a model as the text of a graph file.
+    std::function<std::string(const std::string&)> read_model;
+    std::function<Oracle(std::shared_ptr<const Dialects>)> oracle;
+  };
+
+  Suite(std::filesystem::path standard_folder, Hosting host)
+      : standard_folder_(std::move(standard_folder)), host_(std::move(host)) {}
 
   Verdict run(CaseFile& file, const Case& given);
 
@@ -50,6 +57,7 @@ class Suite {
   Coverage& coverage(const RuleSet& rules, const Rule& rule);
 
   std::filesystem::path standard_folder_;
+  Hosting host_;
   std::map<std::pair<std::vector<std::string>, std::map<std::string, std::string>>,
            std::shared_ptr<const RuleSet>>
       loaded_;

@@ -7,6 +7,7 @@
 
 #include "binding.hpp"
 #include "building.hpp"
+#include "edit/refusal.hpp"
 #include "ir/text.hpp"
 #include "outline.hpp"
 #include "planning.hpp"
@@ -61,6 +62,36 @@ std::optional<Differentiation> differentiation_from(const py::object& host) {
                          receivers};
 }
 
+/// Takes code that is given a `Module`, and gives a list for each of its outputs, or None.
+decltype(Oracle::evaluate) evaluator_from(const py::object& run) {
+  if (run.is_none()) return {};
+  return [run](const Module& call) -> std::optional<List> {
+    const Term outputs = from_python(Graph({}), run(call.copy()));
+    if (outputs.is<None>()) return std::nullopt;
+    if (!outputs.is<List>())
+      throw py::type_error("an evaluator gives a list for each output, or None");
+    return outputs.as<List>();
+  };
+}
+
+/// Takes code that is given a `Module`, and gives the texts of its outputs' types, or why its call
+/// is wrong, or None. It is asked as the command asks its host.
+Oracle last_resort(const py::object& ask, const std::shared_ptr<const Dialects>& dialects) {
+  const auto types = [ask, dialects](const Graph& graph, const Operator& op,
+                                     const List& arguments) -> std::optional<List> {
+    if (std::ranges::any_of(arguments, &Term::is<GraphName>)) return std::nullopt;
+    const py::object answer = ask(untyped_excerpt(graph, op, arguments, dialects));
+    if (answer.is_none()) return std::nullopt;
+    if (py::isinstance<py::str>(answer))
+      refuse(op.name, " rejects its arguments: ", answer.cast<std::string>());
+    List all;
+    for (const auto& text : answer.cast<std::vector<std::string>>())
+      all.push_back(parse_type(text));
+    return all;
+  };
+  return {.types = types, .is_last_resort = true};
+}
+
 /// By name, each as its arity and code that takes a list and gives a term.
 using Natives = std::map<std::string, std::pair<std::size_t, py::function>>;
 
@@ -96,9 +127,11 @@ class Rules {
   }
 
   py::tuple apply(Module& module, const Module* layout, const py::object& oracle,
-                  const Conditions& conditions, const py::object& derivatives) const {
+                  const Conditions& conditions, const py::object& derivatives,
+                  const py::object& evaluator) const {
     RewriteSettings settings{layout != nullptr ? &layout->graphs.front() : nullptr,
                              oracle_from(oracle), conditions};
+    settings.oracle.evaluate = evaluator_from(evaluator);
     settings.differentiation = differentiation_from(derivatives);
     const Report report = rewrite(module, *set_, settings);
     std::vector<std::string> refusals;
@@ -109,10 +142,11 @@ class Rules {
 
   /// Gives a rewritten copy, the counts of the firings and the notes. An interrupt ends it.
   py::tuple rewritten(const Module& given, const py::object& oracle, const py::object& observer,
-                      const py::object& derivatives) const {
+                      const py::object& derivatives, const py::object& evaluator) const {
     Module module = given.copy();
     RewriteSettings settings{.oracle = oracle_from(oracle)};
     settings.differentiation = differentiation_from(derivatives);
+    settings.oracle.evaluate = evaluator_from(evaluator);
     settings.poll = [] {
       if (PyErr_CheckSignals() != 0) throw py::error_already_set();
     };
@@ -136,8 +170,11 @@ class Rules {
 
   /// Gives each firing as its rule's number, its graph and its root, and then the first refusal.
   py::tuple trace(Module& module, const py::object& oracle, std::optional<std::size_t> limit,
-                  std::optional<std::size_t> only) const {
+                  std::optional<std::size_t> only, const py::object& evaluator,
+                  const py::object& typer) const {
     RewriteSettings settings{.oracle = oracle_from(oracle)};
+    if (!typer.is_none()) settings.oracle = last_resort(typer, set_->dialects);
+    settings.oracle.evaluate = evaluator_from(evaluator);
     settings.max_firings = limit.value_or(settings.max_firings);
     if (only)
       settings.disabled = [wanted = &set_->rules.at(*only)](const Rule& rule) {
@@ -156,7 +193,7 @@ class Rules {
 
   /// How far the rule gets in the module's first graph, and the part of it that then fails.
   std::pair<std::size_t, std::string> nearest_miss(Module& module, std::size_t rule) const {
-    const TypeOracle no_oracle;
+    const Oracle no_oracle;
     const Conditions conditions;
     Workspaces workspaces(module, set_->formulas, no_oracle, conditions);
     Workspace& workspace = workspaces.all[0];
@@ -223,6 +260,20 @@ class Rules {
   py::tuple warnings() const { return to_python(set_->warnings); }
   py::bytes contents() const { return set_->sources.contents(); }
 
+  /// The name, kind, default and whether it goes by name of each parameter; the results' kinds.
+  py::object declaration(std::string_view name) const {
+    const Operator* op = set_->dialects->find_operator(name);
+    if (op == nullptr) return py::none();
+    py::list parameters, results;
+    for (const Parameter& each : op->parameters) {
+      parameters.append(py::make_tuple(each.name, to_string(each.kind),
+                                       to_python(Graph({}), each.fallback.value_or(Unknown())),
+                                       each.keyword_only));
+    }
+    for (const Kind& kind : op->results) results.append(to_string(kind));
+    return py::make_tuple(parameters, results);
+  }
+
   bool is_standard(std::string_view name) const {
     const Operator* op = set_->dialects->find_operator(name);
     return op != nullptr && op->standard;
@@ -270,14 +321,17 @@ PYBIND11_MODULE(_engine, module) {
                    std::map<std::string, std::string>, const Natives&, bool>())
       .def("read", &Rules::read_text)
       .def("rewrite", &Rules::apply, py::arg("module"), py::arg("layout"), py::arg("oracle"),
-           py::arg("conditions") = Conditions(), py::arg("derivatives") = py::none())
+           py::arg("conditions") = Conditions(), py::arg("derivatives") = py::none(),
+           py::arg("evaluator") = py::none())
       .def("rewritten", &Rules::rewritten, py::arg("module"), py::arg("oracle"),
-           py::arg("observer"), py::arg("derivatives") = py::none())
+           py::arg("observer"), py::arg("derivatives") = py::none(),
+           py::arg("evaluator") = py::none())
       .def("contents", &Rules::contents)
       .def("footprint", &Rules::footprint_of)
       .def("plan", &Rules::plan)
       .def("signatures", &Rules::signatures)
-      .def("trace", &Rules::trace)
+      .def("trace", &Rules::trace, py::arg("module"), py::arg("oracle"), py::arg("limit"),
+           py::arg("only"), py::arg("evaluator") = py::none(), py::arg("typer") = py::none())
       .def("nearest_miss", &Rules::nearest_miss)
       .def("outlines", &Rules::outlines)
       .def("options", &Rules::options)
@@ -286,5 +340,6 @@ PYBIND11_MODULE(_engine, module) {
       .def("step_planner", &Rules::step_planner)
       .def("warnings", &Rules::warnings)
       .def("rules_at", &Rules::rules_at)
+      .def("declaration", &Rules::declaration)
       .def("is_standard", &Rules::is_standard);
 }

@@ -4,6 +4,7 @@
 #include <pybind11/stl.h>
 
 #include "edit/refusal.hpp"
+#include "ir/partial_types.hpp"
 #include "ir/text.hpp"
 #include "syntax/graph_lines.hpp"
 #include "syntax/tokens.hpp"
@@ -19,6 +20,7 @@ struct Classes {
   py::object value = terms.attr("Value"), tensor = terms.attr("TensorType"),
              word = terms.attr("Word");
   py::object size = terms.attr("Size"), graph = terms.attr("GraphName"), node = terms.attr("Node");
+  py::object unranked = terms.attr("UnrankedType");
   py::object integral = numbers.attr("Integral"), real = numbers.attr("Real");
 };
 
@@ -43,6 +45,7 @@ std::string word_of(py::handle given) {
 }
 
 Term size_from(py::handle given) try {
+  if (py::str(given).cast<std::string>() == "?") return Unknown();
   return parse_type(concat("int<", py::str(given).cast<std::string>(), ">"))
       .as<Word>()
       .parameters.at(0);
@@ -64,6 +67,7 @@ class Reader {
       return items(given, depth);
     if (py::isinstance(given, known_.value)) return value(given.attr("name"));
     if (py::isinstance(given, known_.tensor)) return tensor(given, depth);
+    if (py::isinstance(given, known_.unranked)) return unranked(word_of(given.attr("dtype")));
     if (py::isinstance(given, known_.word))
       return Word{word_of(given.attr("name")), items(given.attr("parameters"), depth)};
     if (py::isinstance(given, known_.size)) return size_from(given.attr("text"));
@@ -99,7 +103,7 @@ class Reader {
   List sizes(py::handle given, int depth) const {
     List all = items(given, depth);
     const auto is_size = [](const Term& item) {
-      return item.is<std::int64_t>() || item.is<Size>();
+      return item.is<std::int64_t>() || item.is<Size>() || item.is<Unknown>();
     };
     if (!std::ranges::all_of(all, is_size)) reject(given, "is not a list of sizes");
     return all;
@@ -149,6 +153,7 @@ py::object to_python(const Graph& graph, const Term& term) {
     return classes().tensor(type->dtype, to_python(graph, type->shape), type->device,
                             to_python(graph, type->strides));
   }
+  if (const std::string* dtype = dtype_of(term)) return classes().unranked(*dtype);
   if (const auto* word = term.get<Word>())
     return classes().word(word->name, to_python(graph, word->parameters));
   if (const auto* size = term.get<Size>()) return classes().size(size->text());
@@ -174,16 +179,16 @@ py::object node_to_python(const Graph& graph, NodeId node) {
 
 Term from_python(const Graph& graph, py::handle given) { return Reader(&graph).term(given, 0); }
 
-TypeOracle oracle_from(const py::object& ask) {
+Oracle oracle_from(const py::object& ask) {
   if (ask.is_none()) return {};
-  return
+  return {
       [ask](const Graph& graph, const Operator& op, const List& arguments) -> std::optional<List> {
         const py::object answer = ask(op.name, to_python(graph, arguments));
         if (answer.is_none()) return std::nullopt;
         if (py::isinstance<py::str>(answer))
           refuse(op.name, " rejects its arguments: ", answer.cast<std::string>());
         return from_python(graph, answer).as<List>();
-      };
+      }};
 }
 
 }  // namespace regraft::impl::python

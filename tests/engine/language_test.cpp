@@ -35,6 +35,48 @@ TEST_CASE("alternatives and optional operators") {
             .operators == "exp exp");
 }
 
+TEST_CASE("powers, roots, zip and fold") {
+  const auto value_of = [](std::string_view expression) {
+    const std::string text =
+        rewritten(concat("rule r: y @ aten.exp(_) => tag y v = text(", expression, ")"),
+                  chain({"exp"}))
+            .text;
+    const std::size_t start = text.find("v=\"") + 3;
+    return text.substr(start, text.find('"', start) - start);
+  };
+  CHECK(value_of("[2 ** 3 ** 2, -2 ** 2, (-2) ** 2, 2 ** -1, 2 * 3 ** 2, 4.0 ** 0.5]") ==
+        "[512, -4, 4, 0.5, 18, 2.0]");
+  CHECK(value_of("[abs(-3), abs(-2.5), sqrt(9), sqrt(-1), symbol(\"n\") ** 2]") ==
+        "[3, 2.5, 3.0, ?, n*n]");
+  CHECK(value_of("[zip([1, 2, 3], [4, 5]), zip([1], [2], [3])]") ==
+        "[[[1, 4], [2, 5]], [[1, 2, 3]]]");
+  CHECK(value_of("fold(n=1, [10 * n + d for d in [2, 3, 4] if d != 3])") == "124");
+  CHECK(value_of("[close(1, 1.0000001), close(1, 1.01), close(1, 1.01, 0.1)]") ==
+        "[true, false, true]");
+  CHECK(value_of("[f32[], i64[2, 1 + 2]@cuda:1]") == "[f32[], i64[2, 3]@cuda:1]");
+  CHECK_CONTAINS(error_of([&] { value_of("2 ** 64"); }), "does not fit in 64 bits");
+  CHECK_CONTAINS(error_of([&] { value_of("[1][0, 1]"); }), "expected one index");
+  CHECK_CONTAINS(error_of([&] { value_of("fold(0, [1])"); }), "fold(total=0,");
+  CHECK(rewritten("rule r once: aten.exp(x) => fold(y=x, [aten.sin(y) for _ in range(2)])",
+                  chain({"exp"}))
+            .operators == "sin sin");
+}
+
+TEST_CASE("a pattern matches a number within a tolerance") {
+  const auto matches = [](std::string_view pattern, std::string_view number) {
+    const std::string graph = graph_file(
+        concat("%x = input : f32[2]\n%y = aten.mul.Tensor(%x, ", number, ") : f32[2]\nreturn %y"));
+    return rewritten(concat("rule r: aten.mul.Tensor(x, ", pattern, ") => aten.neg(x)"), graph)
+               .operators == "neg";
+  };
+  CHECK(matches("near(sqrt(0.5))", "0.7071067690849304"));
+  CHECK(matches("near(1.0)", "1"));
+  CHECK_FALSE(matches("near(sqrt(0.5))", "0.707"));
+  CHECK(matches("near(sqrt(0.5), 1e-3)", "0.707"));
+  CHECK_FALSE(matches("near(1.0)", "%x"));
+  CHECK_FALSE(matches("near(1e308)", "inf"));
+}
+
 TEST_CASE("a named pattern has variables and conditions of its own") {
   const std::string rules = R"(
     pattern twice(x) = aten.neg(inner @ aten.neg(x)) where single_use(inner)

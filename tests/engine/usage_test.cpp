@@ -70,7 +70,7 @@ TEST_CASE("the analysis that follows the edits equals one made afresh") {
   Sources sources;
   Module module = read(std::string(sources.read(folder / "samples/step.graph")), rules.get());
   const Conditions conditions{.other_sizes = 7};
-  const TypeOracle no_oracle;
+  const Oracle no_oracle;
   Workspaces kept(module, rules->formulas, no_oracle, conditions);
   Workspace& workspace = kept.all[0];
   Firing firing(workspace, [](const Rule&, NodeId, std::string_view) {});

@@ -61,6 +61,9 @@ struct RewriteOptions {
   std::function<void(const Firing&)> on_firing = {};
   /// Asked before each attempt at a match. Once it says so, rewriting throws `Cancelled`.
   std::function<bool()> cancelled = {};
+  /// Runs a graph of constants and one call, for rules that ask for the `elements` of its results.
+  /// It gives a flat list of numbers for each output, or no outputs if it cannot run the call.
+  std::function<std::vector<Term>(const Graph&)> evaluator = {};
 };
 
 class Cancelled : public Error {

@@ -1,5 +1,6 @@
 """The engine on its own. Nothing here imports PyTorch."""
 
+import functools
 import hashlib
 import inspect
 import os
@@ -17,6 +18,9 @@ from regraft._support.installation import PACKAGE, torch_mismatch
 RuleSets = Iterable[str | os.PathLike[str]] | str | os.PathLike[str]
 Declare = Callable[[str], str]
 """Gives the declaration of an operator that no rule file declares, or nothing."""
+
+Outputs = list[list[float]]
+"""The elements of each output, in a flat list."""
 
 STANDARD_FOLDER = Path(os.environ.get("REGRAFT_RULES") or PACKAGE / "rules").resolve()
 
@@ -123,15 +127,26 @@ class RuleSet:
             raise Error(f"{path}: error: cannot read the file: {error.strerror}") from None
 
     def rewrite(
-        self, graph: Graph, on_firing: Callable[[Firing], object] | None = None
+        self,
+        graph: Graph,
+        on_firing: Callable[[Firing], object] | None = None,
+        evaluator: Callable[[Graph], Outputs | None] | None = None,
     ) -> Rewritten:
-        """Rewrites a copy of the graph's whole file. An exception in `on_firing` cancels that."""
+        """Rewrites a copy of the graph's whole file. An exception in `on_firing` cancels that.
+
+        `evaluator` runs a graph of constants and one call, for rules that ask for `elements`."""
         if not isinstance(graph, Graph):
             raise TypeError(f"expected a Graph, from `parse` or `read`, not {type(graph).__name__}")
         own = graph if graph._rules is self._engine else self.parse(graph.text())
         observer = on_firing and (lambda *fields: on_firing(Firing(*fields)))
-        module, fired, notes = self._engine.rewritten(own._module, None, observer)
+        run = evaluator and (lambda call: evaluator(Graph(self._engine, call, call.graphs()[0])))
+        module, fired, notes = self._engine.rewritten(own._module, None, observer, evaluator=run)
         return Rewritten(Graph(self._engine, module, graph.name), fired, notes)
+
+
+@functools.cache
+def standard_dialects() -> RuleSet:
+    return RuleSet()
 
 
 def engine_of(rules: RuleSet) -> Rules:

@@ -16,7 +16,7 @@ class Word:
 
 @dataclass(frozen=True)
 class Size:
-    """A symbolic size, such as `2*s0`."""
+    """A symbolic size, such as `2*s0`, or an unknown one, such as `?` or `?1`."""
 
     text: str
 
@@ -32,6 +32,13 @@ class TensorType:
     shape: list[int | Size]
     device: str = "cpu"
     strides: list[int | Size] | EllipsisType | None = None
+
+
+@dataclass(frozen=True)
+class UnrankedType:
+    """A tensor whose rank is not known, such as `f32[*]`."""
+
+    dtype: str
 
 
 @dataclass(frozen=True)
