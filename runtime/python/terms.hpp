@@ -18,6 +18,6 @@ Term from_python(const Graph& graph, pybind11::handle given);
 
 /// `ask(op, arguments)` gives the result types, None if it cannot tell, or a string with the reason
 /// why the call is ill typed.
-TypeOracle oracle_from(const pybind11::object& ask);
+Oracle oracle_from(const pybind11::object& ask);
 
 }  // namespace regraft::impl::python

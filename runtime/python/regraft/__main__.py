@@ -1,6 +1,7 @@
 """The subcommands of `regraft` that need PyTorch. The native command hands them over to this."""
 
 import argparse
+import importlib.util
 import os
 import pkgutil
 import signal
@@ -74,7 +75,7 @@ def _add_verify(command: argparse.ArgumentParser) -> None:
         "inputs",
         nargs="+",
         metavar="SET | GRAPH",
-        help="rule sets, and .graph files to try them on",
+        help="rule sets, and .graph or .onnx files to try them on",
     )
     add("-r", "--rules", action="append", default=[], metavar="SET", help="one more rule set")
     add(
@@ -87,6 +88,7 @@ def _add_verify(command: argparse.ArgumentParser) -> None:
         help="set an option of the rule sets",
     )
     _add_run_options(command, "2 and then 3 for sets with collectives, else 1")
+    add("--inputs", dest="given", metavar="FILE", help="a safetensors file with a model's inputs")
     add("--rule", dest="only", action="append", default=[], metavar="NAME", help="only this rule")
     add(
         "--tries",
@@ -150,6 +152,8 @@ def main() -> int:
     if sys.argv[1] != "capture":  # which runs no kernel
         os.environ.setdefault("TRITON_INTERPRET", "1")  # before PyTorch imports Triton
     try:
+        if sys.argv[1] == "verify" and _is_about_onnx(arguments):
+            return 0 if _load("_verify.models:verify_models")(arguments) else 1
         if mismatch := torch_mismatch():
             raise Error(mismatch)
         for module in getattr(arguments, "imports", []):
@@ -159,6 +163,18 @@ def main() -> int:
         located = ": error: " in str(error)
         print(error if located else f"regraft: error: {error}", file=sys.stderr)
         return 1
+
+
+def _is_about_onnx(arguments: argparse.Namespace) -> bool:
+    names = [*arguments.inputs, *arguments.rules]
+    found = _load("_verify.outline:is_about_onnx")(names, dict(arguments.define))
+    if found and (
+        lacking := [n for n in ("onnx", "onnxruntime") if not importlib.util.find_spec(n)]
+    ):
+        raise Error(f"this needs the Python package {lacking[0]}, which {sys.executable} lacks")
+    if arguments.given and not found:
+        raise Error("--inputs is for an ONNX model")
+    return bool(found)
 
 
 def _load(function: str) -> Any:

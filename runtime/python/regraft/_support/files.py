@@ -1,10 +1,12 @@
 """Reading files, and writing them so that a failure leaves the old content."""
 
+import contextlib
 import os
 import shutil
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 from regraft._support.errors import Error
 
@@ -38,20 +40,28 @@ def write_output(file: str, text: str) -> None:
 
 
 def write_atomically(path: Path, content: bytes) -> None:
+    with replacing(path) as file:
+        file.write(content)
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """A file that takes the place of `path` if the block ends well."""
     try:
         if path.exists() and not path.is_file():
-            path.write_bytes(content)  # a device or a pipe, which cannot be renamed over
+            with path.open("wb") as file:  # a device or a pipe, which cannot be renamed over
+                yield file
         else:
-            _replace(path.resolve(), content)
+            yield from _replace(path.resolve())
     except OSError as error:
         raise Error(f"{path}: error: cannot write the file: {error.strerror}") from error
 
 
-def _replace(path: Path, content: bytes) -> None:
-    temporary = path.with_name(f".regraft-{os.getpid()}")
+def _replace(path: Path) -> Iterator[BinaryIO]:
+    temporary = path.with_name(f".regraft-{os.getpid()}-{abs(hash(path.name))}")
     try:
         with temporary.open("wb") as file:
-            file.write(content)
+            yield file
             file.flush()
             os.fsync(file.fileno())
         if path.exists():

@@ -3,8 +3,12 @@
 A match fills numbered slots. Slot 0 is the root, and each constraint is about one slot.
 """
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
+
+from regraft._config.rule_set import RuleSet, engine_of
+from regraft._support.errors import Error
 
 ROOT = 0
 
@@ -91,3 +95,23 @@ class Rule:
     def keeps_gradients(self) -> bool:
         """It runs before differentiation, and claims that this gives the same."""
         return self.stage == "forward" and not self.changes_gradients
+
+
+def is_about_onnx(names: Sequence[str], options: Mapping[str, object]) -> bool:
+    """Whether a model is among these sets and graphs, or else a rule that matches ONNX's calls."""
+    if any(name.lower().endswith(".onnx") for name in names):
+        return True
+    try:
+        rules = engine_of(RuleSet(names, options)).outlines()
+    except Error:  # there is a graph among them, or they name operators that are yet to be imported
+        return False
+    return any(_matches_onnx(rule.constraints) for rule in rules)
+
+
+def _matches_onnx(constraints: Sequence[Constraint]) -> bool:
+    return any(
+        any(map(_matches_onnx, each.branches))
+        if isinstance(each, Choice)
+        else isinstance(each, Call) and each.op.name.startswith("onnx.")
+        for each in constraints
+    )

@@ -1,0 +1,1 @@
+"""Between ONNX models and the engine's graphs. Nothing here imports PyTorch."""

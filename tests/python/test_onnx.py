@@ -1,0 +1,281 @@
+"""The command on ONNX models."""
+
+import os
+import subprocess
+import sys
+
+import numpy
+import onnx
+import pytest
+from onnx import numpy_helper
+
+import regraft
+from onnx_models import assert_same, model, operators, outputs, rewritten
+from regraft._onnx.files import ModelFile
+
+X = {"x": numpy.linspace(-2, 2, 12, dtype="f").reshape(3, 4)}
+PLAIN = "g (float[n, 4] x) => (float[n, 4] y) { a = Identity (x) y = Relu (a) }"
+CONTROL = """g (float[n, 4] x, bool flag) => (float[n, 4] y, float[k, n, 4] steps)
+<int64 count = {3}, bool go = {1}, float[4] w = {1, 2, 3, 4}, int64 first = {0}>
+{
+  outer = Exp (x)
+  same = Identity (outer)
+  last, steps = Loop (count, go, x) <body = step (int64 i, bool more, float[n, 4] state)
+      => (bool on, float[n, 4] next, float[n, 4] seen) {
+    on = Identity (more)
+    scaled = Mul (state, w)
+    next = If (flag) <
+      then_branch = yes () => (float[n, 4] r) { t = Identity (same) r = Add (scaled, t) },
+      else_branch = no () => (float[n, 4] r) {
+        t = Constant <value = float {2}> ()
+        r = Sub (scaled, t)
+      }>
+    seen = Identity (state)
+  }>
+  y = If (go) <
+    then_branch = taken () => (float[n, 4] r) { t = Neg (last) r = Mul (t, w) },
+    else_branch = left () => (float[n, 4] r) { r = Identity (outer) }>
+}"""
+
+
+@pytest.fixture(scope="module")
+def simplify():
+    return regraft.RuleSet("onnx_simplify")
+
+
+def with_weight(text, size=400):
+    given = model(text)
+    weight = numpy.arange(4 * size, dtype="f").reshape(size, 4)
+    given.graph.initializer.append(numpy_helper.from_array(weight, "w"))
+    return given
+
+
+def layer():
+    return with_weight(
+        "g (float[n, 4] x) => (float[n, 400] y) { t = Transpose (w) y = MatMul (x, t) }"
+    )
+
+
+def test_each_command_takes_a_model_and_none_needs_pytorch(command, tmp_path):
+    onnx.save(model(PLAIN), tmp_path / "m.onnx")
+    (tmp_path / "torch.py").write_text("raise SystemExit('PyTorch was imported')")
+    env = os.environ | {"PYTHONPATH": f"{tmp_path}:{os.environ['PYTHONPATH']}"}
+    job = ("m.onnx", "-r", "onnx_simplify")
+    diff = command("rewrite", *job, "--diff", "-o", "out.onnx", env=env).stdout
+    assert "-  %a = onnx.Identity(%x) : f32[n, 4] {id=0}" in diff
+    assert operators(onnx.load(tmp_path / "out.onnx").graph) == ["Relu"]
+    said = command("explain", *job, "--rule", "drop_second_relu", env=env).stdout
+    assert "comes from input, not onnx.Relu" in said
+    command("view", *job, "-o", "m.html", env=env)
+    assert "drop_identity" in (tmp_path / "m.html").read_text()
+    (tmp_path / "m.cases").write_text(
+        "regraft 1\nrules: onnx_simplify\n=== it goes\nfires: drop_identity\n--- input m.onnx\n"
+    )
+    command("test", "--update", env=env)
+    assert "1 passed" in command("test", env=env).stdout
+    verdicts = command("verify", "onnx_simplify", "m.onnx", env=env).stdout
+    assert "UNCHECKED" not in verdicts and "drop_identity        2 models" in verdicts
+
+
+def test_verify_names_the_wrong_firing(command, tmp_path):
+    onnx.save(model(PLAIN), tmp_path / "m.onnx")
+    (tmp_path / "my.rules").write_text("use onnx_simplify\nrule slip: onnx.Relu(x) => onnx.Abs(x)")
+    said = command("verify", "my.rules", "m.onnx", "--size", "n=50", status=1).stdout
+    assert "my.rules:2: error: rule 'slip' is wrong, at %y in m.onnx" in said
+
+
+@pytest.mark.parametrize("sets", [[], ["onnx_simplify"]])
+def test_subgraphs_read_outer_values(sets, tmp_path):
+    given = model(CONTROL)
+    result = rewritten(given, regraft.RuleSet(sets), tmp_path)
+    onnx.checker.check_model(result, full_check=True)
+    for flag in (True, False):
+        inputs = X | {"flag": numpy.array(flag)}
+        assert_same(outputs(result, inputs), outputs(given, inputs))
+    left = ["Exp", "Loop", "Identity", "Mul", "If", "Sub", "Add", "Identity", "Neg", "Mul"]
+    assert sorted(operators(result.graph)) == sorted(left if sets else operators(given.graph))
+
+
+def test_what_the_graph_has_no_word_for_survives(simplify, tmp_path):
+    given = onnx.parser.parse_model("""
+    <ir_version: 10, opset_import: ["" : 21, "com.microsoft" : 1, "my.domain" : 3],
+     producer_name: "é", doc_string: "about", model_version: 7, metadata_props: ["key" : "value"]>
+    g (float[n, 4] x, float[4] bias) => (float[n, 4] y, float[n, 4] x)
+    <float[4] bias = {1, 2, 3, 4}, float spare = {5}> {
+      a = Identity (x)
+      b = com.microsoft.QuickGelu <alpha = 1.5> (a)
+      c = my.domain.Twice <scale = float {2}> (b)
+      y = Add (c, bias)
+    }
+    <domain: "my.domain", opset_import: ["" : 21]>
+    Twice <scale> (v) => (r) {
+      s = Constant <value: tensor = @scale> () i = Identity (v) r = Mul (i, s) }""")
+    add = given.graph.node[-1]
+    add.name, add.doc_string = 'odd "name"\n/with/é', "adds"
+    add.metadata_props.add(key="source", value="model.py:3")
+    result = rewritten(given, simplify, tmp_path)
+    assert result.graph.node[-1] == add
+    assert [node.attribute for node in result.graph.node] == [
+        n.attribute for n in given.graph.node[1:]
+    ]
+    inputs = X | {"bias": numpy.ones(4, "f")}
+    assert_same(outputs(result, inputs), outputs(given, inputs))
+    for each in (given, result):
+        each.graph.ClearField("node")
+    assert result == given
+
+
+@pytest.mark.parametrize(("opset", "ir_version"), [(9, 3), (11, 6), (13, 7), (18, 8)])
+def test_one_rule_serves_all_opsets(opset, ir_version, simplify, tmp_path):
+    def unsqueeze(x, axis):
+        return f"Unsqueeze <axes = [{axis}]> ({x})" if opset < 13 else f"Unsqueeze ({x}, c{axis})"
+
+    constants = "c0 = Constant <value = int64[1] {0}> () c2 = Constant <value = int64[1] {2}> ()"
+    text = f"""g (float[n, 4] x) => (float[1, n, 1, 4] y) {{
+      {constants} a = Softmax (x) b = {unsqueeze("a", 0)} y = {unsqueeze("b", 2)} }}"""
+    given = model(text, opset, ir_version)
+    result = rewritten(given, simplify, tmp_path)
+    onnx.checker.check_model(result, full_check=True)
+    assert operators(result.graph) == ["Softmax", "Unsqueeze"]
+    assert_same(outputs(result, X), outputs(given, X))
+
+
+def test_stale_and_repeated_names_of_sizes_are_not_trusted(simplify, tmp_path):
+    given = model("""g (float[n] a, float[n] b) => (int64[3] y) <float[1] c> {
+      c = Neg (a) sa = Shape (a) sb = Shape (b) sc = Shape (c)
+      y = Concat <axis = 0> (sa, sb, sc) }""")
+    inputs = {"a": numpy.zeros(2, "f"), "b": numpy.zeros(5, "f")}
+    assert outputs(rewritten(given, simplify, tmp_path), inputs)[0].tolist() == [2, 5, 2]
+
+
+def test_a_reshape_still_takes_an_empty_batch(simplify, tmp_path):
+    given = model("""g (float[n, m, 4] x) => (float[n, k] y)
+    <int64[1] zero = {0}, int64[1] one = {1}, int64[1] four = {4}> {
+      s = Shape (x) n = Gather (s, zero) m = Gather (s, one) k = Mul (m, four)
+      t = Concat <axis = 0> (n, k) y = Reshape (x, t) }""")
+    result = rewritten(given, simplify, tmp_path)
+    assert outputs(result, {"x": numpy.zeros((0, 3, 4), "f")})[0].shape == (0, 12)
+
+
+def test_nodes_out_of_order_are_sorted(simplify, tmp_path):
+    given = model("g (float[n, 4] x) => (float[n, 4] y) { y = Relu (a) a = Neg (x) }")
+    assert operators(rewritten(given, simplify, tmp_path).graph) == ["Neg", "Relu"]
+
+
+def test_a_rule_makes_other_domains_nodes_and_only_what_the_opset_has(command, tmp_path):
+    onnx.save(model(PLAIN, opset=11), tmp_path / "m.onnx")
+    made = 'onnx.node("com.microsoft", "QuickGelu", [onnx.Mul(x, 2)], [["alpha", 0.0]]) : type(x)'
+    (tmp_path / "my.rules").write_text(f"rule r changes opaque: onnx.Relu(x) => {made}")
+    command("rewrite", "m.onnx", "-r", "my.rules", "-o", "out.onnx")
+    assert_same(outputs(tmp_path / "out.onnx", X), [X["x"]])
+    (tmp_path / "my.rules").write_text("rule r: onnx.Relu(x) => onnx.Gelu(x)")
+    said = command("rewrite", "m.onnx", "-r", "my.rules", "-o", "new.onnx", status=1).stderr
+    assert "onnx.Gelu, which opset 11 does not have" in said
+    assert not (tmp_path / "new.onnx").exists()
+
+
+def save_external(given, path, location="weights.bin"):
+    path.parent.mkdir(exist_ok=True)
+    onnx.save(given, path, save_as_external_data=True, location=location, size_threshold=0)
+
+
+def test_external_data_goes_with_the_model(command, tmp_path):
+    expected = outputs(layer(), X)
+    save_external(layer(), tmp_path / "in/m.onnx")
+    command("rewrite", "in/m.onnx", "-o", "copy.onnx")
+    command("rewrite", "copy.onnx", "-r", "onnx_simplify", "-o", "copy.onnx")
+    assert operators(onnx.load(tmp_path / "copy.onnx").graph) == ["MatMul"]
+    assert (tmp_path / "copy.onnx").stat().st_size < 1000
+    for path in ("in/m.onnx", "copy.onnx"):
+        assert_same(outputs(tmp_path / path, X), expected)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["copy.onnx", "copy.onnx.data", "in"]
+
+    save_external(layer(), tmp_path / "in/n.onnx", "out.onnx.data")
+    said = command("rewrite", "in/n.onnx", "-o", "in/out.onnx", status=1).stderr
+    assert "would overwrite out.onnx.data" in said
+
+
+@pytest.mark.parametrize(
+    ("entries", "cause"),
+    [
+        ({"location": "../secret"}, "outside the model's folder"),
+        ({"location": "{root}/secret"}, "outside the model's folder"),
+        ({"location": "link"}, "outside the model's folder"),
+        ({"location": "pipe"}, "no regular file"),
+        ({"location": "absent"}, "No such file"),
+        ({"location": "weights.bin", "length": "99999"}, "but that has 6400"),
+        ({"location": "weights.bin", "offset": "-1"}, "but that has 6400"),
+    ],
+)
+def test_external_data_is_read_from_the_models_folder_alone(entries, cause, tmp_path):
+
+    path = tmp_path / "in/m.onnx"
+    save_external(layer(), path)
+    (tmp_path / "secret").write_bytes(bytes(6400))
+    (tmp_path / "in/link").symlink_to("../secret")
+    os.mkfifo(tmp_path / "in/pipe")
+    given = onnx.load(path, load_external_data=False)
+    data = given.graph.initializer[0].external_data
+    del data[:]
+    for key, value in entries.items():
+        data.add(key=key, value=value.format(root=tmp_path))
+    path.write_bytes(given.SerializeToString())
+    with pytest.raises(regraft.Error, match=cause):
+        ModelFile(str(path))
+
+
+def test_a_file_that_is_cut_anywhere_is_refused(simplify, tmp_path):
+
+    given = model(PLAIN)
+    del given.opset_import[1:]
+    content = given.SerializeToString()
+    for length in range(len(content)):
+        (tmp_path / "m.onnx").write_bytes(content[:length])
+        with pytest.raises(regraft.Error, match="cut short"):
+            ModelFile(str(tmp_path / "m.onnx"))
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        (None, "at most 2147483647"),
+        ("y = Relu (nowhere)", "reads 'nowhere', which nothing defines"),
+        ("y = Relu (x) y = Neg (x)", "'y' is defined twice"),
+        ("a = Neg (y) y = Relu (a)", "depends on itself"),
+    ],
+)
+def test_a_bad_model_leaves_the_output_as_it_was(text, cause, command, tmp_path):
+    onnx.save(model(f"g (float[4] x) => (float[4] y) {{ {text or ''} }}"), tmp_path / "m.onnx")
+    if text is None:
+        os.truncate(tmp_path / "m.onnx", 2**31)
+    (tmp_path / "out.onnx").write_text("precious")
+    said = command("rewrite", "m.onnx", "-o", "out.onnx", status=1).stderr
+    assert said.startswith("m.onnx: error: ") and cause in said
+    assert (tmp_path / "out.onnx").read_text() == "precious"
+
+
+def test_a_missing_python_or_package_is_named(command, root, tmp_path):
+    onnx.save(model(PLAIN), tmp_path / "m.onnx")
+    (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['onnx'] = None")
+    paths = f"{tmp_path}:{os.environ['PYTHONPATH']}"
+    for variables, cause in [
+        ({"REGRAFT_PYTHON": "./absent"}, "./absent did not start"),
+        ({"REGRAFT_PYTHON": sys.executable, "PYTHONPATH": ""}, "has no regraft"),
+        ({"PYTHONPATH": paths}, "there is no onnx"),
+    ]:
+        assert cause in command("rewrite", "m.onnx", status=1, env=os.environ | variables).stderr
+    graph = root / "docs/examples/linear.graph"
+    assert "has no weights" in command("rewrite", graph, "-o", "out.onnx", status=1).stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["resnet50", "densenet121", "inception_v2", "shufflenet"])
+def test_the_librarys_own_networks_get_no_larger_than_onnxslim_leaves_them(name, command, tmp_path):
+    given = f"{onnx.__path__[0]}/backend/test/data/light/light_{name}.onnx"
+    command("rewrite", given, "-r", "onnx_simplify", "-o", "ours.onnx")
+    subprocess.run([sys.executable, "-m", "onnxslim", given, tmp_path / "theirs.onnx"], check=True)
+    ours, theirs = (onnx.load(tmp_path / f"{side}.onnx") for side in ("ours", "theirs"))
+    assert len(operators(ours.graph)) <= len(operators(theirs.graph))
+    (image,) = {i.name for i in ours.graph.input} - {t.name for t in ours.graph.initializer}
+    inputs = {image: numpy.random.default_rng(0).normal(size=(1, 3, 224, 224)).astype("f")}
+    assert_same(outputs(ours, inputs), outputs(given, inputs), 1e-4)
