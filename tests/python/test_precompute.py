@@ -96,10 +96,11 @@ def test_memory_that_others_can_reach_is_compared():
     follows(shared, lambda _: other[77].add_(1))
 
 
-def test_a_whole_write_through_an_old_pointer_is_seen():
+def test_a_write_through_an_old_pointer_is_seen_if_whole_or_told():
     weight = torch.randn(SIZE)
     other = torch.from_dlpack(weight)
     follows(weight, lambda _: other.mul_(2))
+    follows(weight, lambda _: (other[77].add_(1), weight.data_ptr()))
 
 
 def test_watchers_of_one_weight_do_not_hide_a_write_from_each_other():
