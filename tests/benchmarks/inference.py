@@ -9,7 +9,7 @@ import transformers
 
 import regraft
 
-ROUNDS, TOKENS, PROMPT = 15, 8, 64
+ROUNDS, TOKENS, PROMPT = 15, 16, 64
 # The width, the MLP's width, the layers, the heads of queries and of keys, and the vocabulary.
 LLAMAS = {
     "small Llama": (256, 688, 4, 8, 4, 2048),
@@ -56,7 +56,7 @@ def decoding(model):
 
 
 def generating(model):
-    lengths = {"min_new_tokens": 2 * TOKENS, "max_new_tokens": 2 * TOKENS}
+    lengths = {"min_new_tokens": TOKENS, "max_new_tokens": TOKENS}
     wanted = {"output_logits": True, "return_dict_in_generate": True, "pad_token_id": 0}
     seconds, made = timed(model.generate, torch.arange(1, PROMPT + 1)[None], **lengths, **wanted)
     return seconds, made.logits[-1]
