@@ -295,6 +295,8 @@ NodeId Firing::node(const Code& code) {
 
 ValueId Firing::value(const Code& code, const Term& term) const {
   if (const auto* found = term.get<ValueId>()) return *found;
+  if (const auto* made = term.get<NodeId>(); made != nullptr && graph_.result_count(*made) == 1)
+    return graph_.result(*made);
   // A variable in a tensor's slot can bind a number, which is no fault of the rule.
   if (code.form == Code::Form::variable && !term.is<NodeId>() && !term.is<UseId>()) {
     refuse("'", code.where, "' is ", to_string(term, graph_.namer()), ", not a value");

@@ -35,7 +35,13 @@ def cases():
 
 def inputs_of(case):
     given = zip(case.model.graph.input, case.data_sets[0][0], strict=True)
-    return {info.name: numpy.asarray(x) if numpy.isscalar(x) else x for info, x in given}
+    return {info.name: as_array(x) for info, x in given}
+
+
+def as_array(given):
+    if isinstance(given, onnx.TensorProto):
+        return numpy_helper.to_array(given)
+    return numpy.asarray(given) if numpy.isscalar(given) else given
 
 
 def outputs_or_none(model, inputs):
@@ -97,8 +103,9 @@ def test_the_signatures_are_those_of_the_library(root):
 
 @EVERY
 def test_every_node_test_passes_through_with_its_meaning(cases, every, tmp_path):
+    no_rules = regraft.RuleSet()
     for case in cases[::every]:
-        result = rewritten(case.model, regraft.RuleSet(), tmp_path)
+        result = rewritten(case.model, no_rules, tmp_path)
         onnx.checker.check_model(result)
         opsets = {entry.domain: entry.version for entry in case.model.opset_import}
         assert meaning(result.graph, opsets) == meaning(case.model.graph, opsets), case.name
@@ -183,8 +190,8 @@ def test_type_rules_give_the_types_of_the_outputs(cases, symbolic, root, tmp_pat
         erased = re.sub(r"(?m)^(  %[^ ,]+(?:, %absent\w*)* = onnx\..*\) : )[^\]]*\]", r"\1?", text)
         text, _ = rewrite_text(engine_of(rules), case.name, erased)
         type_ = rules.parse(text).nodes()[-1].arguments[0][0].type
-        expected = case.data_sets[0][1][0]
-        if not isinstance(expected, numpy.ndarray | numpy.generic):
+        expected = as_array(case.data_sets[0][1][0])
+        if not isinstance(expected, numpy.ndarray):
             continue
         dtype = DTYPES[onnx.helper.np_dtype_to_tensor_dtype(expected.dtype)]
         if isinstance(type_, TensorType | UnrankedType):
@@ -194,7 +201,7 @@ def test_type_rules_give_the_types_of_the_outputs(cases, symbolic, root, tmp_pat
             pairs = zip(sizes, expected.shape, strict=True)
             assert all(size in (None, actual) for size, actual in pairs), case.name
             typed[f"onnx.{node.op_type}"] += 1
-    assert wanted - typed.keys() <= {"onnx.ConstantOfShape"}
+    assert typed.keys() == wanted
 
 
 def test_elements_of_random_arithmetic_on_sizes(tmp_path):

@@ -264,6 +264,8 @@ def _inherit(node: NodeProto, original: NodeProto, names: Names) -> None:
         node.doc_string = original.doc_string
     node.metadata_props.extend(original.metadata_props)
     if node.op_type == original.op_type:
+        if original.HasField("domain") and {node.domain, original.domain} <= {*STANDARD_DOMAINS}:
+            node.domain = original.domain
         if original.overload:
             node.overload = original.overload
         node.device_configurations.extend(original.device_configurations)

@@ -19,6 +19,7 @@ from regraft._onnx.files import ModelFile
 from regraft._onnx.literals import DTYPES, PLAIN, attribute_term, elements_of, spell_type
 from regraft._onnx.names import Names, identifier, value_name
 from regraft._onnx.scopes import MOST_ELEMENTS, Scope, read_scopes
+from regraft._onnx.weights import tags_of
 from regraft._support.errors import Error, first_line
 
 MAIN = "main"
@@ -64,11 +65,14 @@ class _ModelWriter:
         self._weight_names = Names([*self.main.tensors, *self.main.defaults])
         self._weights: dict[int, str] = {}
         self._numbers: defaultdict[str, int] = defaultdict(itertools.count(1).__next__)
-        self._alike: defaultdict[tuple[Any, ...], list[str]] = defaultdict(list)
 
     def write(self) -> Imported:
         _GraphWriter(self, self.main, MAIN, ChainMap(), ChainMap()).write([])
-        self.result.text = "\n".join(self._with_twins()) + "\n"
+        tags = tags_of(self.result.weights)
+        for place, key in self.weight_lines:
+            spelt = (f"{tag}={spell(value)}" for tag, value in tags[key].items())
+            self.lines[place] += f" {{{', '.join(spelt)}}}"
+        self.result.text = "\n".join(self.lines) + "\n"
         return self.result
 
     def spell_type(self, given: TypeProto | None) -> str:
@@ -83,27 +87,7 @@ class _ModelWriter:
             own = self.main.tensors.get(name) is tensor
             key = self._weights[id(tensor)] = name if own else self._weight_names.add(name)
             self.result.weights[key] = tensor
-            self._alike[tensor.data_type, *tensor.dims].append(key)
         return self._weights[id(tensor)]
-
-    def _with_twins(self) -> list[str]:
-        """Tags each weight that equals another with the name of the first of them."""
-        groups = defaultdict(list)
-        for kind, keys in self._alike.items():
-            for key in keys if len(keys) > 1 else ():
-                if data := _content(self.result.weights[key]):
-                    groups[kind, data[:64], data[-64:]].append(key)
-        firsts = {}
-        for keys in (keys for keys in groups.values() if len(keys) > 1):
-            by_content: dict[bytes, str] = {}
-            for key in keys:
-                first = by_content.setdefault(_content(self.result.weights[key]), key)
-                if first != key:
-                    firsts[key] = firsts[first] = first
-        for place, key in self.weight_lines:
-            if key in firsts:
-                self.lines[place] = f"{self.lines[place][:-1]}, same_as={spell(firsts[key])}}}"
-        return self.lines
 
 
 class _GraphWriter:
@@ -175,7 +159,7 @@ class _GraphWriter:
         else:
             key = self._model.weight(name, tensor)
             self._weight_lines.append((len(self._lines), key))
-            self._lines.append(f"  %{own} = param {spell(key)} : {type_} {{frozen}}")
+            self._lines.append(f"  %{own} = param {spell(key)} : {type_}")
         return Value(own, None)
 
     def _elements(self, name: str, tensor: TensorProto) -> list[Any] | None:
@@ -235,9 +219,11 @@ class _GraphWriter:
         operands = []
         for name, (parameter, default) in form.attributes.items():
             value = attributes.get(name, default)
-            if parameter is None or value is None:
-                unset = value is None and name not in attributes
-                if (not unset and value != default) or (parameter and not _may_be_none(parameter)):
+            if value is None:
+                if name in attributes or (parameter and parameter.default is not None):
+                    return None
+            elif parameter is None:
+                if value != default:
                     return None
             elif parameter.kind.startswith("Tensor"):
                 operands.append((parameter, value))
@@ -269,15 +255,6 @@ class _GraphWriter:
         elements = value if isinstance(value, list) else [value]
         self._lines.append(f"  %{own} = constant {spell(elements)} : {type_}")
         return Value(own, None)
-
-
-def _content(tensor: TensorProto) -> bytes:
-    """Empty for external data, which is not read for this."""
-    if tensor.HasField("raw_data") or tensor.data_location == TensorProto.EXTERNAL:
-        return bytes(tensor.raw_data)
-    fields = {field.name: value for field, value in tensor.ListFields()}
-    data = {name: value for name, value in fields.items() if name.endswith("_data")}
-    return bytes(TensorProto(**data).SerializeToString())
 
 
 def _is_standard(node: NodeProto) -> bool:
@@ -312,10 +289,6 @@ def _bound(parameters: list[Parameter], inputs: list[Value | None]) -> dict[str,
 
 def _is_variadic(form: Form) -> bool:
     return form.results[-1].endswith("[]")
-
-
-def _may_be_none(parameter: Parameter) -> bool:
-    return parameter.default is None
 
 
 def _fits(form: Form, node: NodeProto) -> bool:

@@ -1,0 +1,50 @@
+"""What rules may know of the tensors that are too large to be constants."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+from onnx import TensorProto, helper, numpy_helper
+
+from regraft._onnx.literals import DTYPES, PLAIN, elements_of
+
+_GLANCE = 64  # bytes, which tell nearly all tensors apart
+
+
+def tags_of(weights: Mapping[str, TensorProto]) -> dict[str, dict[str, Any]]:
+    """`filled` where all elements are one number, and `same_as` where weights are equal."""
+    tags: dict[str, dict[str, Any]] = {name: {"frozen": True} for name in weights}
+    alike = defaultdict(list)
+    for name, tensor in weights.items():
+        if data := _content(tensor):
+            alike[tensor.data_type, *tensor.dims, data[:_GLANCE], data[-_GLANCE:]].append(name)
+            if (element := _only_element(tensor, data)) is not None:
+                tags[name]["filled"] = element
+    for names in (names for names in alike.values() if len(names) > 1):
+        firsts: dict[bytes, str] = {}
+        for name in names:
+            if (first := firsts.setdefault(_content(weights[name]), name)) != name:
+                tags[name]["same_as"] = tags[first]["same_as"] = first
+    return tags
+
+
+def _content(tensor: TensorProto) -> bytes:
+    """Empty for external data, which is not read for this."""
+    if tensor.HasField("raw_data") or tensor.data_location == TensorProto.EXTERNAL:
+        return bytes(tensor.raw_data)
+    fields = {field.name: value for field, value in tensor.ListFields()}
+    data = {name: value for name, value in fields.items() if name.endswith("_data")}
+    return bytes(TensorProto(**data).SerializeToString())
+
+
+def _only_element(tensor: TensorProto, data: bytes) -> Any:
+    if DTYPES[tensor.data_type] not in PLAIN:
+        return None
+    width = helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
+    if tensor.HasField("raw_data") and data[width:_GLANCE] != data[:_GLANCE][:-width]:
+        return None
+    try:
+        flat = numpy_helper.to_array(tensor).ravel()
+    except ValueError:
+        return None
+    return elements_of(flat[:1])[0] if flat.size and (flat == flat[0]).all() else None
