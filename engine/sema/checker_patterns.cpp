@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "eval/evaluator.hpp"
 #include "ir/text.hpp"
 #include "sema/builtin_table.hpp"
 #include "sema/checker.hpp"
@@ -28,6 +29,13 @@ bool ends_open(const ast::Expr& expr) {
     }
   }
   return !expr.children.empty() && expr.children.back().form == Form::rest;
+}
+
+bool is_arithmetic_on_constants(const Code& code) {
+  const auto is_it = [&code](const Builtin& each) { return &each == code.builtin; };
+  return code.form == Code::Form::constant ||
+         (std::ranges::any_of(arithmetic_builtins(), is_it) &&
+          std::ranges::all_of(code.operands, is_arithmetic_on_constants));
 }
 
 bool mentions(const ast::Expr& pattern, Where name) {
@@ -272,7 +280,14 @@ std::vector<Slot> Checker::expand(const NamedPattern& pattern, Slot slot,
 
 void Checker::match_near(const ast::Expr& expr, Slot slot, std::vector<Step>& steps) {
   if (expr.children.size() != 2) require_arity(expr, 1);
-  match_code(query(expr.children[0], sort::kNumber), slot, steps);
+  Code number = query(expr.children[0], sort::kNumber);
+  // As a constant, it tells `verify` which number to build a graph with.
+  if (is_arithmetic_on_constants(number)) {
+    const Graph nothing({});
+    const Term value = Evaluator({nothing, environment_.dialects}).evaluate(number, {});
+    number = {.where = number.where, .value = value, .sort = sort::kNumber, .text = number.text};
+  }
+  match_code(std::move(number), slot, steps);
   steps.back().tolerance = kDefaultTolerance;
   if (expr.children.size() == 1) return;
   const Term given = query(expr.children[1]).value;

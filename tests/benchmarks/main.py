@@ -6,6 +6,7 @@ from pathlib import Path
 
 import architectures
 import experts
+import inference
 import kernel_times
 import large_model
 import long_jobs
@@ -15,13 +16,14 @@ import rewriting
 import saving
 import scaling
 import searching
+import simplifying
 import starting
 import tools
 import training
 
 PARTS = ("rewriting", "scaling", "large_model", "kernels", "training", "saving", "long_jobs")
 PARTS += ("starting", "architectures", "trl", "generation")
-PARTS += ("pipelines", "experts", "proving", "searching")
+PARTS += ("pipelines", "experts", "proving", "searching", "inference", "simplifying")
 
 
 def main():
@@ -53,6 +55,10 @@ def main():
         for part, module in (("proving", proving), ("searching", searching)):
             if part in parts:
                 module.report(Path(name), 8 if arguments.quick else 80)
+        if "inference" in parts:
+            inference.report(arguments.quick)
+        if "simplifying" in parts:
+            simplifying.report(Path(name))
         if "saving" in parts:
             saving.report(Path(name))
         if "long_jobs" in parts:
