@@ -62,18 +62,6 @@ std::optional<Differentiation> differentiation_from(const py::object& host) {
                          receivers};
 }
 
-/// Takes code that is given a `Module`, and gives a list for each of its outputs, or None.
-decltype(Oracle::evaluate) evaluator_from(const py::object& run) {
-  if (run.is_none()) return {};
-  return [run](const Module& call) -> std::optional<List> {
-    const Term outputs = from_python(Graph({}), run(call.copy()));
-    if (outputs.is<None>()) return std::nullopt;
-    if (!outputs.is<List>())
-      throw py::type_error("an evaluator gives a list for each output, or None");
-    return outputs.as<List>();
-  };
-}
-
 /// Takes code that is given a `Module`, and gives the texts of its outputs' types, or why its call
 /// is wrong, or None. It is asked as the command asks its host.
 Oracle last_resort(const py::object& ask, const std::shared_ptr<const Dialects>& dialects) {
@@ -127,11 +115,9 @@ class Rules {
   }
 
   py::tuple apply(Module& module, const Module* layout, const py::object& oracle,
-                  const Conditions& conditions, const py::object& derivatives,
-                  const py::object& evaluator) const {
+                  const Conditions& conditions, const py::object& derivatives) const {
     RewriteSettings settings{layout != nullptr ? &layout->graphs.front() : nullptr,
                              oracle_from(oracle), conditions};
-    settings.oracle.evaluate = evaluator_from(evaluator);
     settings.differentiation = differentiation_from(derivatives);
     const Report report = rewrite(module, *set_, settings);
     std::vector<std::string> refusals;
@@ -146,7 +132,7 @@ class Rules {
     Module module = given.copy();
     RewriteSettings settings{.oracle = oracle_from(oracle)};
     settings.differentiation = differentiation_from(derivatives);
-    settings.oracle.evaluate = evaluator_from(evaluator);
+    if (!evaluator.is_none()) settings.oracle.evaluate = evaluator_from(evaluator);
     settings.poll = [] {
       if (PyErr_CheckSignals() != 0) throw py::error_already_set();
     };
@@ -174,7 +160,7 @@ class Rules {
                   const py::object& typer) const {
     RewriteSettings settings{.oracle = oracle_from(oracle)};
     if (!typer.is_none()) settings.oracle = last_resort(typer, set_->dialects);
-    settings.oracle.evaluate = evaluator_from(evaluator);
+    if (!evaluator.is_none()) settings.oracle.evaluate = evaluator_from(evaluator);
     settings.max_firings = limit.value_or(settings.max_firings);
     if (only)
       settings.disabled = [wanted = &set_->rules.at(*only)](const Rule& rule) {
@@ -321,8 +307,7 @@ PYBIND11_MODULE(_engine, module) {
                    std::map<std::string, std::string>, const Natives&, bool>())
       .def("read", &Rules::read_text)
       .def("rewrite", &Rules::apply, py::arg("module"), py::arg("layout"), py::arg("oracle"),
-           py::arg("conditions") = Conditions(), py::arg("derivatives") = py::none(),
-           py::arg("evaluator") = py::none())
+           py::arg("conditions") = Conditions(), py::arg("derivatives") = py::none())
       .def("rewritten", &Rules::rewritten, py::arg("module"), py::arg("oracle"),
            py::arg("observer"), py::arg("derivatives") = py::none(),
            py::arg("evaluator") = py::none())

@@ -3,6 +3,7 @@
 #include <pybind11/gil_safe_call_once.h>
 #include <pybind11/stl.h>
 
+#include "binding.hpp"
 #include "edit/refusal.hpp"
 #include "ir/partial_types.hpp"
 #include "ir/text.hpp"
@@ -179,16 +180,28 @@ py::object node_to_python(const Graph& graph, NodeId node) {
 
 Term from_python(const Graph& graph, py::handle given) { return Reader(&graph).term(given, 0); }
 
+decltype(Oracle::evaluate) evaluator_from(const py::object& run) {
+  return [run](const Module& call) -> std::optional<List> {
+    const Term outputs = from_python(Graph({}), run(call.copy()));
+    if (outputs.is<None>()) return std::nullopt;
+    if (!outputs.is<List>())
+      throw py::type_error("an evaluator gives a list for each output, or None");
+    return outputs.as<List>();
+  };
+}
+
 Oracle oracle_from(const py::object& ask) {
   if (ask.is_none()) return {};
-  return {
-      [ask](const Graph& graph, const Operator& op, const List& arguments) -> std::optional<List> {
-        const py::object answer = ask(op.name, to_python(graph, arguments));
-        if (answer.is_none()) return std::nullopt;
-        if (py::isinstance<py::str>(answer))
-          refuse(op.name, " rejects its arguments: ", answer.cast<std::string>());
-        return from_python(graph, answer).as<List>();
-      }};
+  const auto types = [ask](const Graph& graph, const Operator& op,
+                           const List& arguments) -> std::optional<List> {
+    const py::object answer = ask(op.name, to_python(graph, arguments));
+    if (answer.is_none()) return std::nullopt;
+    if (py::isinstance<py::str>(answer))
+      refuse(op.name, " rejects its arguments: ", answer.cast<std::string>());
+    return from_python(graph, answer).as<List>();
+  };
+  return {types,
+          evaluator_from(py::module_::import("regraft._fx.evaluation").attr("evaluate_module"))};
 }
 
 }  // namespace regraft::impl::python

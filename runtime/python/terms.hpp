@@ -18,6 +18,10 @@ Term from_python(const Graph& graph, pybind11::handle given);
 
 /// `ask(op, arguments)` gives the result types, None if it cannot tell, or a string with the reason
 /// why the call is ill typed.
+/// That is PyTorch's work, so PyTorch evaluates calls on constants too.
 Oracle oracle_from(const pybind11::object& ask);
+
+/// Takes code that is given a `Module`, and gives a list for each of its outputs, or None.
+decltype(Oracle::evaluate) evaluator_from(const pybind11::object& run);
 
 }  // namespace regraft::impl::python

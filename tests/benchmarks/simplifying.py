@@ -26,7 +26,11 @@ def phonemes(dice):
 
 def styled_phonemes(dice):
     style = dice.normal(0, 0.1, (1, 256)).astype("f")
-    return {"input_ids": dice.integers(1, 100, (1, 12)), "style": style, "speed": numpy.ones(1, "f")}
+    return {
+        "input_ids": dice.integers(1, 100, (1, 12)),
+        "style": style,
+        "speed": numpy.ones(1, "f"),
+    }
 
 
 VOICE = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"

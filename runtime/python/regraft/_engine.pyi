@@ -121,7 +121,6 @@ class Rules:
         oracle: Oracle | None,
         conditions: Conditions = ...,
         derivatives: Derivatives | None = None,
-        evaluator: Evaluator | None = None,
     ) -> tuple[dict[str, int], list[str]]: ...
     def rewritten(
         self,

@@ -139,7 +139,10 @@ class RuleSet:
             raise TypeError(f"expected a Graph, from `parse` or `read`, not {type(graph).__name__}")
         own = graph if graph._rules is self._engine else self.parse(graph.text())
         observer = on_firing and (lambda *fields: on_firing(Firing(*fields)))
-        run = evaluator and (lambda call: evaluator(Graph(self._engine, call, call.graphs()[0])))
+
+        def run(call: Module) -> Outputs | None:
+            return evaluator(Graph(self._engine, call, call.graphs()[0])) if evaluator else None
+
         module, fired, notes = self._engine.rewritten(own._module, None, observer, evaluator=run)
         return Rewritten(Graph(self._engine, module, graph.name), fired, notes)
 

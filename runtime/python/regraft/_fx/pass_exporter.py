@@ -10,6 +10,7 @@ from regraft._compat import private
 from regraft._compat.literals import from_term
 from regraft._engine import spell
 from regraft._fx.calls import fx_arguments, target_of
+from regraft._fx.constants import constant_call
 from regraft._fx.pass_importer import OPAQUE, STAND_IN, VIEW, PassImporter, operands, traced
 from regraft._ir import terms
 from regraft._ir.terms import values_in
@@ -24,7 +25,9 @@ def check_editable(before: Sequence[terms.Node], after: Sequence[terms.Node]) ->
     inputs = [node.results for node in before if node.op in _INPUTS]
     if inputs != [node.results for node in after if node.op in _INPUTS]:
         raise Error("an FX pass cannot change the type of an input: regraft.compile shards models")
-    known = {node.op for node in before}
+    known = {node.op for node in before} | {"constant"}
+    for line in (node for node in after if node.op == "constant"):
+        constant_call(line)
     for op in sorted({node.op for node in after} - known):
         if target_of(op) is None:
             hint = ": regraft.compile shards models" if op.startswith("comm.") else ""
@@ -108,6 +111,8 @@ class PassExporter:
         return node
 
     def _call(self, line: terms.Node) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
+        if line.op == "constant":
+            return constant_call(line)
         arguments = from_term(line.arguments, lambda value: self.values[value.name])
         return (target := target_of(line.op)), *fx_arguments(target, arguments)
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy
 from onnx import GraphProto, ModelProto, TensorProto, checker, helper, shape_inference
 
+from regraft._engine import spell
 from regraft._ir.terms import Node, TensorType, Value
 from regraft._onnx.dialect import form_of
 from regraft._onnx.literals import PLAIN, elements_of, make_tensor, spell_type, type_proto
@@ -149,7 +150,7 @@ def infer_types(nodes: Sequence[Node]) -> list[str] | str | None:
     try:
         inferred = shape_inference.infer_shapes(model, check_type=True, strict_mode=True)
     except (shape_inference.InferenceError, checker.ValidationError, ValueError) as error:
-        known = all(value.type is not ... for node in nodes[:-2] for value in node.results)
+        known = all(spell(value.type) != "?" for node in nodes[:-2] for value in node.results)
         return first_line(error) if known else None
     types = {
         given.name: spell_type(given.type, lambda name: name if name and name in sizes else "?")

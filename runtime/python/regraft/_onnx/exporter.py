@@ -193,7 +193,11 @@ class _GraphWriter:
 
     def _add(self, call: Node) -> None:
         number, originals = call.tags.get("id"), self._model.source.nodes
-        original = originals[number] if number in range(len(originals)) else None
+        original = (
+            originals[number]
+            if isinstance(number, int) and number in range(len(originals))
+            else None
+        )
         node = make_node(call, self, original)
         node.output.extend(outputs_of(call, self._name_result))
         if original is not None:

@@ -179,7 +179,7 @@ class _GraphWriter:
         attributes = {each.name: _attribute(each, graphs) for each in node.attribute}
         inputs = [self._value(name) for name in node.input]
         form = form_of(node.op_type, self._opset) if _is_standard(node) else None
-        named = form and self._arguments(form, node, inputs, attributes)
+        named = self._arguments(form, node, inputs, attributes) if form else None
         outputs = list(node.output)
         if form is None or named is None:
             op, positional = OTHER, [str(node.domain), str(node.op_type), inputs]

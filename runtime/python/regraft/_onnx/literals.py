@@ -73,7 +73,7 @@ def type_proto(type_: object) -> TypeProto:
 def number_of(dtype: str) -> int:
     if dtype not in NUMBERS:
         raise Error(f"ONNX has no type {dtype}")
-    return NUMBERS[dtype]
+    return int(NUMBERS[dtype])
 
 
 def shortest(number: float, dtype: Any = numpy.float32) -> float:

@@ -1,6 +1,5 @@
 """Makes ONNX nodes of the dialect's calls, in the form that an opset has."""
 
-from collections.abc import Callable
 from typing import Any, Protocol
 
 from onnx import AttributeProto, GraphProto, NodeProto, TensorProto, helper
@@ -41,15 +40,16 @@ def make_node(call: Node, graph: Surroundings, original: NodeProto | None = None
     node = NodeProto(op_type=op_type)
     inputs = [given.pop(each.name) for each in form.inputs]
     for position, value in enumerate(inputs):
-        for item in value if isinstance(value, list) else [value]:
-            node.input.append(_input(item, graph, lambda: _dtype_at(form, inputs, position)))  # noqa: B023
+        dtype = _dtype_at(form, inputs, position)
+        items = value if isinstance(value, list) else [value]
+        node.input.extend(_input(item, graph, dtype) for item in items)
     while len(node.input) > form.schema.min_input and not node.input[-1]:
         node.input.pop()
     for name, (parameter, default) in form.attributes.items():
         kind = int(form.schema.attributes[name].type)
         value = parameter and _attribute_value(given.pop(parameter.name), kind, graph, outer)
         if value is not None and value != _attribute_value(default, kind, graph, outer):
-            node.attribute.append(helper.make_attribute(name, value, attr_type=kind))  # type: ignore[arg-type]
+            node.attribute.append(helper.make_attribute(name, value, attr_type=kind))
     for each in form.parameters:
         if given.get(each.name, each.default) != each.default:
             raise Error(
@@ -60,7 +60,7 @@ def make_node(call: Node, graph: Surroundings, original: NodeProto | None = None
 
 def _other_node(call: Node, graph: Surroundings, original: NodeProto | None) -> NodeProto:
     domain, op_type, inputs, attributes, outer = call.arguments
-    node = NodeProto(op_type=op_type, input=[_input(each, graph, lambda: None) for each in inputs])
+    node = NodeProto(op_type=op_type, input=[_input(each, graph) for each in inputs])
     if domain:
         node.domain = domain
     kept = {each.name: each for each in original.attribute} if original else {}
@@ -76,14 +76,14 @@ def _other_node(call: Node, graph: Surroundings, original: NodeProto | None) -> 
     return node
 
 
-def _input(value: Any, graph: Surroundings, dtype: Callable[[], str | None]) -> str:
+def _input(value: Any, graph: Surroundings, dtype: str | None = None) -> str:
     """A rule may give a number for a tensor, which then has the dtype that the schema asks for."""
     if value is None or isinstance(value, Value):
         return "" if value is None else graph.name_of(value)
     if not isinstance(value, int | float):
         raise Error(f"a rule has given a node the input {value!r}, which is no value")
     own = "bool" if isinstance(value, bool) else "i64" if isinstance(value, int) else "f32"
-    return graph.name_of(make_tensor(TensorType(dtype() or own, []), [value]))
+    return graph.name_of(make_tensor(TensorType(dtype or own, []), [value]))
 
 
 def _dtype_at(form: Form, inputs: list[Any], position: int) -> str | None:
@@ -110,7 +110,7 @@ def _attribute_value(value: Any, kind: int, graph: Surroundings, outer: list[Val
             if held is None:
                 raise Error(f"in opset {graph.opset}, %{name} must be a constant, as an attribute")
             is_single = kind in (AttributeProto.INT, AttributeProto.FLOAT)
-            return _attribute_value(held[0], kind, graph, outer) if is_single else held  # type: ignore[index]
+            return _attribute_value(held[0], kind, graph, outer) if is_single else held
         case int() if kind == AttributeProto.FLOAT:
             return float(value)
     return value

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from onnx import TensorProto, numpy_helper
 
 from regraft._ir.terms import Node, TensorType, Value, values_in
-from regraft._onnx.calls import Excerpt
+from regraft._onnx.calls import Array, Excerpt
 from regraft._onnx.dialect import OTHER
 from regraft._support.errors import Error
 
@@ -20,12 +20,13 @@ def precompute(
         if _is_fixed(node, fixed):
             fixed |= dict.fromkeys((value.name for value in node.results), position)
     needed: set[str] = set()
-    kept, tensors = [], {}
+    kept: list[Node] = []
+    tensors: dict[str, TensorProto] = {}
     for position in reversed(range(len(nodes))):
         node = nodes[position]
         wanted = [value for value in node.results if value.name in needed]
         if node.op not in ("constant", "param") and node.results and node.results[0].name in fixed:
-            arrays = wanted and _run(_cone(nodes, position, fixed), wanted, opset, weight)
+            arrays = _run(_cone(nodes, position, fixed), wanted, opset, weight) if wanted else []
             if arrays is not None:
                 tensors |= {
                     v.name: numpy_helper.from_array(a) for v, a in zip(wanted, arrays, strict=True)
@@ -56,7 +57,7 @@ def _cone(nodes: Sequence[Node], last: int, fixed: dict[str, int]) -> list[Node]
 
 def _run(
     cone: list[Node], wanted: list[Value], opset: int, weight: Callable[[str], TensorProto]
-) -> list | None:  # type: ignore[type-arg]
+) -> list[Array] | None:
     if not all(isinstance(value.type, TensorType) for value in wanted):
         return None
     try:
