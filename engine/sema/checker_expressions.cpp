@@ -7,6 +7,7 @@
 #include "planning/offers.hpp"
 #include "sema/builtin_table.hpp"
 #include "sema/checker.hpp"
+#include "syntax/suggestions.hpp"
 
 namespace regraft::impl {
 namespace {
@@ -17,8 +18,11 @@ constexpr std::size_t kLargestFrame = 10'000;
 
 void require_sort(const Code& code, Sort wanted) {
   if ((code.sort & wanted) != 0) return;
-  throw Fault(code.where,
-              concat("expected ", describe(wanted), ", but this is ", describe(code.sort)));
+  const bool computes = code.builtin != nullptr && (wanted & sort::kNode) != 0 &&
+                        code.builtin->name.find_first_of("+-*/") != Where::npos;
+  throw Fault(
+      code.where, concat("expected ", describe(wanted), ", but this is ", describe(code.sort)),
+      computes ? "arithmetic is for numbers; only an operator's call computes with tensors" : "");
 }
 
 /// A comparison of things that can never be equal is a mistake, as in `dtype(x) == "f32"`.
@@ -186,6 +190,11 @@ Code Checker::check_form(const ast::Expr& expr) {
       code.operands.push_back(query(expr.children[1], sort::kWord | sort::kList));
       return code;
     }
+    case Form::either:
+      throw Fault(expr.where, "this belongs in a pattern", "between conditions, write 'or'");
+    case Form::named:
+      throw Fault(expr.text, "this belongs in a pattern",
+                  "'@' names a match; a product of matrices is an operator's call");
     default: throw Fault(expr.where, "this belongs in a pattern");
   }
 }
@@ -216,7 +225,11 @@ Code Checker::check_name(Where name) {
   std::vector<std::string> known = environment_.dialects.word_names();
   for (const Variable& variable : variables_) known.emplace_back(variable.name);
   for (const auto& option : scope_->options) known.push_back(option.first);
-  std::string hint = suggest(name, known);
+  std::string hint = suggest_abbreviation(environment_.dialects, name);
+  if (name == "null" || name == "nil") hint = "write none";
+  if (name.starts_with("“") || name.starts_with("‘"))
+    hint = "a string stands in straight double quotes";
+  if (hint.empty()) hint = suggest(name, known);
   if (hint.empty() && !variables_.empty())
     hint = "the variables here are " + join(variables_, ", ", &Variable::name);
   throw Fault(name, concat("'", name, "' is not bound"), hint);
@@ -277,7 +290,8 @@ Code Checker::check_call(const ast::Expr& expr) {
   }
   std::vector<std::string> known = builtin_names();
   for (const auto& function : functions) known.push_back(function.first);
-  const std::string hint = suggest(name, known);
+  std::string hint = suggest_dialect(environment_.dialects, name);
+  if (hint.empty()) hint = suggest(name, known);
   throw Fault(name, concat("unknown function '", name, "'"),
               hint.empty()
                   ? "an operator's name has a dot, and a library's function needs 'use lib.NAME'"
@@ -351,6 +365,14 @@ Code Checker::check_field(const ast::Expr& expr) {
   const Dialects& dialects = environment_.dialects;
   if (dialects.find_operator(expr.text) != nullptr)
     throw Fault(expr.text, concat("expected '(' and the operator's arguments after ", expr.text));
+  if (const ast::Expr& owner = expr.children[0];
+      owner.form == Form::name && !find_name(owner.where)) {
+    const Where last = expr.where.substr(1);  // as in torch.float32
+    const std::string hint = dialects.find_word(last) != nullptr
+                                 ? concat("write just ", last)
+                                 : suggest_abbreviation(dialects, last);
+    if (!hint.empty()) throw Fault(expr.text, concat("'", expr.text, "' is not declared"), hint);
+  }
   Code code = with_operands(
       {.form = Code::Form::builtin, .builtin = find_builtin(".", 3), .sort = sort::kAny}, expr);
   require_sort(code.operands[0], sort::kNode | sort::kList);

@@ -5,6 +5,7 @@
 
 #include "ir/kinds.hpp"
 #include "ir/text.hpp"
+#include "syntax/suggestions.hpp"
 
 namespace regraft::impl {
 namespace {
@@ -91,19 +92,7 @@ void declare(Dialects& dialects, const WordsSyntax& syntax) {
 }
 
 Fault unknown_operator(const Dialects& dialects, Where name) {
-  const std::vector<std::string> all = dialects.operator_names();
-  std::vector<std::string> overloads;
-  std::ranges::copy_if(all, std::back_inserter(overloads),
-                       [stem = concat(name, ".")](const auto& op) { return op.starts_with(stem); });
-  std::string hint =
-      overloads.empty() ? suggest(name, all) : "its overloads are " + join(overloads);
-  if (name.ends_with(".default")) hint = "leave out '.default'";
-  for (Where tail = name.substr(0, name.rfind(".default")); tail.find('.') != Where::npos;
-       tail.remove_prefix(tail.find('.') + 1)) {
-    if (dialects.find_operator(tail) != nullptr) hint = concat("write just ", tail);
-  }
-  if (hint.empty()) hint = concat("declare it, as in: op ", name, "(Tensor x) -> Tensor is pure");
-  return {name, concat("unknown operator '", name, "'"), hint};
+  return {name, concat("unknown operator '", name, "'"), suggest_operator(dialects, name)};
 }
 
 }  // namespace regraft::impl

@@ -7,6 +7,7 @@
 #include <cmath>
 
 #include "ir/text.hpp"
+#include "syntax/slips.hpp"
 
 namespace regraft::impl {
 namespace {
@@ -32,25 +33,6 @@ std::string lowered(std::string_view text) {
   std::string lower(text);
   std::ranges::transform(lower, lower.begin(), [](unsigned char c) { return std::tolower(c); });
   return lower;
-}
-
-bool is_word_byte(char byte) {
-  const auto code = static_cast<unsigned char>(byte);
-  return std::isalnum(code) != 0 || byte == '_' || code >= 0x80;
-}
-
-/// A hint for what people write because another language has it.
-std::string habit(std::string_view wanted, Where rest) {
-  if (rest.starts_with('\'')) return "a string stands in double quotes";
-  if (rest.starts_with("//")) return "a comment starts with #";
-  if (rest.starts_with('%') && (wanted == "an argument" || wanted == "a pattern"))
-    return "a rule's variables have no %";
-  if (rest.starts_with(".ops") || rest.starts_with(".rules"))
-    return "a path stands in double quotes";
-  if (wanted == "'else'") return "a rule's condition follows 'where'";
-  if (wanted.starts_with("'(' and the operator"))
-    return "only an operator's name has a dot; write shape(x) for x.shape";
-  return {};
 }
 
 }  // namespace
@@ -121,19 +103,7 @@ std::string read_string(Where token) {
 }
 
 Fault expected(std::string_view what, Where text, const char* position) {
-  const Where rest = text.substr(static_cast<std::size_t>(position - text.data()));
-  if (rest.empty()) {
-    const std::size_t last = text.find_last_not_of(" \t\n") + 1;
-    return {text.substr(last, 0), concat("expected ", what, ", but nothing follows"),
-            habit(what, rest)};
-  }
-  const auto length = std::ranges::find_if_not(rest, is_word_byte) - rest.begin();
-  const Where found = rest.substr(0, static_cast<std::size_t>(std::max<std::ptrdiff_t>(length, 1)));
-  if (std::iscntrl(static_cast<unsigned char>(rest[0])) != 0) {
-    return {found, concat("expected ", what, ", found the control character ", int{rest[0]})};
-  }
-  return {found, concat("expected ", what, ", found '", found.size() > 60 ? "…" : found, "'"),
-          habit(what, rest)};
+  return diagnose_slip(what, text, position);
 }
 
 Fault too_deep(Where where) {

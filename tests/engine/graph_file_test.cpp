@@ -83,7 +83,7 @@ TEST_CASE("a malformed graph is refused with its place and cause") {
       {"%y = aten.negg(%x) : f32[4]", "did you mean 'aten.neg'?"},
       {"%y = aten.add(%x, %x) : f32[4]", "its overloads are aten.add.Scalar, aten.add.Tensor"},
       {"%y = aten.neg(%x)", "4:18: error: expected ':' and a type"},
-      {"%y = aten.neg(%x : f32[4]", "4:18: error: expected ',' or a closing bracket, found ':'"},
+      {"%y = aten.neg(%x : f32[4]", "4:18: error: expected ',' or ')', found ':'"},
       {"%y = aten.neg(%x, 1) : f32[4]", "4:19: error: too many arguments"},
       {"%y = aten.neg() : f32[4]", "4:6: error: aten.neg needs the argument 'self'"},
       {"%y = aten.add.Tensor(%x, %x, 2) : f32[4]", "must be given by name"},

@@ -16,10 +16,10 @@ std::string rule(std::string_view name) { return concat("\nrule ", name, ": aten
 
 TEST_CASE("a mistake in a rule file is refused with its place and cause") {
   const auto [text, message] = GENERATE(table<std::string, std::string>({
-      {"rule r aten.neg(x) => x", "my.rules:1:8: error: expected ':', found 'aten'"},
+      {"rule r aten.neg(x) => x", "my.rules:1:8: error: expected ':', found 'aten.neg'"},
       {"rule r: aten.neg(x)", "1:20: error: expected '=>', but nothing follows"},
-      {"rule r: aten.neg(x) =>\nrule s: aten.neg(x) => x", "2:1: error: expected a replacement"},
-      {"rule r: aten.neg(x => x", "1:20: error: expected ',' or a closing bracket"},
+      {"rule r: aten.neg(x) =>\nrule s: aten.neg(x) => x", "1:23: error: expected a replacement"},
+      {"rule r: aten.neg(x => x", "1:20: error: expected ',' or ')'"},
       {"rule r: aten.sigmod(x) => x", "did you mean 'aten.sigmoid'?"},
       {"rule r: torch.ops.aten.neg.default(x) => x", "write just aten.neg"},
       {"rule r: aten.mean(x, [1], true) => x", "these arguments would fit aten.mean.dim"},
