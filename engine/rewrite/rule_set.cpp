@@ -8,6 +8,7 @@
 
 #include "ir/text.hpp"
 #include "rewrite/ordering.hpp"
+#include "rewrite/rule_checker.hpp"
 #include "sema/definitions.hpp"
 #include "sema/shadowing.hpp"
 #include "syntax/tokens.hpp"
@@ -52,12 +53,30 @@ struct Unit {
   SetPlan plan;
 };
 
+/// A file describes an operator of dialects that other loads share.
+struct SharedOperator {};
+
 class Loader {
  public:
   explicit Loader(const LoadRequest& request) : request_(request) {}
 
+  /// Goes on where another has loaded the standard dialects. The result lacks their formulas and
+  /// their texts, so it serves only for its diagnostics.
+  Loader(const LoadRequest& request, const Loader& base)
+      : request_(request),
+        diagnostics_(base.diagnostics_),
+        units_(base.units_),
+        prelude_(base.prelude_),
+        tags_(base.tags_),
+        phases_(base.phases_),
+        relations_(base.relations_) {
+    result_->dialects = std::make_shared<Dialects>(base.result_->dialects);
+    result_->options = base.result_->options;
+    result_->warnings = base.result_->warnings;
+  }
+
   std::shared_ptr<const RuleSet> load() && {
-    if (request_.standard_dialects) load_standard_dialects();
+    if (request_.standard_dialects && units_.empty()) load_standard_dialects();
     for (const auto& [name, function] : request_.natives)
       natives_.functions[name] = &result_->functions.emplace_back(function);
     std::vector<SetPlan> plans;
@@ -84,7 +103,6 @@ class Loader {
     return std::move(result_);
   }
 
- private:
   void load_standard_dialects() {
     const auto files = files_in(request_.standard_folder / "dialects", ".ops");
     if (files.empty()) {
@@ -110,6 +128,7 @@ class Loader {
     loading_dialects_ = false;
   }
 
+ private:
   fs::path find_set(const std::string& set, Where where = {}) const {
     if (is_path(set) || request_.texts.contains(set)) return set;
     fs::path path = request_.standard_folder / (set + ".rules");
@@ -258,7 +277,7 @@ class Loader {
 
   void declare_in(Unit& unit, const ast::Description& syntax) {
     for (const Where name : syntax.operators) {
-      Operator& op = *result_->dialects->find_own_operator(find_operator(name).name);
+      Operator& op = own(find_operator(name));
       add_traits(op.traits, syntax.traits);
       check_traits(op, name);
       describe(unit, op, syntax.rule);
@@ -338,7 +357,13 @@ class Loader {
       return;
     std::vector<TypeRule>& all = result_->formulas.by_operator;
     all.resize(result_->dialects->operator_count());
-    check_type_rule(syntax, op, environment(unit), all[op.id]);
+    check_type_rule(syntax, own(op), environment(unit), all[op.id]);
+  }
+
+  Operator& own(const Operator& op) {
+    Operator* found = result_->dialects->find_own_operator(op.name);
+    if (found == nullptr) throw SharedOperator();
+    return *found;
   }
 
   const Operator& find_operator(Where name) {
@@ -433,7 +458,32 @@ class Loader {
   std::set<const char*> warned_;
 };
 
+std::vector<Diagnostic> diagnostics_of(Loader&& loader) try {
+  return std::move(loader).load()->warnings;
+} catch (const Error& error) {
+  return error.diagnostics();
+}
+
 }  // namespace
+
+RuleChecker make_checker(const LoadRequest& request) {
+  const auto kept = std::make_shared<const LoadRequest>(request);
+  const auto base = std::make_shared<Loader>(*kept);
+  try {
+    base->load_standard_dialects();
+  } catch (const Error& error) {
+    return [all = error.diagnostics()](const LoadRequest& /*next*/) { return all; };
+  }
+  return [kept, base](const LoadRequest& next) {
+    try {
+      auto found = diagnostics_of(Loader(next, *base));
+      // One without a file may lie in the dialects.
+      if (std::ranges::count(found, "", &Diagnostic::file) == 0) return found;
+    } catch (const SharedOperator&) {  // NOLINT(bugprone-empty-catch): it needs its own dialects
+    }
+    return diagnostics_of(Loader(next));
+  };
+}
 
 std::vector<const Rule*> find_rules(const RuleSet& rules, Where name) {
   std::vector<const Rule*> found;

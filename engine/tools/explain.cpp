@@ -78,21 +78,22 @@ class Inquiry {
     }
   }
 
-  std::string answer(bool disabled) && {
+  Verdict verdict() && {
     const std::string title = cite(rules_, rule_);
-    const auto takes_it = [this](const Graph& graph) { return applies(pass_, graph); };
-    if (disabled) return title + " is disabled\n";
-    if (std::ranges::none_of(module_.graphs, takes_it)) {
-      return concat(title, " did not run: it is for the stage '", to_string(pass_.stage()),
-                    "', and no graph is at that stage\n");
-    }
-    if (turn_ends_.empty()) return title + " did not run: rewriting was stopped before its turn\n";
+    if (settings_.disabled && settings_.disabled(rule_))
+      return {.reason = "it is disabled", .text = title + " is disabled\n"};
+    if (const std::string reason = why_no_turn(); !reason.empty())
+      return {.reason = reason, .text = concat(title, " did not run: ", reason, "\n")};
     for (const auto& [seen, matched] : early_) note_forestalled(seen, matched);
     for (Graph& graph : module_.graphs)
       visit(graph, [this](Probe& probe, Place place) { note_late(probe, place); });
-    const std::string fired = firings();
-    std::string out = title + (fired.empty() ? concat(" did not fire", at(), "\n") : fired);
-    return out + (misses_.empty() && fired.empty() && value_.empty() ? absent_root() : nearest());
+    const std::vector<std::string> roots = firings();
+    const Groups groups = grouped_misses();
+    const bool rootless = groups.empty() && roots.empty() && value_.empty();
+    return {.ran = true,
+            .firings = roots.size(),
+            .reason = roots.empty() ? summary(groups) : "",
+            .text = title + headline(roots) + (rootless ? absent_root() : nearest(groups))};
   }
 
  private:
@@ -105,6 +106,8 @@ class Inquiry {
     Sighting seen;
     Miss miss;
   };
+  /// One finding of each kind, and how many there are of that kind.
+  using Groups = std::vector<std::pair<const Finding*, std::size_t>>;
 
   Sighting sighting(Place place) const {
     const Graph& graph = *place.graph;
@@ -121,6 +124,7 @@ class Inquiry {
     const ValueId wanted = value_.empty() ? ValueId() : graph.find_value(value_);
     const std::vector<NodeId> nodes(graph.nodes().begin(), graph.nodes().end());
     for (const NodeId node : nodes) {
+      if (settings_.poll) settings_.poll();
       const bool in_stage = pass_.stage() != Stage::layout || graph.op(node).role == Role::param;
       const bool asked = value_.empty() || (wanted && graph.definition(wanted) == node);
       if (in_stage && asked && !fired_.contains({&graph, node})) look(probe, {&graph, node});
@@ -187,21 +191,34 @@ class Inquiry {
     misses_.insert_or_assign(place, Finding{sighting(place), std::move(miss)});
   }
 
-  std::string firings() const {
+  std::string why_no_turn() const {
+    const auto takes_it = [this](const Graph& graph) { return applies(pass_, graph); };
+    if (std::ranges::none_of(module_.graphs, takes_it)) {
+      return concat("it is for the stage '", to_string(pass_.stage()),
+                    "', and no graph is at that stage");
+    }
+    return turn_ends_.empty() ? "rewriting was stopped before its turn" : "";
+  }
+
+  std::vector<std::string> firings() const {
     std::vector<std::string> roots;
     for (const Record& record : history_.records()) {
       if (record.rule == &rule_ && (value_.empty() || record.root_name == "%" + value_))
         roots.push_back(record.root_name + in_graph(module_, *record.root.graph));
     }
-    if (roots.empty()) return {};
+    return roots;
+  }
+
+  std::string headline(const std::vector<std::string>& roots) const {
+    if (roots.empty()) return concat(" did not fire", at(), "\n");
     return concat(" fired ", counted(roots.size(), "time"), ", at ",
                   join(roots | std::views::take(kMostShown)),
                   roots.size() > kMostShown ? ", …\n" : "\n");
   }
 
-  /// The furthest misses first. Those that stop at the same part of the rule are shown once.
-  std::string nearest() const {
-    std::vector<std::pair<const Finding*, std::size_t>> groups;
+  /// The furthest misses first. Those that stop at the same part of the rule are one group.
+  Groups grouped_misses() const {
+    Groups groups;
     for (const Finding& finding : misses_ | std::views::values) {
       const auto group = std::ranges::find_if(groups, [&finding](const auto& other) {
         const Miss& miss = other.first->miss;
@@ -209,8 +226,21 @@ class Inquiry {
       });
       ++(group == groups.end() ? groups.emplace_back(&finding, 0) : *group).second;
     }
-    std::ranges::stable_sort(groups, std::greater(),
-                             [](const auto& g) { return g.first->miss.progress; });
+    std::ranges::stable_sort(groups, std::greater(), [](const auto& g) {
+      return std::pair(g.first->miss.progress, g.first->miss.held);
+    });
+    return groups;
+  }
+
+  std::string summary(const Groups& groups) const {
+    if (groups.empty()) return "no node is " + join(root_operators(), " or ");
+    const auto& [seen, miss] = *groups.front().first;
+    // With no caret under the rule, "this" needs its text.
+    const bool points = miss.cause.starts_with("this ");
+    return concat("at ", seen.name, ", ", miss.cause, points ? ": " : "", points ? miss.where : "");
+  }
+
+  std::string nearest(const Groups& groups) const {
     std::string out;
     for (const auto& [finding, count] : groups | std::views::take(kMostShown)) {
       const auto& [seen, miss] = *finding;
@@ -226,9 +256,14 @@ class Inquiry {
     return out;
   }
 
-  std::string absent_root() const {
+  std::set<std::string> root_operators() const {
     std::set<std::string> roots;
     collect_roots(rule_.steps, roots);
+    return roots;
+  }
+
+  std::string absent_root() const {
+    const std::set<std::string> roots = root_operators();
     std::vector<std::string> calls, similar;
     for (const std::string& op : operators_) {
       if (op.find('.') == std::string::npos) continue;
@@ -290,22 +325,32 @@ Error no_such_value(const Module& module, const std::string& name) {
                 .hint = suggest("%" + name, names)});
 }
 
-}  // namespace
-
-std::string explain(Module& module, const RuleSet& rules, const Question& question,
-                    RewriteSettings settings) try {
-  History history;
+std::vector<Verdict> inquire(Module& module, const RuleSet& rules,
+                             std::span<const Rule* const> asked, const std::string& value,
+                             RewriteSettings& settings, History& history) {
   std::vector<Inquiry> inquiries;
-  std::vector<const Rule*> asked;
-  if (!question.rule.empty()) asked = find_rules(rules, question.rule);
   for (const Rule* rule : asked)
-    inquiries.emplace_back(*rule, module, rules, history, question.value, settings).before();
+    inquiries.emplace_back(*rule, module, rules, history, value, settings).before();
   settings.on_effort = [&settings](double effort) { settings.conditions.effort = effort; };
   settings.on_firing = [&history](const Record& record) { history.add(record); };
   settings.after_pass = [&inquiries](const Pass& pass, Graph& graph) {
     for (Inquiry& inquiry : inquiries) inquiry.after_pass(pass, graph);
   };
   rewrite(module, rules, settings);
+  std::vector<Verdict> verdicts;
+  verdicts.reserve(inquiries.size());
+  for (Inquiry& inquiry : inquiries) verdicts.push_back(std::move(inquiry).verdict());
+  return verdicts;
+}
+
+}  // namespace
+
+std::string explain(Module& module, const RuleSet& rules, const Question& question,
+                    RewriteSettings settings) try {
+  History history;
+  std::vector<const Rule*> asked;
+  if (!question.rule.empty()) asked = find_rules(rules, question.rule);
+  const auto verdicts = inquire(module, rules, asked, question.value, settings, history);
 
   std::vector<std::string> parts;
   for (const Graph& graph : module.graphs) {
@@ -314,10 +359,16 @@ std::string explain(Module& module, const RuleSet& rules, const Question& questi
           biography({&graph, graph.definition(value)}, question.value, module, rules, history));
   }
   if (parts.empty() && !question.value.empty()) throw no_such_value(module, question.value);
-  for (std::size_t i = 0; i < asked.size(); ++i)
-    parts.push_back(
-        std::move(inquiries[i]).answer(settings.disabled && settings.disabled(*asked[i])));
+  for (const Verdict& verdict : verdicts) parts.push_back(verdict.text);
   return join(parts, "\n");
+} catch (const Fault& fault) {
+  throw Error(rules.sources.diagnose(fault));
+}
+
+std::vector<Verdict> survey(Module& module, const RuleSet& rules,
+                            std::span<const Rule* const> asked, RewriteSettings settings) try {
+  History history;
+  return inquire(module, rules, asked, "", settings, history);
 } catch (const Fault& fault) {
   throw Error(rules.sources.diagnose(fault));
 }

@@ -125,6 +125,11 @@ Miss Probe::unequal(const Step& step) {
     return {.where = code.text,
             .cause = concat(found, ", but '", code.text, "' is already ", shown(graph_, wanted))};
   }
+  if (step.tolerance > 0) {
+    return {.where = code.text,
+            .cause = concat(found, ", not near ", shown(graph_, wanted)),
+            .hint = concat("the tolerance is ", to_string(Term(step.tolerance)))};
+  }
   const Term& given = frame_[step.slot];
   const bool same_number = !given.is<List>() && equal(graph_, given, wanted) == Term(true);
   return {
@@ -139,7 +144,10 @@ Miss Probe::unmet(const Code& condition) {
   return {.where = part.text.empty() ? rule_.where : part.text,
           .cause = unknown ? "this condition cannot be proved" : "this condition is false",
           .hint = unknown ? "a condition must hold whatever the symbolic sizes are" : "",
-          .evidence = evidence(part, graph_, evaluator_, frame_)};
+          .evidence = evidence(part, graph_, evaluator_, frame_),
+          .held = part.text.empty() || condition.text.empty()
+                      ? 0
+                      : static_cast<std::size_t>(part.text.data() - condition.text.data())};
 }
 
 /// As in "argument 'other' of %y is %s".

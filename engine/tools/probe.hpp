@@ -24,6 +24,8 @@ struct Miss {
   std::vector<std::string> evidence = {};
   /// The node is not even of the pattern's operator.
   bool remote = false;
+  /// How much of a condition's text has held.
+  std::size_t held = 0;
 };
 
 class Probe {
