@@ -30,17 +30,25 @@ find_package(Threads REQUIRED)
 regraft_library(proof proof regraft_rewrite Threads::Threads)
 regraft_library(tools tools regraft_rewrite nlohmann_json::nlohmann_json)
 
-# The command carries the files of the page that `view` writes, as string literals.
-foreach(name page.html page.css page.js chart.js)
-  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS tools/page/${name})
-  file(READ tools/page/${name} content)
-  file(CONFIGURE OUTPUT embedded/${name}.inc CONTENT "R\"embedded(@content@)embedded\"" @ONLY)
-endforeach()
-target_include_directories(regraft_tools PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/embedded)
+# Lets TARGET include each of the files in FOLDER as a string literal, by the name "FILE.inc".
+function(regraft_embed target folder)
+  foreach(name ${ARGN})
+    set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${folder}/${name})
+    file(READ ${folder}/${name} content)
+    file(CONFIGURE OUTPUT embedded/${name}.inc CONTENT "R\"embedded(@content@)embedded\"" @ONLY)
+  endforeach()
+  target_include_directories(${target} PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/embedded)
+endfunction()
+
+# The command carries the files of the page that `view` writes.
+regraft_embed(regraft_tools tools/page page.html page.css page.js chart.js)
 
 if(REGRAFT_COMMAND)
-  regraft_library(cli cli regraft_tools regraft_proof CLI11::CLI11)
-  regraft_locate("cli/main.cpp;cli/system.cpp" ${regraft_BINDIR})
+  regraft_library(lsp lsp regraft_tools Threads::Threads)
+  # Its help for functions and keywords is the manual's.
+  regraft_embed(regraft_lsp ../docs rules.md graphs.md)
+  regraft_library(cli cli regraft_tools regraft_proof regraft_lsp CLI11::CLI11)
+  regraft_locate("cli/main.cpp;cli/system.cpp;cli/lsp_command.cpp" ${regraft_BINDIR})
   add_executable(regraft cli/main.cpp)
   target_link_libraries(regraft PRIVATE regraft_cli)
   add_dependencies(regraft_product regraft)

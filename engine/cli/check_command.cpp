@@ -1,3 +1,6 @@
+#include <cmath>
+#include <nlohmann/json.hpp>
+
 #include "cli/commands.hpp"
 #include "cli/job.hpp"
 #include "cli/system.hpp"
@@ -6,6 +9,8 @@
 
 namespace regraft::impl::cli {
 namespace {
+
+using Json = nlohmann::ordered_json;
 
 void print_order(const RuleSet& rules) {
   std::string out;
@@ -19,22 +24,70 @@ void print_order(const RuleSet& rules) {
   print_out(std::move(out));
 }
 
+Json json_of(const Diagnostic& diagnostic) {
+  constexpr std::array kSeverities{"error", "warning", "note"};
+  const auto text = [](const std::string& given) { return given.empty() ? Json() : Json(given); };
+  const auto place = [&](std::size_t n) { return diagnostic.line == 0 ? Json() : Json(n); };
+  return {{"severity", kSeverities.at(static_cast<std::size_t>(diagnostic.severity))},
+          {"message", diagnostic.message},
+          {"hint", text(diagnostic.hint)},
+          {"file", text(diagnostic.file)},
+          {"line", place(diagnostic.line)},
+          {"column", place(diagnostic.column)},
+          {"end_column", place(diagnostic.column + diagnostic.length)}};
+}
+
+/// JSON has no number for `inf` and `nan`, so they are spelt as in a file.
+Json json_of(const Term& option) {
+  if (const auto* whole = option.get<std::int64_t>()) return *whole;
+  if (const auto* real = option.get<double>(); real != nullptr && std::isfinite(*real))
+    return *real;
+  if (const auto* truth = option.get<bool>()) return *truth;
+  return option.is<std::string>() ? option.as<std::string>() : to_string(option);
+}
+
+/// `rules` is null if they did not load.
+void print_json(const RuleSet* rules, std::vector<Diagnostic> diagnostics) {
+  Json out{{"diagnostics", Json::array()}, {"order", Json::array()}, {"options", Json::object()}};
+  if (rules != nullptr) {
+    diagnostics.insert(diagnostics.end(), rules->warnings.begin(), rules->warnings.end());
+    for (const Pass& pass : rules->passes) {
+      Json names = Json::array();
+      for (const Rule* rule : pass.rules()) names.push_back(rule->name);
+      out["order"].push_back({{"stage", to_string(pass.stage())},
+                              {"set", pass.set()},
+                              {"once", pass.once()},
+                              {"rules", std::move(names)}});
+    }
+    for (const auto& [name, value] : rules->options) out["options"][name] = json_of(value);
+  }
+  for (const Diagnostic& each : diagnostics) out["diagnostics"].push_back(json_of(each));
+  print_out(out.dump(2, ' ', false, Json::error_handler_t::replace) + "\n");
+}
+
 }  // namespace
 
 bool check_command(const CheckArguments& arguments) {
   Sources sources;
   RuleArguments given = arguments.rules;
-  std::vector<Where> graphs;
-  for (const std::string& input : arguments.inputs) {
-    if (input == "-" || input.ends_with(".graph")) {
-      graphs.push_back(read_input(sources, input));
-    } else {
-      given.sets.push_back(input);
+  std::shared_ptr<const RuleSet> rules;
+  try {
+    std::vector<Where> graphs;
+    for (const std::string& input : arguments.inputs) {
+      if (input == "-" || input.ends_with(".graph")) {
+        graphs.push_back(read_input(sources, input));
+      } else {
+        given.sets.push_back(input);
+      }
     }
+    rules = load(given, sources, graphs);
+    for (const Where graph : graphs) read_module(sources, graph, rules->dialects);
+  } catch (const Error& error) {
+    if (arguments.json) print_json(rules.get(), error.diagnostics());
+    throw;
   }
-  const auto rules = load(given, sources, graphs);
-  for (const Where graph : graphs) read_module(sources, graph, rules->dialects);
-  if (!given.sets.empty()) print_order(*rules);
+  if (arguments.json) print_json(rules.get(), {});
+  if (!arguments.json && !given.sets.empty()) print_order(*rules);
   return rules->warnings.empty();
 }
 

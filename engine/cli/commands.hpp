@@ -37,6 +37,7 @@ struct CheckArguments {
   /// Rule sets and graph files, told apart by their extension.
   std::vector<std::string> inputs;
   RuleArguments rules;
+  bool json = false;
 };
 
 struct ExplainArguments {
@@ -76,5 +77,7 @@ bool prove_command(const JobArguments& arguments);
 void search_command(const PlanArguments& arguments);
 bool test_command(const TestArguments& arguments);
 bool format_command(const FormatArguments& arguments);
+/// The graph may be empty.
+[[noreturn]] void lsp_command(const JobArguments& arguments);
 
 }  // namespace regraft::impl::cli

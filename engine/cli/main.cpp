@@ -1,11 +1,13 @@
 // The regraft command. Its exit status is 0 for success, 1 for bad input and 2 for wrong usage.
 #include <CLI/CLI.hpp>
+#include <algorithm>
 #include <array>
 #include <iostream>
 #include <span>
 
 #include "cli/commands.hpp"
 #include "cli/system.hpp"
+#include "ir/text.hpp"
 #include "syntax/diagnostic.hpp"
 
 namespace regraft::impl::cli {
@@ -43,10 +45,8 @@ void add_rule_options(CLI::App& command, RuleArguments& rules) {
       });
 }
 
-void add_job_options(CLI::App& command, JobArguments& job) {
-  command.add_option("graph", job.graph, "The graph file, or - for standard input")->required();
-  add_rule_options(command, job.rules);
-  add_repeatable(command, "--size", "SYMBOL=N", job.sizes,
+void add_sizes(CLI::App& command, std::vector<std::string>& sizes) {
+  add_repeatable(command, "--size", "SYMBOL=N", sizes,
                  "The number that memory and time are reckoned with")
       ->check([](const std::string& text) {
         constexpr std::size_t kMostDigits = 18;
@@ -56,6 +56,12 @@ void add_job_options(CLI::App& command, JobArguments& job) {
                           digits <= kMostDigits;
         return fine ? "" : "write a symbol and a whole number, as in s0=512, not " + text;
       });
+}
+
+void add_job_options(CLI::App& command, JobArguments& job) {
+  command.add_option("graph", job.graph, "The graph file, or - for standard input")->required();
+  add_rule_options(command, job.rules);
+  add_sizes(command, job.sizes);
   command
       .add_option("--profile", job.profile,
                   "Take the hardware and the operators' times from a profile")
@@ -92,10 +98,12 @@ class CommandLine {
     add_view();
     add_plan();
     add_prove();
+    add_lsp();
     for (const auto& [name, summary] : kPythonCommands) app_.add_subcommand(name, summary);
   }
 
   int run(std::span<char*> words) try {
+    if (words.size() > 1 && words[1][0] != '-' && !knows(words[1])) return kWrongUsage;
     app_.parse(static_cast<int>(words.size()), words.data());
     return passed_ ? 0 : kBadInput;
   } catch (const CLI::ParseError& error) {
@@ -103,6 +111,20 @@ class CommandLine {
   }
 
  private:
+  /// Whether there is such a command. If not, it says so.
+  bool knows(const std::string& name) {
+    std::vector<std::string> names;
+    for (const CLI::App* command : app_.get_subcommands({})) names.push_back(command->get_name());
+    if (std::ranges::count(names, name) > 0) return true;
+    std::string hint = suggest(name, names);
+    if (name == "format") hint = "did you mean 'fmt'?";
+    if (name == "help" || name == "version") hint = concat("did you mean '--", name, "'?");
+    std::cerr << render({.message = concat("unknown command '", printable(name), "'"),
+                         .hint = hint.empty() ? "the commands are " + join(names) : hint})
+              << '\n';
+    return false;
+  }
+
   CLI::App& add(const std::string& name, const std::string& summary, const std::string& example) {
     return *app_.add_subcommand(name, summary)->footer("Example: regraft " + name + " " + example);
   }
@@ -129,6 +151,8 @@ class CommandLine {
                             "zero3 my.rules step.graph");
     command.add_option("inputs", check_.inputs, "Rule sets, dialect files and .graph files");
     add_rule_options(command, check_.rules);
+    command.add_flag("--json", check_.json,
+                     "Print the mistakes, the order and the options as JSON");
     command.callback([this] {
       if (check_.inputs.empty() && check_.rules.sets.empty())
         throw CLI::RequiredError("A set or a graph");
@@ -223,6 +247,17 @@ class CommandLine {
     command.callback([this] { passed_ = prove_command(prove_); });
   }
 
+  void add_lsp() {
+    CLI::App& command = add("lsp", "Serve an editor, on standard input and output",
+                            "--graph step.graph -r zero3 -D world=4");
+    command.add_option("--graph", lsp_.graph, "Show how often each rule fires on this graph")
+        ->type_name("FILE");
+    add_rule_options(command, lsp_.rules);
+    add_sizes(command, lsp_.sizes);
+    command.add_flag("--stdio", "Changes nothing; some editors pass it");
+    command.callback([this] { lsp_command(lsp_); });
+  }
+
   CLI::App app_{"Rewrites graphs with rules that it reads at run time.", "regraft"};
   RewriteArguments rewrite_;
   CheckArguments check_;
@@ -231,7 +266,7 @@ class CommandLine {
   ExplainArguments explain_;
   ViewArguments view_;
   PlanArguments plan_;
-  JobArguments prove_;
+  JobArguments prove_, lsp_;
   bool passed_ = true;
 };
 
