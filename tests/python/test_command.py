@@ -175,7 +175,7 @@ def test_fmt_changes_only_what_it_should(command, tmp_path):
 
 def test_every_command_has_help_with_an_example(command):
     names = re.findall(r"^  ([a-z]+) ", command("--help").stdout, re.MULTILINE)
-    assert len(names) == 12
+    assert len(names) == 14
     for name in names:
         assert re.search(rf"Example: (.*\| )?regraft {name} ", command(name, "--help").stdout)
 
