@@ -6,14 +6,18 @@ operator gets the calls that differentiating those makes.
 
 import contextlib
 import functools
+import itertools
 import random
+import sys
+import types
+import unittest
 from collections import defaultdict
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from regraft._compat import private
-from regraft._compat.signatures import operator_name
+from regraft._compat.signatures import default_of, operator_name
 
 aten = torch.ops.aten
 REJECTIONS = (RuntimeError, IndexError, TypeError, ValueError, AssertionError)
@@ -101,7 +105,7 @@ class Draws:
 
     def _changed(self, argument):
         match argument:
-            case torch.Tensor() if self.pick(0, 1):
+            case torch.Tensor() if self.pick(0, 1) and not argument.is_complex():
                 return argument.to(self.pick(*DTYPES))
             case torch.Tensor():
                 shape = self.pick(argument.shape[1:], (1, *argument.shape), *[argument.shape] * 3)
@@ -113,12 +117,6 @@ class Draws:
             case [_, *_]:
                 return self.spoilt(argument)
         return argument
-
-
-def default_of(formal):
-    kind, value = str(formal.real_type), formal.default_value
-    is_word = any(name in kind for name in ("ScalarType", "MemoryFormat", "Layout"))
-    return private.enumerator(kind, value) if is_word and value is not None else value
 
 
 def all_arguments(op, args, kwargs):
@@ -135,9 +133,10 @@ class Recording(TorchDispatchMode):
         super().__init__()
         self.calls = calls
 
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+    def __torch_dispatch__(self, op, classes, args=(), kwargs=None):
         result = op(*args, **(kwargs or {}))
-        self.calls[operator_name(op)].append(all_arguments(op, args, kwargs or {}))
+        if torch.Tag.inplace_view not in op.tags:  # its operand is no longer what it was given
+            self.calls[operator_name(op)].append(all_arguments(op, args, kwargs or {}))
         return result
 
 
@@ -173,6 +172,30 @@ def program_calls(seeds):
     return dict(spelt)
 
 
+@functools.cache
+def pytorchs_calls():
+    """Those of PyTorch's own operator tests: whole, and as the kernels of forward and backward."""
+    # They import this package only for a base class.
+    stand_in = types.SimpleNamespace(TestCase=unittest.TestCase)
+    sys.modules.setdefault("expecttest", stand_in)
+    from torch.testing._internal.common_methods_invocations import op_db
+
+    calls = defaultdict(list)
+    for info, dtype in itertools.product(op_db, (torch.float32, torch.bfloat16, torch.int64)):
+        if dtype not in info.supported_dtypes("cpu"):
+            continue
+        learns = dtype == torch.float32 and info.supports_autograd
+        samples = list(itertools.islice(info.sample_inputs("cpu", dtype, learns), 60))
+        for sample in samples[:: max(len(samples) // (12 if learns else 3), 1)]:
+            # Without autograd, a composite operator reaches the mode before it is decomposed.
+            for mode in (torch.inference_mode(), torch.enable_grad()):
+                with mode, Recording(calls), contextlib.suppress(*REJECTIONS):
+                    results = info(sample.input, *sample.args, **sample.kwargs)
+                    if torch.is_grad_enabled():
+                        differentiate(results)
+    return dict(calls)
+
+
 def _learning(name, argument, draws):
     learns = torch.is_tensor(argument) and argument.is_floating_point() and "running" not in name
     return argument.detach().requires_grad_(draws.pick(*[True] * 5, False)) if learns else argument
@@ -186,7 +209,7 @@ def _relaid(argument, draws):
 TRUSTING = {
     *("native_batch_norm", "_native_batch_norm_legit", "_native_batch_norm_legit_functional"),
     *("_native_batch_norm_legit_no_training", "_scaled_dot_product_flash_attention_for_cpu"),
-    *("_grouped_mm", "_unsafe_index", "_unsafe_index_put"),
+    *("_grouped_mm", "_unsafe_index", "_unsafe_index_put", "_weight_norm_interface"),
 }
 PROGRAMS = []
 
@@ -304,6 +327,15 @@ def products(d):
 
 
 @program
+def particular_kernels(d):
+    volume, long = d.new(*d.sizes(2), 4, 4, 4), torch.int64
+    yield aten._weight_norm_interface, d.new(3, 4).contiguous(), d.new(3, 1).contiguous(), 0
+    yield aten._pdist_forward, d.new(3, 4).contiguous()
+    yield aten.adaptive_max_pool3d, volume, [2, 2, 2]
+    yield aten.embedding_bag, d.new(3, 4), d.new(4, dtype=long), torch.tensor([0, 2])
+
+
+@program
 def joins(d):
     shape = d.sizes(d.pick(1, 2, 3, 3, 4, 4, 4, 5))
     dim, like = d.random.randrange(len(shape)), d.new(*shape)
@@ -364,7 +396,39 @@ def indexing(d):
         yield op, x, indices, d.new()
     yield aten.select.int, x, dim, 0
     yield aten.slice.Tensor, x, dim, 1
-    yield aten.constant_pad_nd, x, d.sizes(2 * d.pick(1, len(shape)), (0, 0, 1, 2, -1))
+    yield aten.select_scatter, x, d.new(*shape[:dim], *shape[dim + 1 :]), dim, 0
+    yield aten.slice_scatter, x, d.new(*shape[:dim], 1, *shape[dim + 1 :]), dim, 0, 1
+    yield aten.one_hot, index, 3
+
+
+@program
+def padding(d):
+    x = d.new(*d.sizes(d.pick(1, 2, 3, 4, 4)))
+    margins = d.sizes(2 * d.pick(1, x.dim()), (0, 0, 1, 2, -1))
+    yield aten.constant_pad_nd, x, margins
+    yield aten.pad, x, margins, d.pick("constant", "constant", "reflect", "replicate", "circular")
+    for count in (1, 2):
+        x = d.new(*d.sizes(d.pick(1, 2, 2)), *d.sizes(count, (2, 3)))
+        for kind in ("reflection", "replication"):
+            yield getattr(aten, f"{kind}_pad{count}d"), x, d.sizes(2 * count, (0, 1))
+
+
+@program
+def reshaping(d):
+    shape = d.sizes(d.pick(1, 2, 3, 4))
+    x, dim = d.new(*shape), d.random.randrange(len(shape))
+    yield aten.unflatten.int, x, dim, d.pick([1, -1], [shape[dim], 1], [2, -1])
+    yield aten.reshape, x, d.pick([-1], [shape[0], -1], [-1, shape[-1]])
+    yield aten.reshape_as, x, d.new(*reversed(shape))
+    yield aten.narrow, x, dim, d.pick(0, -1), 1
+    yield aten.unfold, x, dim, *d.sizes(2, (1, 2))
+    yield aten.diff, x, 1, dim, d.maybe(x), d.maybe(d.new(*shape))
+    yield aten.roll, x, [1], d.pick([], [dim])
+    yield aten.glu, d.new(*shape, 4)
+    yield aten.outer, d.new(2), d.new(3)
+    yield aten.view_as_real, d.laid_out(torch.zeros(shape, dtype=torch.complex64))
+    yield aten.empty_strided, shape, list(x.stride())
+    yield aten.new_empty_strided, x, shape, list(x.stride())
 
 
 @program
@@ -373,6 +437,15 @@ def activations(d):
     x, mask = d.new(*shape), d.new(*shape[d.pick(0, 1) :], dtype=torch.bool)
     for op in (aten.gelu, aten.silu, aten.relu, aten.tanh, aten.sigmoid):
         yield op, x
+    for op in (aten.hardtanh, aten.leaky_relu, aten.hardswish, aten.hardsigmoid):
+        yield op, x
+    for op in (aten.elu, aten.softplus, aten.mish):
+        yield op, x
     yield aten.native_dropout, x, 0.5, True
     yield aten.where.self, mask, x, d.new(*shape)
+    yield aten.where.ScalarSelf, mask, 2, x
+    yield aten.where.ScalarOther, mask, x, 0.5
+    yield aten.where.Scalar, mask, 1, d.pick(0, 0.5)
     yield aten.masked_fill.Scalar, x, mask, 1
+    yield aten.masked_fill_.Scalar, x, mask, 1
+    yield aten.masked_fill.Tensor, x, mask, d.new()

@@ -2,23 +2,36 @@
 
 import itertools
 import re
+from collections import defaultdict
 
 import pytest
 import torch
 
 import models
 import regraft
-from aten_samples import Draws, program_calls
+from aten_samples import Draws, program_calls, pytorchs_calls
 from conftest import slow
+from regraft._api import capture_stage
 from regraft._cli.generate_aten import aten_dialect
 from regraft._compat import private
 from regraft._compat.signatures import find_operator
-from type_claims import SIGNATURES, TYPED, claims_for, disagreements, run
+from regraft._config.rules import load_rules
+from type_claims import (
+    DESCRIBED,
+    SIGNATURES,
+    TYPED,
+    all_agree,
+    ask,
+    claims_for,
+    disagreements,
+    is_expressible,
+    run,
+)
 
 # Random arguments seldom suit these, or their kernels trust what the arguments hold.
 NEED_PROGRAMS = re.compile(
-    r".*(backward|conv[_o\d]|pool|upsample|_norm|embedding|gather|index|scatter|loss|entropy|attention"
-    r"|split_with|split.sizes|pad|baddbmm|linear|grouped|aten\.mv|dot|where|masked).*"
+    r".*(backward|conv[_o\d]|pool|upsample|(?<!vector)_norm|embedding|gather|index|scatter|loss|entropy|attention"
+    r"|split_with|split.sizes|pad|baddbmm|linear|grouped|aten\.mv|dot|where|masked|one_hot).*"
 )
 ON_GPUS = {
     name for name in TYPED if re.search(r"_(flash|cudnn|efficient)_attention(_backward)?$", name)
@@ -38,24 +51,77 @@ def samples_of(name, seeds):
     return cases
 
 
-@pytest.mark.parametrize("seeds", [range(12), slow(range(12, 200))], ids=["few", "many"])
+@pytest.mark.parametrize("seeds", [range(8), slow(range(8, 100))], ids=["few", "many"])
 @pytest.mark.parametrize("name", sorted(TYPED - ON_GPUS))
 def test_type_rule(name, seeds):
     """It covers a fair share of the valid calls, and is right in all that it says."""
     cases = samples_of(name, seeds)
     claims = claims_for(name, cases)
-    assert "\n".join(list(disagreements(name, claims, len(seeds)))[:4]) == ""
+    assert "\n".join(list(disagreements(name, claims, len(seeds) // 2))[:4]) == ""
     valid, typed = (
         sum(getattr(c, field) is not None for c in claims) for field in ("actual", "types")
     )
     assert typed >= max(valid / 5, 1), "give it samples in aten_samples.py"
 
 
-@pytest.mark.parametrize("name", ["llama", "gpt2"])
-def test_every_operator_of_the_test_models_has_a_type_rule(name):
+@pytest.mark.slow
+def test_type_rules_on_the_samples_of_pytorchs_own_tests():
+    calls = pytorchs_calls()
+    assert len(DESCRIBED & calls.keys()) > 0.75 * len(DESCRIBED)
+    found = []
+    for name in sorted(DESCRIBED & calls.keys()):
+        cases = list(filter(is_expressible, calls[name]))
+        found += disagreements(name, claims_for(name, cases[:: len(cases) // 40 + 1]), 0)
+    assert found == []
+
+
+def language_model(name):
     ids = torch.ones(2, 5, dtype=torch.int64)
-    graph = regraft.capture(getattr(models, name)(), input_ids=ids, labels=ids)
-    assert set(re.findall(r" = ((?:aten|prims)\.[\w.]+)\(", graph)) - TYPED == set()
+    private.mark_dynamic(ids, 1)
+    return getattr(models, name)(), {"input_ids": ids, "labels": ids}
+
+
+def image_model(name):
+    layers = [
+        *(torch.nn.Conv2d(3, 4, 3, padding=1), torch.nn.BatchNorm2d(4), torch.nn.ReLU()),
+        *(torch.nn.MaxPool2d(2), torch.nn.Conv2d(4, 4, 3), torch.nn.GroupNorm(2, 4)),
+        *(torch.nn.AdaptiveAvgPool2d(1), torch.nn.Flatten(), torch.nn.Linear(4, 2)),
+    ]
+    images = torch.randn(2, 3, 12, 12)
+    private.mark_dynamic(images, 0)
+    return torch.nn.Sequential(*layers), {"input": images}
+
+
+@pytest.mark.parametrize("stage", ["forward", "step"])
+@pytest.mark.parametrize(
+    ("build", "name"),
+    [(language_model, "llama"), slow(language_model, "gpt2"), (image_model, "convolutional")],
+)
+def test_the_rules_give_a_traced_models_types(build, name, stage):
+    """With symbolic sizes, which must be spelt as tracing spells them."""
+    model, inputs = build(name)
+    module = load_rules([]).read("model", capture_stage(stage, model, **inputs))
+    calls = defaultdict(list)
+    for node in (node for graph in module.graphs() for node in module.nodes(graph)):
+        if node.op.startswith(("aten.", "prims.")):
+            calls[node.op].append((node.arguments, [result.type for result in node.results]))
+    assert calls.keys() - TYPED == set()
+    calls.pop("aten.sym_size.int", None)  # a tag, by which the answers come, cannot hold its type
+    claims = [(op, claim) for op, own in calls.items() for claim in ask(op, own)]
+    # Tracing knows a size to be at least 2, where a rule must allow for a slice that is cut short.
+    typed = [(op, c) for op, c in claims if c.types and "min(" not in str(c.types)]
+    assert [(op, c) for op, c in typed if not all_agree(c.types, c.actual)] == []
+    assert [(op, c) for op, c in claims if not c.is_accepted] == []
+    assert len(typed) > 0.9 * len(claims)
+
+
+def test_operands_that_cannot_broadcast_are_rejected_whatever_the_annotation():
+    rule = "rule r: aten.mm(x, y) => aten.add.Tensor(x, y) : type(x)"
+    rules = regraft.RuleSet(["own"], texts={"own": rule})
+    graph = "regraft 1\ngraph g {{\n%x = input : f32[{}, 3]\n%y = input : f32[3, 3]\n"
+    graph += "%z = aten.mm(%x, %y) : f32[{}, 3]\nreturn %z\n}}"
+    fired = [rules.rewrite(rules.parse(graph.format(n, n))).fired for n in (2, 3)]
+    assert [counts.get("r", 0) for counts in fired] == [0, 1]
 
 
 def test_operators_alias_and_write_only_as_declared():

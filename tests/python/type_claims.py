@@ -18,6 +18,7 @@ from regraft._engine import spell
 from regraft._fx.fake_types import types_of_call
 from regraft._fx.writer import Call, GraphWriter, Source, Types
 from regraft._ir.terms import TensorType, Value
+from regraft._support.errors import Unsupported
 
 SIGNATURES = (STANDARD_FOLDER / "dialects/aten/signatures.ops").read_text()
 DESCRIPTIONS = [
@@ -32,7 +33,7 @@ def described(clause):
     return {name for text in having for name in re.findall(r"(?:aten|prims)\.[\w.]+", text)}
 
 
-TYPED = described(r"\bgives (?!\?$)")
+TYPED = described(r"\bgives (?!\?(\n|$))")
 STRIDED = described(r"\bis strided\b")
 DESCRIBED = described(r"\b(where|gives|strides) ")
 # For permuted operands, their meta functions give other strides than their kernels.
@@ -57,8 +58,8 @@ def _marker(name):
     return f"test.of_{name.replace('.', '_')}"
 
 
-def _rules_for(name):
-    """A marker holds a call's arguments and its actual results, and gets the answers as tags."""
+def _rule(name, tag):
+    """A marker holds a call's arguments and its actual results, and gets the answer as a tag."""
     op, marker = find_operator(name), _marker(name)
     written, formal = private.written_parameters(op), private.schema(op).arguments
     given = {
@@ -66,19 +67,19 @@ def _rules_for(name):
         for i, p in enumerate(formal)
     }
     call = f"{name}({', '.join(f'{key}={value}' for key, value in given.items())})"
-    answers = {"types": call} if name in TYPED else {}
-    answers |= {
+    made = {
+        "types": call,
         "is_accepted": f"{call} : bare(r)",
         "layouts": f'call("{name}", [{", ".join(given.values())}], bare(r))',
     }
-    return f"op {marker}(Any[] arguments, Any[] results) -> ()\n" + "".join(
-        f'rule {marker[5:]}_{tag} changes random: m @ {marker}(a, r) where not tagged(m, "{tag}")'
-        f" and {'len(r) >= 0' if tag == 'types' else 'r != []'}\n"
-        f"  => let y = {made} tag m {tag} = [type(v) for v in results(y)]\n"
-        for tag, made in answers.items()
+    return (
+        f"rule {marker[5:]}_{tag} changes random: m @ {marker}(a, r)\n"
+        f'  where not tagged(m, "{tag}") and len(r) >= {int(tag != "types")}\n'
+        f"  => let y = {made[tag]} tag m {tag} = [type(v) for v in results(y)]\n"
     )
 
 
+_ANSWERS = ("types", "layouts", "is_accepted")
 _PREAMBLE = """
 op test.own(Tensor x) -> Tensor is pure gives type(x) strides strides(x)
 def owned(x) = test.own(x) if is_tensor(x) else x  # a buffer that an operator may write
@@ -90,7 +91,10 @@ def bare(xs) = [reshaped(x, shape(x)) if is_tensor(x) else type(x) for x in xs]
 def _rules():
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "claims.rules")
-        file.write_text(_PREAMBLE + "".join(map(_rules_for, sorted(DESCRIBED))))
+        names = sorted(DESCRIBED)
+        markers = (f"op {_marker(name)}(Any[] arguments, Any[] results) -> ()\n" for name in names)
+        groups = ("".join(_rule(name, tag) for name in names) for tag in _ANSWERS)
+        file.write_text(_PREAMBLE + "".join(markers) + "then\n".join(groups))
         return load_rules([str(file)])
 
 
@@ -126,14 +130,29 @@ def as_term(argument, types):
 
 def run(op, arguments):
     """The results in a list, or None if the kernel rejects the arguments."""
-    named = dict(zip((p.name for p in private.schema(op).arguments), arguments, strict=True))
+    schema = private.schema(op)
+    named = dict(zip((p.name for p in schema.arguments), arguments, strict=True))
     # Python's bindings take a number for a tensor only in arithmetic, and the runtime everywhere.
-    if op.__name__[:3] in ("eq.", "ne.", "lt.", "le.", "gt.", "ge."):
+    if op.__name__.split(".")[0] in ("eq", "ne", "lt", "le", "gt", "ge", "fmod", "remainder"):
         op = op.overloadpacket
     try:
-        return private.tree_leaves(op(**named))
+        with torch.inference_mode(any(map(_is_inference, arguments))):
+            results = op(**named)
+        return private.tree_leaves(results) if schema.returns else []
     except REJECTIONS:
         return None
+
+
+def is_expressible(case):
+    try:
+        as_term(case, Types())
+    except Unsupported:
+        return False
+    return True
+
+
+def _is_inference(argument):
+    return torch.is_tensor(argument) and argument.is_inference()
 
 
 def claims_for(name, cases):
@@ -144,7 +163,7 @@ def claims_for(name, cases):
     return ask(name, calls)
 
 
-def _bare(type):
+def bare(type):
     return dataclasses.replace(type, strides=...) if isinstance(type, TensorType) else type
 
 
@@ -152,7 +171,7 @@ def agree(claimed, actual):
     """Strides may be unknown. Those of a dimension of size 1 mean nothing."""
     if not isinstance(claimed, TensorType) or not isinstance(actual, TensorType):
         return claimed == actual
-    if _bare(claimed) != _bare(actual):
+    if bare(claimed) != bare(actual):
         return False
     if claimed.strides in (..., actual.strides) or 0 in actual.shape:
         return True
@@ -162,7 +181,7 @@ def agree(claimed, actual):
     return all(size == 1 or a == b for size, a, b in steps)
 
 
-def _all_agree(claimed, actual):
+def all_agree(claimed, actual):
     return len(claimed) == len(actual) and all(map(agree, claimed, actual))
 
 
@@ -181,12 +200,14 @@ def disagreements(name, claims, on_meta):
                 yield f"{call} has a type, but the kernel rejects it"
             continue
         for said in filter(None, (claim.types, claim.layouts)):
-            if not _all_agree(said, claim.actual):
+            if not all_agree(said, claim.actual):
                 yield f"{call} gives {_shown(claim.actual)}, not {_shown(said)}"
                 break
+        if claim.layouts is not None and not claim.is_accepted:
+            yield f"{call} is valid, but the rule rejects it"
         if claim.types is not None and (on_meta := on_meta - 1) >= 0:
             meta = types_of_call(name, claim.arguments)
             if isinstance(meta, list) and name in META_HAS_OTHER_STRIDES:
-                meta = claim.actual if _all_agree(list(map(_bare, meta)), claim.actual) else meta
-            if not isinstance(meta, list) or not _all_agree(claim.types, meta):
+                meta = claim.actual if all_agree(list(map(bare, meta)), claim.actual) else meta
+            if not isinstance(meta, list) or not all_agree(claim.types, meta):
                 yield f"{call} gives {_shown(meta)} by its meta function, not {_shown(claim.types)}"

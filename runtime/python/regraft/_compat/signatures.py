@@ -115,13 +115,18 @@ def _kind(argument: SchemaArgument, label: str, base: str) -> str:
     return f"{kind}({label}){suffix}" if label else kind + suffix
 
 
-def _default(argument: SchemaArgument) -> str:
-    if not argument.has_default_value():
-        return ""
+def default_of(argument: SchemaArgument) -> Any:
     value, kind = argument.default_value, str(argument.real_type)
     # Schemas hold these as their numbers in C++.
     if value is not None and any(name in kind for name in ("ScalarType", "MemoryFormat", "Layout")):
-        value = private.enumerator(kind, value)
+        return private.enumerator(kind, value)
+    return value
+
+
+def _default(argument: SchemaArgument) -> str:
+    if not argument.has_default_value():
+        return ""
+    value = default_of(argument)
     plain = value is None or isinstance(value, bool | int | float | str | list)
     return "=" + spell(value if plain else to_word(value))
 
