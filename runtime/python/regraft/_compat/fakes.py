@@ -1,45 +1,92 @@
-"""Fake tensors with symbolic sizes, outside any compilation."""
+"""Fake tensors with symbolic sizes, and tracing on them, outside any compilation."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import sympy
 import torch
+from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.source import ConstantSource
 from torch._subclasses import fake_tensor
+from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
+from torch.fx import GraphModule
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import (
     DimDynamic,
     GuardOnDataDependentSymNode,
     ShapeEnv,
 )
 
-NO_ANSWER = (
+NEEDS_ELEMENTS = (
     fake_tensor.DataDependentOutputException,
     fake_tensor.DynamicOutputShapeException,
-    fake_tensor.UnsupportedOperatorException,
     GuardOnDataDependentSymNode,
-    NotImplementedError,
 )
-"""What a call on fake tensors raises when it needs their elements, or has no meta function."""
+"""What a call on fake tensors raises when its result depends on what they hold."""
+HAS_NO_META = (fake_tensor.UnsupportedOperatorException, NotImplementedError)
+
+as_traced = enable_python_dispatcher
+"""A context with the meta functions and decompositions that tracing uses."""
+
+
+class _Environment(ShapeEnv):
+    """Symbols that a call needs equal keep their names, and so tell where each size was read."""
+
+    def _set_replacement(self, a: sympy.Symbol, tgt: sympy.Expr, msg: str) -> None:
+        if tgt.is_Number:
+            super()._set_replacement(a, tgt, msg)
 
 
 class SymbolicSizes:
-    """A fake mode of its own, with a symbol for each name. Where code must know a symbol, it takes
-    the example, and that is noted."""
+    """A fake mode of its own. Where code must know a symbol, it gets the example, and that is noted
+    as a guard."""
 
-    def __init__(self, examples: Mapping[str, int]) -> None:
-        self._environment: Any = ShapeEnv(duck_shape=False, allow_dynamic_output_shape_ops=False)
+    def __init__(self) -> None:
+        self._environment: Any = _Environment(
+            duck_shape=False, allow_dynamic_output_shape_ops=False, allow_scalar_outputs=False
+        )
         self.mode = fake_tensor.FakeTensorMode(shape_env=self._environment)
-        self.symbols = {name: self._symbol(name, size) for name, size in examples.items()}
 
-    def has_assumptions(self) -> bool:
-        """Whether anything so far has held for the examples, but might not for other sizes."""
-        return bool(self._environment.guards)
-
-    def are_free(self) -> bool:
-        """Whether no symbol has been taken for its example, or for another."""
-        return not self._environment.replacements.keys() & self._environment.backed_var_to_val
-
-    def _symbol(self, name: str, example: int) -> torch.SymInt:
-        source = ConstantSource(name)
+    def size(self, example: int) -> Any:
+        """The example is at least 2."""
+        source = self._source()
         symbol = self._environment.create_symbol(example, source, DimDynamic.DYNAMIC)
-        return self._environment.create_symintnode(symbol, hint=example, source=source)  # type: ignore[no-any-return]
+        return self._environment.create_symintnode(symbol, hint=example, source=source)
+
+    def number(self, example: float) -> Any:
+        """An integer or a float, of any sign."""
+        source, environment = self._source(), self._environment
+        symbol = environment.create_unspecified_symbol(example, source, DimDynamic.DYNAMIC)
+        is_whole = isinstance(example, int)
+        make = environment.create_symintnode if is_whole else environment.create_symfloatnode
+        return make(symbol, hint=example, source=source)
+
+    def guards(self) -> list[sympy.Basic]:
+        return [guard.expr for guard in self._environment.guards]
+
+    def is_constant(self, symbol: sympy.Symbol) -> bool:
+        """Whether a guard has taken it for its example."""
+        return bool(self._environment.replace(symbol).is_Number)
+
+    def trace(self, function: Callable[..., Any], inputs: Sequence[object]) -> GraphModule:
+        """In ATen's operators, with the composite ones such as `linear` still whole."""
+        with self.mode, torch.no_grad(), as_traced():
+            return make_fx(function, pre_dispatch=True)(*inputs)
+
+    def lower(self, graph: GraphModule, inputs: Sequence[object]) -> GraphModule:
+        """In the operators of a step's forward: decomposed as for autograd, and with no writes."""
+        with self.mode, as_traced():
+            return make_fx(dispatch_functionalize(graph, FunctionalTensorMode()))(*inputs)
+
+    def _source(self) -> ConstantSource:
+        return ConstantSource(f"number{len(self._environment.backed_var_to_val)}")
+
+
+def expression_of(number: Any) -> sympy.Expr:
+    """As it was computed, whatever guards have shown since."""
+    return number.node._expr
+
+
+def example_of(number: Any) -> Any:
+    """This adds no guard."""
+    return number.node.hint

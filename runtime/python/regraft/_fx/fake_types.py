@@ -5,10 +5,10 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import sympy
 import torch
 
-from regraft._compat import private
-from regraft._compat.fakes import NO_ANSWER, SymbolicSizes
+from regraft._compat import fakes, private
 from regraft._compat.literals import from_word
 from regraft._compat.signatures import call_operator, find_operator
 from regraft._engine import evaluate
@@ -20,8 +20,9 @@ Answer = list[Type] | str | None
 """The types, or why the operator rejects the arguments, or None if that cannot be told."""
 
 _REJECTIONS = (RuntimeError, ValueError, TypeError, IndexError, AssertionError, ArithmeticError)
+_TAKES_NO_SYMBOLS = re.compile("symbolic s(hape|ize)s|only concrete integers")
 _SYMBOL = re.compile(r"\b[A-Za-z_]\w*\b(?!\()")
-_LARGE, _SMALL = 720_720, 2  # any number up to 16 divides the first
+_USUAL, _LARGE = 48, 15_015  # any number up to 16 divides their product
 
 
 class _Guess(NamedTuple):
@@ -35,7 +36,7 @@ class _Guess(NamedTuple):
 _GUESSES = (
     _Guess({"int": 1, "float": 0.5, "bool": True}, has_gaps=False),
     _Guess({"int": 0, "float": 0.0, "bool": False}, has_gaps=True),
-    _Guess({"int": _LARGE, "float": 1000.5, "bool": True}, has_gaps=True),
+    _Guess({"int": 1 << 20, "float": 1000.5, "bool": True}, has_gaps=True),
 )
 
 
@@ -48,20 +49,59 @@ def types_of_call(name: str, arguments: list[Any]) -> Answer:
         with private.FakeTensorMode():
             return infer_types(Types(), name, arguments)
 
-    def answer(examples: dict[str, int]) -> tuple[Answer, bool]:
-        sizes = SymbolicSizes(examples)
-        types = Types(sizes.symbols)
-        with sizes.mode:
-            found = infer_types(types, name, arguments)
-        is_spelt = sizes.are_free() and len(types.names) == len(symbols)
-        return found if is_spelt else None, sizes.has_assumptions()
-
-    found, has_assumptions = answer({s: _LARGE * (i + 1) for i, s in enumerate(symbols)})
-    if not has_assumptions:
+    usual = {symbol: _USUAL * (i + 1) for i, symbol in enumerate(symbols)}
+    found, guards = _with_symbols(name, arguments, usual)
+    if not guards:
         return found
-    # The meta function has branched on a size. Small ones in the other order take the other branch.
-    other, _ = answer({s: _SMALL + i for i, s in enumerate(reversed(symbols))})
-    return found if isinstance(found, list) and (found == other or isinstance(other, str)) else None
+    # The meta function has branched on sizes, and must agree where it takes the other branches.
+    large = {symbol: size * _LARGE for symbol, size in usual.items()}
+    small = {symbol: 2 + i for i, symbol in enumerate(reversed(symbols))}
+    if not isinstance(found, list) or any(g.is_Equality and not _holds(g, large) for g in guards):
+        return None
+    for examples in (large, small):
+        if not all(_holds(guard, examples) for guard in guards):
+            other, _ = _with_symbols(name, arguments, examples)
+            if isinstance(other, str):
+                continue
+            if other is None or len(other) != len(found):
+                return None
+            ours, theirs = ([_at(examples, type) for type in each] for each in (found, other))
+            if list(map(_without_strides, ours)) != list(map(_without_strides, theirs)):
+                return None
+            found = found if ours == theirs else list(map(_without_strides, found))
+    return found
+
+
+def _at(sizes: dict[str, int], type: Type) -> Type:
+    match type:
+        case TensorType(dtype, shape, device, strides):
+            steps = [evaluate(s, sizes) for s in strides] if isinstance(strides, list) else strides
+            return TensorType(dtype, [evaluate(size, sizes) for size in shape], device, steps)
+        case Word(name, parameters):
+            return Word(name, [evaluate(size, sizes) for size in parameters])
+    return None
+
+
+def _with_symbols(
+    name: str, arguments: list[Any], examples: dict[str, int]
+) -> tuple[Answer, list[sympy.Basic]]:
+    """The answer for sizes like the examples, and what it assumes of them."""
+    sizes = fakes.SymbolicSizes()
+    types = Types({symbol: sizes.size(example) for symbol, example in examples.items()})
+    with sizes.mode:
+        found = infer_types(types, name, arguments)
+    if len(types.names) > len(examples) or any(map(sizes.is_constant, types.names)):
+        return None, []
+    named = {theirs: _symbol(ours) for theirs, ours in types.names.items()}
+    return found, [guard.xreplace(named) for guard in sizes.guards()]
+
+
+def _symbol(name: str) -> sympy.Symbol:
+    return sympy.Symbol(name, integer=True, positive=True)
+
+
+def _holds(guard: sympy.Basic, sizes: dict[str, int]) -> bool:
+    return bool(guard.xreplace({_symbol(s): sympy.Integer(n) for s, n in sizes.items()}))
 
 
 def infer_types(types: Types, name: str, arguments: list[Any]) -> Answer:
@@ -72,7 +112,7 @@ def infer_types(types: Types, name: str, arguments: list[Any]) -> Answer:
     operands = [value.type for value in values_in(arguments)]
     has_strides = all(getattr(type, "strides", None) is not ... for type in operands)
     is_known = has_strides and not any(isinstance(t, Word) and not t.parameters for t in operands)
-    with private.fake_mode(), private.without_autocast():
+    with private.fake_mode(), private.without_autocast(), fakes.as_traced():
         answers = [_run(op, arguments, types, g) for g in _GUESSES[: 1 if is_known else None]]
     if not has_strides:
         answers = [list(map(_without_strides, a)) if isinstance(a, list) else a for a in answers]
@@ -88,10 +128,10 @@ def _run(op: private.Operator, arguments: list[Any], types: Types, guess: _Guess
         return None
     try:
         results = _call(op, given)
-    except NO_ANSWER:
+    except (*fakes.NEEDS_ELEMENTS, *fakes.HAS_NO_META):
         return None
     except _REJECTIONS as error:
-        return first_line(error)
+        return None if _TAKES_NO_SYMBOLS.search(str(error)) else first_line(error)
     try:
         return [types.of(value) for value in results]
     except Unsupported as reason:
@@ -154,8 +194,9 @@ def _fake_tensor(type: TensorType, types: Types, guess: _Guess | None) -> torch.
 
 
 def _without_strides(type: Type) -> Type:
-    has_some = isinstance(type, TensorType) and type.shape
-    return dataclasses.replace(type, strides=...) if has_some else type
+    if isinstance(type, TensorType) and type.shape:
+        return dataclasses.replace(type, strides=...)
+    return type
 
 
 def _symbols_in(term: object) -> Iterator[str]:
