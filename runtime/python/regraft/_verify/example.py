@@ -8,6 +8,7 @@ import torch
 from regraft._fx import writer
 from regraft._verify.contracts import required_shape
 from regraft._verify.dice import Dice
+from regraft._verify.folding import folded_sizes, kept_dimensions
 from regraft._verify.operands import STYLE, Operands, Undrawable
 from regraft._verify.outline import (
     ROOT,
@@ -49,6 +50,10 @@ class _Builder:
         self._open: set[int] = set()
         for shape in self._flatten(rule.constraints):
             self._shapes.setdefault(self._find(shape.slot), shape)
+        kept = kept_dimensions([s.op.name for s in self._shapes.values() if isinstance(s, Call)])
+        self._kept = dice.pick(STYLE, "folds", [None, *kept]) if kept else None
+        if self._kept:
+            self._operands.batched_rank = self._kept + dice.pick(STYLE, "batch", [1, 2, 2, 2, 3])
 
     def build(self) -> None:
         any_call = Call(ROOT, self._dice.pick(STYLE, "operator", _ANY_OPERATOR), None, _OWN_SLOTS)
@@ -149,10 +154,18 @@ class _Builder:
         earlier: dict[str, Any] = {}
         for slot, parameter in zip(slots, op.parameters, strict=True):
             self._operands.required_shape = required_shape(op.name, parameter.name, earlier)
+            if self._kept and parameter.is_list:
+                self._fold(op, self._find(slot), fresh)
             arguments.append(self._argument(slot, parameter, fresh))
             (earlier[parameter.name],) = for_kernel(arguments[-1:])
         self._operands.required_shape = None
         return arguments
+
+    def _fold(self, op: Signature, slot: int, fresh: dict[int, Any]) -> None:
+        is_open = slot not in self._shapes and slot not in self._bound
+        sizes = folded_sizes(op.name, self._operands.seen, self._kept or 0)
+        if is_open and sizes is not None:
+            fresh.setdefault(slot, sizes)
 
     def _argument(
         self, slot: int, parameter: Parameter, fresh: dict[int, Any], item: bool = False

@@ -93,6 +93,8 @@ class Operands:
         """Whether the operator at hand rejects a bad index, rather than corrupting memory."""
         self.required_shape: list[int] | None = None
         """What the operator at hand counts on for the next tensor."""
+        self.batched_rank: int | None = None
+        """That of the first tensor, in a graph whose products have a batch."""
         self.seen: list[torch.Tensor] = []
         """The tensors so far. The last is the one that the next argument relates to."""
 
@@ -148,6 +150,11 @@ class Operands:
                 options = [0.5, 1.0, 0.0, 2.0, 0.1, 1e-5, *map(float, self._numbers)]
             case "Scalar":
                 options = [0, 1, 2, -1, 3, 0.0, 1.0, 0.5, 0.1, -2.5, *self._numbers, *self._numbers]
+                if dice.chance(
+                    slot, ("of a size", index), 0.2
+                ):  # as in a mean, or attention's scale
+                    size = max(self._size(slot, ("size", index)), 1)
+                    options = [size, 1 / size, size**0.5, size**-0.5]
             case "bool":
                 options = [False, True]
             case "Type":
@@ -213,6 +220,10 @@ class Operands:
         if self.required_shape is not None:
             return self.required_shape
         dice, like = self._dice, self._shape
+        if self.batched_rank and not self.seen:
+            return [self._size(slot, ("size", index, d)) for d in range(self.batched_rank)]
+        if self.batched_rank and dice.chance(slot, ("as the first", index), 0.4):
+            return list(self.seen[0].shape)
         relations = {
             "same": 6,
             "broadcast": 3,
