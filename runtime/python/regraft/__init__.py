@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from regraft._checkpoint.resume import load_checkpoint, save_checkpoint
     from regraft._config.builder import Builder
     from regraft._config.rule_set import Firing, Graph, Rewritten, RuleSet
+    from regraft._draft.api import draft
     from regraft._engine import VERSION as __version__  # noqa: F401
     from regraft._integrations.accelerator import Accelerator
     from regraft._integrations.deepspeed import from_deepspeed_config
@@ -45,6 +46,7 @@ __all__ = [
     "backend",
     "capture",
     "compile",
+    "draft",
     "export",
     "from_deepspeed_config",
     "is_compiled",
@@ -66,6 +68,7 @@ _WITH_TORCH = {
     "Accelerator": "_integrations.accelerator:Accelerator",
     "FxPass": "_integrations.fx_pass:FxPass",
     "Trainer": "_integrations.trainer:Trainer",
+    "draft": "_draft.api:draft",
     "export": "_checkpoint.export:export",
     "from_deepspeed_config": "_integrations.deepspeed:from_deepspeed_config",
     "load": "_checkpoint.load:load",

@@ -33,6 +33,13 @@ def _definition(text: str) -> tuple[str, str]:
     return name, value
 
 
+def _example(text: str) -> tuple[str, str]:
+    name, sign, value = text.partition("=")
+    if not sign:
+        raise argparse.ArgumentTypeError(f"write NAME=VALUE, not '{text}'")
+    return name, value
+
+
 def _add_run_options(command: argparse.ArgumentParser, ranks: str) -> None:
     add = command.add_argument
     add(
@@ -132,7 +139,40 @@ def _add_ops(command: argparse.ArgumentParser) -> None:
     command.add_argument("-o", "--output", default="-", metavar="FILE", help="write them to a file")
 
 
-_COMMANDS = {"run": _add_run, "verify": _add_verify, "capture": _add_capture, "ops": _add_ops}
+def _add_draft(command: argparse.ArgumentParser) -> None:
+    command.description = "Write a rule from two Python functions."
+    command.epilog = "Example: regraft draft norm.py:spelt norm.py:fused --input 'x=f32[2, 5, 8]'"
+    command.set_defaults(command="_cli.draft:draft_command")
+    add = command.add_argument
+    add("pattern", help="FILE.py:FUNCTION or MODULE:FUNCTION that computes what is to be matched")
+    add("replacement", help="the same, for what takes its place")
+    add("-o", "--output", default="-", metavar="FILE", help="write the rule to a file")
+    add("--name", help="the rule's name (default: the pattern's)")
+    add(
+        "--stage",
+        choices=["forward", "step"],
+        default="forward",
+        help="write it for this stage's graphs (default: forward)",
+    )
+    examples = command.add_mutually_exclusive_group().add_argument
+    examples(
+        "--input",
+        type=_example,
+        action="append",
+        default=[],
+        metavar="NAME=VALUE",
+        help="an argument's example: a type such as f32[2, 8], or a literal (default: guessed)",
+    )
+    examples("--inputs", metavar="FILE.py:FUNCTION", help="a function that returns the examples")
+
+
+_COMMANDS = {
+    "run": _add_run,
+    "verify": _add_verify,
+    "capture": _add_capture,
+    "draft": _add_draft,
+    "ops": _add_ops,
+}
 
 
 def _parse() -> argparse.Namespace:
@@ -149,7 +189,7 @@ def main() -> int:
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # end quietly under `| head`, as the command does
     signal.signal(signal.SIGINT, _interrupted)
     arguments = _parse()
-    if sys.argv[1] != "capture":  # which runs no kernel
+    if sys.argv[1] not in ("capture", "draft"):  # which run no kernel
         os.environ.setdefault("TRITON_INTERPRET", "1")  # before PyTorch imports Triton
     try:
         if sys.argv[1] == "verify" and _is_about_onnx(arguments):

@@ -3,9 +3,11 @@
 import contextlib
 import importlib
 import importlib.util
+import runpy
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -22,6 +24,15 @@ def running_user_code(source: str) -> Iterator[None]:
         raise
     except Exception as error:
         raise Error(f"{source}: error: {type(error).__name__}: {error}") from error
+
+
+def definitions_in(place: str) -> dict[str, Any]:
+    """Runs a Python file, or imports a module."""
+    is_file = place.endswith(".py")
+    if is_file and not Path(place).is_file():
+        raise Error(f"{place}: error: there is no such file")
+    sys.path.insert(0, str(Path(place).parent) if is_file else "")
+    return runpy.run_path(place) if is_file else vars(importlib.import_module(place))
 
 
 def import_operators(source: str) -> None:

@@ -1,0 +1,1 @@
+"""Writes a rule from two Python functions."""
