@@ -22,7 +22,7 @@ from regraft._compat.signatures import default_of, operator_name
 aten = torch.ops.aten
 REJECTIONS = (RuntimeError, IndexError, TypeError, ValueError, AssertionError)
 FLOATS = [torch.float32] * 4 + [torch.bfloat16, torch.float16, torch.float64]
-DTYPES = [*FLOATS, torch.int64, torch.uint8, torch.int8, torch.bool]
+DTYPES = [*FLOATS, torch.int64, torch.uint8, torch.int8, torch.bool, torch.complex64]
 
 
 class Draws:

@@ -139,16 +139,17 @@ def _run(op: private.Operator, arguments: list[Any], types: Types, guess: _Guess
 
 
 def _call(op: private.Operator, arguments: list[Any]) -> list[Any]:
-    """A graph may have a number for any tensor. PyTorch's bindings take one only in arithmetic."""
+    """An elementwise kernel takes a number for a tensor, but its binding only in arithmetic."""
+    formal = private.schema(op).arguments
+    operands = {i: arguments[i] for i, p in enumerate(formal) if str(p.real_type) == "Tensor"}
+    like = next((x for x in reversed(operands.values()) if isinstance(x, torch.Tensor)), None)
     try:
         return call_operator(op, arguments)
     except RuntimeError as error:
-        if "Expected a value of type 'Tensor'" not in str(error):
+        is_elementwise = like is not None and torch.Tag.pointwise in op.tags
+        if not is_elementwise or "a value of type 'Tensor'" not in str(error):
             raise
-    formal = private.schema(op).arguments
-    operands = {i: arguments[i] for i, p in enumerate(formal) if str(p.real_type) == "Tensor"}
-    tensors = [each for each in operands.values() if isinstance(each, torch.Tensor)]
-    like = tensors[-1] if tensors else False
+    assert like is not None
     wrapped = {
         i: torch.empty([], dtype=torch.result_type(like, each))  # it must not widen the result
         for i, each in operands.items()
