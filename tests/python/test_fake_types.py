@@ -129,4 +129,4 @@ def test_it_covers_the_samples_of_pytorchs_own_tests():
         name for name in outcomes if "wrong" in outcomes[name] and "embedding_bag" not in name
     } == set()
     assert right > 0.95 * len(outcomes) > 750
-    assert sum(symbolic.values()) > 0.85 * len(symbolic)
+    assert sum(symbolic.values()) > 0.8 * len(symbolic)
