@@ -1,5 +1,6 @@
 """Reading and writing models, with their external data."""
 
+import mmap
 import os
 import stat
 from collections.abc import Iterable, Iterator
@@ -18,6 +19,7 @@ LARGEST_FILE = 2**31 - 1
 _LEAST_EXTERNAL = 1024  # bytes
 _ALIGNMENT = 4096
 _CHUNK = 2**24
+_LFS_POINTER = b"version https://git-lfs"
 
 
 class _Extent(NamedTuple):
@@ -123,12 +125,14 @@ def _parse(path: Path) -> tuple[ModelProto, int]:
                 f"the file has {size} bytes, and a model at most {LARGEST_FILE}; "
                 "a larger one keeps its weights as external data"
             )
-        content = path.read_bytes()
-        model = ModelProto.FromString(content)
+        with path.open("rb") as file:
+            start = file.read(len(_LFS_POINTER))
+            content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if size else b""
+        model = ModelProto.FromString(memoryview(content))
     except OSError as error:
         raise Error(f"cannot read the file: {error.strerror}") from error
     except DecodeError as error:
-        if content.startswith(b"version https://git-lfs"):
+        if start == _LFS_POINTER:
             raise Error("this is a Git LFS pointer, and not the model itself") from error
         raise Error("this is no ONNX model, or it has been cut short or damaged") from error
     if not model.HasField("graph") or not model.opset_import:

@@ -1,6 +1,7 @@
 """What rules may know of the tensors that are too large to be constants."""
 
-from collections import defaultdict
+import math
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,13 +10,17 @@ from onnx import TensorProto, helper, numpy_helper
 from regraft._onnx.literals import DTYPES, PLAIN, elements_of
 
 _GLANCE = 64  # bytes, which tell nearly all tensors apart
+_MOST_FILLED = 2**20  # elements, past which a tensor is not copied for that question alone
 
 
 def tags_of(weights: Mapping[str, TensorProto]) -> dict[str, dict[str, Any]]:
     """`filled` where all elements are one number, and `same_as` where weights are equal."""
     tags: dict[str, dict[str, Any]] = {name: {"frozen": True} for name in weights}
     alike = defaultdict(list)
+    shapes = Counter((tensor.data_type, *tensor.dims) for tensor in weights.values())
     for name, tensor in weights.items():
+        if math.prod(tensor.dims) > _MOST_FILLED and shapes[tensor.data_type, *tensor.dims] == 1:
+            continue
         if data := _content(tensor):
             alike[tensor.data_type, *tensor.dims, data[:_GLANCE], data[-_GLANCE:]].append(name)
             if (element := _only_element(tensor, data)) is not None:
