@@ -220,7 +220,7 @@ def test_generate_runs_the_packed_graphs():
     plain, model = twins(llama(layers=1))
     assert_same(generated(model), generated(plain))
     graphs = regraft.report(model).graphs
-    assert fired(model)["pack_products"] == 2 * len(graphs) > 0
+    assert fired(model)["pack_products"] == 2 * len(graphs) == 2 * fired(model)["group_heads"] == 4
     count = computations(model)
     longer = PROMPT.repeat(1, 2)
     assert_same(generated(model, longer), generated(plain, longer))

@@ -97,6 +97,7 @@ SLOW_SETS = {
     *("attention", "casts", "chunk", "fuse", "heads", "losses", "mixed_precision", "recompute"),
     *("offload_activations", "offload_optimizer", "offload_parameters", "zero1", "zero2"),
     *("expert_parallel", "group_experts", "sequence_parallel", "pipeline_parallel", "zero_bubble"),
+    *("channels_last", "inference"),
 }
 
 

@@ -84,7 +84,7 @@ _METHODS = ("LOAD_ATTR", "LOAD_METHOD")
 @contextlib.contextmanager
 def without_repeated_hooks(model: nn.Module) -> Iterator[None]:
     """A trainer that switches checkpointing on at each step adds the hook each time."""
-    tables = (private.forward_hooks(module) for module in model.modules())
+    tables = (private.forward_hooks(module) for module in private.all_modules(model))
     hidden = [(hooks, dict(hooks), _repeats(hooks)) for hooks in tables if len(hooks) > 1]
     for hooks, _, repeats in hidden:
         for key in repeats:

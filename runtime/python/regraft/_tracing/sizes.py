@@ -44,11 +44,18 @@ def _note_input(theirs: Any, tensor: Any, tx: Any, source: Any, *args: Any, **kw
     call = traced_call(tx)
     if call is not None and call.is_dynamic and _is_activation(tensor, source):
         least = 2 if _ONES_ARE_STATIC in findings() else 1
-        for dimension, size in batch_sizes(call.arguments) & set(enumerate(tensor.shape)):
+        own = batch_sizes(call.arguments) & set(enumerate(tensor.shape))
+        for dimension, size in own | _cached_length(tensor, source):
             if size >= least:
                 place = TensorPropertySource(source, TensorProperty.SIZE, dimension)
                 _BatchShapeEnv.of(tx.output.shape_env).batch_sources.add(place)
     return theirs(tensor, tx, source, *args, **kwargs)
+
+
+def _cached_length(tensor: Any, source: Any) -> set[tuple[int, int]]:
+    """That of a layer of transformers' cache, which grows with each token."""
+    is_cached = tensor.dim() == 4 and source.name.endswith((".keys", ".values"))
+    return {(2, tensor.shape[2])} if is_cached else set()
 
 
 def _is_activation(tensor: Any, source: Any) -> bool:
