@@ -6,6 +6,7 @@
 #include "cli/system.hpp"
 #include "ir/text.hpp"
 #include "syntax/graph_reader.hpp"
+#include "tools/case_file.hpp"
 
 namespace regraft::impl::cli {
 namespace {
@@ -74,7 +75,7 @@ bool check_command(const CheckArguments& arguments) {
   try {
     std::vector<Where> graphs;
     for (const std::string& input : arguments.inputs) {
-      if (input == "-" || input.ends_with(".graph")) {
+      if (input == "-" || input.ends_with(".graph") || is_model(input)) {
         graphs.push_back(read_input(sources, input));
       } else {
         given.sets.push_back(input);

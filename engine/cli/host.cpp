@@ -12,6 +12,7 @@
 #include <cstdlib>
 #include <system_error>
 #include <utility>
+#include <vector>
 
 #include "cli/system.hpp"
 #include "edit/refusal.hpp"
@@ -76,7 +77,14 @@ void Host::start() {
   posix_spawn_file_actions_adddup2(&actions, STDERR_FILENO, STDOUT_FILENO);
   std::array<std::string, 3> words{python_command(), "-c", kProgram};
   std::array<char*, 4> pointers{words[0].data(), words[1].data(), words[2].data(), nullptr};
-  if (posix_spawnp(&process_, pointers[0], &actions, nullptr, pointers.data(), environ) != 0)
+  std::vector<char*> variables;
+  for (char** each = environ; *each != nullptr; ++each) variables.push_back(*each);
+  // Protobuf copies all weights twice, and most of that time would go to page faults.
+  std::string huge_pages = "GLIBC_TUNABLES=glibc.malloc.hugetlb=1";
+  if (std::getenv("GLIBC_TUNABLES") == nullptr) variables.push_back(huge_pages.data());
+  variables.push_back(nullptr);
+  if (posix_spawnp(&process_, pointers[0], &actions, nullptr, pointers.data(), variables.data()) !=
+      0)
     process_ = 0;
   posix_spawn_file_actions_destroy(&actions);
   close(ends[1]);

@@ -157,7 +157,10 @@ ValueId Editor::parameter_like(const Graph& body, NodeId node, NodeId position) 
       return graph_.result(own);
   }
   const Term& type = body.type(body.result(node));
-  return graph_.result(insert(body.op(node), name, {&type, 1}, position, body.tags(node)));
+  const ValueId made =
+      graph_.result(insert(body.op(node), name, {&type, 1}, position, body.tags(node)));
+  suggest_name(made, body.name(body.result(node)));
+  return made;
 }
 
 void Editor::drop_unnamed_graphs() {

@@ -8,6 +8,7 @@ import architectures
 import experts
 import inference
 import kernel_times
+import language_server
 import large_model
 import long_jobs
 import pipelines
@@ -24,6 +25,7 @@ import training
 PARTS = ("rewriting", "scaling", "large_model", "kernels", "training", "saving", "long_jobs")
 PARTS += ("starting", "architectures", "trl", "generation")
 PARTS += ("pipelines", "experts", "proving", "searching", "inference", "simplifying")
+PARTS += ("language_server",)
 
 
 def main():
@@ -59,6 +61,8 @@ def main():
             inference.report(arguments.quick)
         if "simplifying" in parts:
             simplifying.report(Path(name))
+        if "language_server" in parts:
+            language_server.report()
         if "saving" in parts:
             saving.report(Path(name))
         if "long_jobs" in parts:

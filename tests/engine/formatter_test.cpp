@@ -50,9 +50,9 @@ TEST_CASE("fmt restores each standard file after its spacing is scrambled") {
   std::size_t files = 0;
   for (const char* extension : {".rules", ".ops"}) {
     for (const auto& path : files_below(standard_folder(), extension)) {
+      if (path.stem() == "signatures") continue;  // which are generated
       Sources sources;
       const Where text = sources.read(path);
-      if (text.size() > 100'000) continue;
       std::string scrambled;
       const char* end = text.data();
       for (const Lexeme& lexeme : lex(text)) {
