@@ -230,7 +230,8 @@ void Editor::redirect(std::span<const UseId> uses, ValueId replacement) {
 void Editor::retype(ValueId value, const Term& type) {
   if (const auto fault = type_fault(type, *workspace_.module.dialects)) refuse(*fault);
   const NodeId node = graph_.definition(value);
-  if (graph_.op(node).role != Role::param && graph_.op(node).role != Role::input)
+  const bool is_given = graph_.op(node).role == Role::param || graph_.op(node).role == Role::input;
+  if (!is_given || (is_partial(graph_.type(value)) && compatible(graph_.type(value), type)))
     return sharpen(value, type);
   if (type == graph_.type(value)) return;
   journal_.retyped.push_back({{value, graph_.type(value)}, graph_.node_capacity()});

@@ -14,6 +14,12 @@
 
 namespace regraft::impl {
 
+/// What the graph around a nested one knows of a value that it hands in.
+struct Captured {
+  Term type, elements;
+  Tags tags;
+};
+
 struct Workspace {
   Workspace(Graph& edited, Module& file, const Formulas& formulas, const Oracle& oracle,
             StepMemoryModel& step)
@@ -35,8 +41,19 @@ struct Workspace {
             .cost_model = &memory_model.cost_model(),
             .strides = [this](ValueId value) { return typing.strides(value); },
             .axes = [this](NodeId node) { return typing.axes(node); },
-            .elements = [this](ValueId value) { return elements.of(value); },
-            .inferred_type = [this](ValueId value) { return typing.inferred_type(value); },
+            .elements =
+                [this](ValueId value) {
+                  return captured.contains(value) ? captured[value].elements : elements.of(value);
+                },
+            .inferred_type =
+                [this](ValueId value) {
+                  return captured.contains(value) ? captured[value].type
+                                                  : typing.inferred_type(value);
+                },
+            .outer_tags =
+                [this](ValueId value) {
+                  return captured.contains(value) ? captured[value].tags : Tags();
+                },
             .observations = observations,
             .work_limit = &work_limit};
   }
@@ -51,6 +68,8 @@ struct Workspace {
   Usage usage{graph, aliasing, memory_model.cost_model()};
   Typing typing;
   Elements elements;
+  /// By input.
+  boost::unordered_flat_map<ValueId, Captured> captured;
 };
 
 /// One for each graph of a module, in its order. The arguments must outlive them.

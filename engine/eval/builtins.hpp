@@ -53,6 +53,8 @@ struct EvalContext {
   std::function<Term(ValueId)> elements = {};
   /// The value's type, with all that its operands now tell of it.
   std::function<Term(ValueId)> inferred_type = {};
+  /// For a captured input, the tags of the value that it is in the graph around.
+  std::function<Tags(ValueId)> outer_tags = {};
   Observations* observations = nullptr;
   WorkLimit* work_limit = nullptr;
 };

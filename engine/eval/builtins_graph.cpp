@@ -151,6 +151,11 @@ Term inferred_type(const Call& call) {
   return call.context().inferred_type ? call.context().inferred_type(call.value(0)) : Unknown();
 }
 
+Term outer_tag(const Call& call) {
+  return call.context().outer_tags ? call.context().outer_tags(call.value(0)).get(call.text(1))
+                                   : Term();
+}
+
 /// The operators that a nested graph calls, at any depth.
 Term nested_operators(const Call& call) {
   const auto* named = call[0].get<GraphName>();
@@ -274,6 +279,7 @@ constexpr std::array kBuiltins = std::to_array<Builtin>({
     {"equal_views", {kNode | kList}, kList, views_that_equal},
     {"elements", {kTyped | kNone}, kList, elements},
     {"inferred_type", {kNode}, kWord | kNone, inferred_type},
+    {"outer_tag", {kNode, kText}, kAny, outer_tag},
     {"output", {}, kNode, [](const Call& c) { return neighbour(c, output_of(c.graph())); }},
     {"operators", {kWord}, kList, nested_operators},
     {"uses", {kNode | kList}, kList, [](const Call& c) { return list_of(ordered_uses(c)); }},

@@ -52,6 +52,7 @@ std::span<const TraitFlag> trait_flags() {
       {"persists", &Traits::persists},
       {"offloads", &Traits::offloads},
       {"mirrors", &Traits::mirrors},
+      {"captures", &Traits::captures},
   });
   return kFlags;
 }

@@ -64,6 +64,8 @@ struct Traits {
   bool offloads = false;
   /// Its result has the strides of its first argument, even where those are not known.
   bool mirrors = false;
+  /// Its last argument lists the values that its graphs take, unchanged, as their last inputs.
+  bool captures = false;
   /// The classes of hidden state that it changes, and those that it only reads.
   std::vector<std::string> effects = {};
   std::vector<std::string> reads = {};

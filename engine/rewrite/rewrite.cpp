@@ -6,6 +6,7 @@
 
 #include "ir/text.hpp"
 #include "ir/verifier.hpp"
+#include "rewrite/captures.hpp"
 #include "rewrite/effort.hpp"
 #include "rewrite/layout.hpp"
 
@@ -91,9 +92,10 @@ class Rewriter {
         Workspace& workspace = workspaces.all[firings.size()];
         firings.emplace_back(workspace, noting_refusals(workspace.graph)).set_poll(settings_.poll);
       }
-      for (std::size_t i = 0; i < firings.size() && selected(pass); ++i) {
+      if (!selected(pass)) continue;
+      visit_outer_first(workspaces, [&](std::size_t i) {
         Graph& graph = workspaces.all[i].graph;
-        if (stopped() || !applies(pass, graph)) continue;
+        if (stopped() || !applies(pass, graph)) return;
         workspaces.memory_model.forget();
         firings[i].set_differentiation(differentiation_after(pass));
         pass.run(graph, firings[i], settings_.disabled, accepts,
@@ -104,7 +106,7 @@ class Rewriter {
                    return !stopped();
                  });
         if (settings_.after_pass) settings_.after_pass(pass, graph);
-      }
+      });
     }
   }
 

@@ -37,6 +37,12 @@ fs::path identity(const fs::path& path) {
   return unresolved ? path : resolved;
 }
 
+bool lies_in(const fs::path& file, const fs::path& folder) {
+  const fs::path home = identity(folder);
+  return !folder.empty() &&
+         (file.parent_path() == home || file.parent_path().parent_path() == home);
+}
+
 void add_traits(Traits& traits, const Traits& more) {
   for (const TraitFlag& flag : trait_flags()) traits.*flag.member |= more.*flag.member;
   traits.effects.insert(traits.effects.end(), more.effects.begin(), more.effects.end());
@@ -180,9 +186,7 @@ class Loader {
 
     open_.push_back(key);
     relations_.push_back({"provides", {}, path.stem()});
-    Unit unit{.standard = loading_dialects_ ||
-                          (!given && (key.parent_path() == identity(request_.standard_folder) ||
-                                      key.parent_path() == identity(library_folder()))),
+    Unit unit{.standard = loading_dialects_ || (!given && lies_in(key, request_.standard_folder)),
               .own = {},
               .exports = {},
               .scope = prelude_,

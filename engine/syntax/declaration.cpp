@@ -45,6 +45,8 @@ void check_traits(const Operator& op, Where where) {
   if (op.traits.commutative && op.parameters.size() < 2) {
     throw Fault(where, concat(op.name, " needs two arguments to be commutative"));
   }
+  if (op.traits.captures && (op.parameters.empty() || !op.parameters.back().kind.list))
+    throw Fault(where, concat(op.name, " captures, so its last argument must be a list"));
   if (op.traits.view && (op.results.empty() || op.results[0].alias.empty())) {
     throw Fault(where, concat(op.name, " is a view, so its signature must say of what"),
                 "label both, as in (Tensor(a) x) -> Tensor(a)");

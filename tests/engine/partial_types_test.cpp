@@ -69,6 +69,27 @@ TEST_CASE("a call's type can be made sharper, but not another") {
       "follows from its operator");
 }
 
+TEST_CASE("a graph that one node captures for knows its outer values") {
+  const auto folded = [](std::string_view more) {
+    constexpr std::string_view kRun =
+        "op my.run(Graph body, Any[] outer) -> Any[] is pure, captures\n";
+    return rewritten(concat(kRun, "use constants"), concat("regraft 1\n", kRun, R"(graph body {
+        %a = input : f32[1]
+        %b = aten.exp(%a) : f32[1]
+        return %b
+      }
+      graph main {
+        %x = input : f32[1]
+        %c = constant [2.0] : f32[1]
+        %y = my.run(@body, [%c]) : f32[1]
+        )",
+                                                           more, "\nreturn %y\n}"))
+        .report.fired.contains("fold_constant");
+  };
+  CHECK(folded(""));
+  CHECK_FALSE(folded("%z = my.run(@body, [%x]) : f32[1]"));
+}
+
 TEST_CASE("a nested graph is inlined with its parameters, and with unknown sizes of its own") {
   const std::string graph = concat("regraft 1\n", kOperators, R"(graph body {
     %a = input : f32[?1]

@@ -96,6 +96,28 @@ def test_subgraphs_read_outer_values(sets, tmp_path):
     assert sorted(operators(result.graph)) == sorted(left if sets else operators(given.graph))
 
 
+def test_a_subgraph_learns_what_is_known_outside(simplify, tmp_path):
+    given = with_weight("""g (float[n, 4] x, bool flag) => (float[n, 400] y)
+    <int64 one = {1}, int64 four = {4}> {
+      alias = Identity (w) doubled = Add (alias, alias)
+      sizes = Shape (x) width = Gather (sizes, one)
+      y = If (flag) <
+        then_branch = yes () => (float[n, 400] a) {
+          fits = Equal (width, four)
+          a = If (fits) <
+            then_branch = inner () => (float[n, 400] b) { t = Transpose (doubled) b = MatMul (x, t) },
+            else_branch = never () => (float[n, 400] c) { c = Neg (x) }>
+        },
+        else_branch = no () => (float[n, 400] d) { u = Transpose (alias) d = MatMul (x, u) }>
+    }""")
+    result = rewritten(given, simplify, tmp_path)
+    assert operators(result.graph) == ["If", "MatMul", "MatMul"]
+    assert [list(tensor.dims) for tensor in result.graph.initializer] == [[4, 400]] * 2
+    for flag in (True, False):
+        inputs = X | {"flag": numpy.array(flag)}
+        assert_same(outputs(result, inputs), outputs(given, inputs))
+
+
 def test_what_the_graph_has_no_word_for_survives(simplify, tmp_path):
     given = onnx.parser.parse_model("""
     <ir_version: 10, opset_import: ["" : 21, "com.microsoft" : 1, "my.domain" : 3],

@@ -15,26 +15,26 @@ from regraft._onnx.nodes import make_node
 from regraft._support.errors import Error, first_line
 
 Array = numpy.ndarray[Any, Any]
+Given = Callable[[Node], TensorProto | None]
+"""What a parameter or an input holds in every run, if that is known."""
 
 
 class Excerpt:
     """A model of some nodes, among which are the definitions of all that they read."""
 
-    def __init__(
-        self, nodes: Sequence[Node], opset: int, weight: Callable[[str], TensorProto] | None = None
-    ) -> None:
+    def __init__(self, nodes: Sequence[Node], opset: int, given: Given | None = None) -> None:
         self.opset = opset
         self._definitions = {value.name: node for node in nodes for value in node.results}
-        self._weight = weight
+        self._given = given
         imports = [helper.make_opsetid("", opset)]
         version = max(helper.find_min_ir_version_for(imports, ignore_unknown=True), 4)
         self.model = ModelProto(ir_version=version, opset_import=imports)
         graph = self.model.graph
         graph.name = "excerpt"
         for node in nodes:
-            if node.op == "input":
+            if node.op == "input" and given is None:
                 graph.input.add(name=node.results[0].name, type=type_proto(node.results[0].type))
-            elif node.op in ("constant", "param"):
+            elif node.op in ("constant", "param", "input"):
                 graph.initializer.add().CopyFrom(self._held(node))
                 graph.initializer[-1].name = node.results[0].name
             elif node.op != "return":
@@ -60,8 +60,10 @@ class Excerpt:
 
     def _held(self, node: Node) -> TensorProto:
         type_ = node.results[0].type
-        if node.op == "param" and self._weight:
-            return self._weight(node.arguments[0])
+        if node.op != "constant":
+            if (tensor := self._given and self._given(node)) is None:
+                raise Error(f"%{node.results[0].name} is not known ahead of time")
+            return tensor
         assert isinstance(type_, TensorType)
         return make_tensor(type_, node.arguments[0])
 

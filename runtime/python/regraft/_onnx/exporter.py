@@ -5,7 +5,7 @@ types of inputs and outputs, and the weights, which are not even copied.
 """
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from onnx import (
     GraphProto,
@@ -53,7 +53,7 @@ class _ModelWriter:
 
     def write(self) -> ModelProto:
         graph = self._model.graph
-        made = _GraphWriter(self, MAIN, set()).write([])
+        made = _GraphWriter(self, MAIN).write()
         self._drop_unread(graph)
         constants = []
         for name, tensor in self._tensors.items():
@@ -79,8 +79,9 @@ class _ModelWriter:
                 if part[position].name in gone:
                     del part[position]
 
-    def weight(self, key: str) -> TensorProto:
-        return self.source.file.loaded(self.source.weights[key])
+    def weight(self, key: str) -> TensorProto | None:
+        known = self.source.weights.get(key)
+        return known and self.source.file.loaded(known)
 
     def name_of_weight(self, key: str) -> str:
         if key not in self.source.weights or key in self.initializers:
@@ -112,24 +113,28 @@ class _ModelWriter:
 
 
 class _GraphWriter:
-    def __init__(self, model: _ModelWriter, name: str, visible: set[str]) -> None:
+    def __init__(self, model: _ModelWriter, name: str, around: "_Around | None" = None) -> None:
         if name not in model.source.graphs:
             raise Error(f"a rule has made the graph '{name}', and no model has a place for that")
         self.opset = model.source.file.opset
         self._model, self._origin = model, model.source.graphs[name]
         self._is_main = name == MAIN
-        self._nodes, self._computed = precompute(
-            model.graphs[name].nodes(), self.opset, model.weight
-        )
+        nodes = model.graphs[name].nodes()
+        inputs = [node.results[0].name for node in nodes if node.op == "input"]
+        self._own_inputs = inputs[: self._origin.inputs]
+        self._around = around
+        outer = around.values if around else []
+        self._outer = dict(zip(inputs[self._origin.inputs :], outer, strict=True))
+        self._nodes, self._computed = precompute(nodes, self.opset, self._given_tensor)
         self._definitions = {value.name: node for node in self._nodes for value in node.results}
         self._names: dict[str, str] = {}
-        self._visible = set(visible)
+        self._visible = set(around.graph._visible if around else ())
         """The names in this graph and in those around it, none of which may be given twice."""
         self._graph = GraphProto()
 
-    def write(self, outer: list[str]) -> GraphProto:
+    def write(self) -> GraphProto:
         original = self._origin.proto
-        self._bind_inputs(outer)
+        self._bind_inputs()
         returned: list[Value] = self._nodes[-1].arguments[0]
         outputs = self._name_outputs(returned)
         for node in self._nodes[:-1]:
@@ -144,12 +149,10 @@ class _GraphWriter:
             self._finish_subgraph(outputs)
         return self._graph
 
-    def _bind_inputs(self, outer: list[str]) -> None:
-        inputs = [node.results[0].name for node in self._nodes if node.op == "input"]
-        own = [self._origin.names[name] for name in inputs[: self._origin.inputs]]
-        own = own if self._is_main else [self._claim(name) for name in own]
-        self._names |= zip(inputs, [*own, *outer], strict=True)
-        self._inputs = own
+    def _bind_inputs(self) -> None:
+        own = [self._origin.names[name] for name in self._own_inputs]
+        self._inputs = own if self._is_main else [self._claim(name) for name in own]
+        self._names |= zip(self._own_inputs, self._inputs, strict=True)
         if self._is_main:
             graph = self._origin.proto
             self._visible |= {given.name for given in (*graph.input, *graph.initializer)}
@@ -231,6 +234,8 @@ class _GraphWriter:
         return self._names[value.name]
 
     def _name_tensor(self, value: Value) -> str:
+        if self._around and value.name in self._outer:
+            return self._around.graph.name_of(self._outer[value.name])
         tensor = self._tensor_to_add(value)
         if tensor is None:
             return self._model.name_of_weight(self._definitions[value.name].arguments[0])
@@ -248,13 +253,26 @@ class _GraphWriter:
 
     def tensor_of(self, value: Value) -> TensorProto | None:
         node = self._definitions.get(value.name)
-        if node and node.op == "param" and "frozen" in node.tags:
-            return self._model.weight(node.arguments[0])
+        if node and node.op in ("param", "input"):
+            return self._given_tensor(node)
         return self._tensor_to_add(value)
 
+    def _given_tensor(self, node: Node) -> TensorProto | None:
+        """What a parameter or an input holds in every run."""
+        if node.op == "param":
+            return self._model.weight(node.arguments[0]) if "frozen" in node.tags else None
+        outer = self._outer.get(node.results[0].name)
+        return self._around.graph.tensor_of(outer) if self._around and outer else None
+
     def subgraph(self, name: str, outer: list[Value]) -> GraphProto:
-        names = [self.name_of(value) for value in outer]
-        return _GraphWriter(self._model, name, self._visible).write(names)
+        return _GraphWriter(self._model, name, _Around(self, outer)).write()
+
+
+class _Around(NamedTuple):
+    """The graph that holds a subgraph, and the values that it hands in."""
+
+    graph: _GraphWriter
+    values: list[Value]
 
 
 def _constant_node(name: str, tensor: TensorProto) -> NodeProto:

@@ -21,6 +21,7 @@ _KINDS = {
 _DTYPE_ATTRIBUTES = ("to", "dtype")
 # Some other schemas call themselves nondeterministic too, for their rounding or their subgraphs.
 _RANDOM = ("Random", "Bernoulli", "Multinomial", "Dropout")
+_OUTER = "Any[] outer=[]"
 _Option = defs.OpSchema.FormalParameterOption
 
 
@@ -47,6 +48,7 @@ def _declaration(schema: defs.OpSchema) -> str:
     results = ", ".join(map(_kind, schema.outputs))
     results = results if len(schema.outputs) == 1 else f"({results})"
     trait = "effect(random)" if schema.name.startswith(_RANDOM) else "pure"
+    trait += ", captures" * (attributes[-1:] == [_OUTER])
     return f"op onnx.{schema.name}({', '.join(parameters)}) -> {results} is {trait}"
 
 
@@ -72,7 +74,7 @@ def _attributes(schema: defs.OpSchema) -> Iterator[str]:
         else:
             yield f"{kind}{'?' * (default is None)} {name}={spell(default)}"
     if any(attribute.type.name == "GRAPH" for attribute in schema.attributes.values()):
-        yield "Any[] outer=[]"
+        yield _OUTER
 
 
 if __name__ == "__main__":
