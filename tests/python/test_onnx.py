@@ -105,7 +105,9 @@ def test_a_subgraph_learns_what_is_known_outside(simplify, tmp_path):
         then_branch = yes () => (float[n, 400] a) {
           fits = Equal (width, four)
           a = If (fits) <
-            then_branch = inner () => (float[n, 400] b) { t = Transpose (doubled) b = MatMul (x, t) },
+            then_branch = inner () => (float[n, 400] b) {
+              t = Transpose (doubled) b = MatMul (x, t)
+            },
             else_branch = never () => (float[n, 400] c) { c = Neg (x) }>
         },
         else_branch = no () => (float[n, 400] d) { u = Transpose (alias) d = MatMul (x, u) }>
