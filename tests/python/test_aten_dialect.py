@@ -16,6 +16,8 @@ from regraft._cli.generate_aten import aten_dialect
 from regraft._compat import private
 from regraft._compat.signatures import find_operator
 from regraft._config.rules import load_rules
+from regraft._fx.fake_types import types_of_call
+from regraft._ir.terms import TensorType, Value
 from type_claims import (
     DESCRIBED,
     SIGNATURES,
@@ -62,6 +64,25 @@ def test_type_rule(name, seeds):
         sum(getattr(c, field) is not None for c in claims) for field in ("actual", "types")
     )
     assert typed >= max(valid / 5, 1), "give it samples in aten_samples.py"
+
+
+@pytest.mark.parametrize("strides", [None, [1024, 16, 64, 1], [3072, 16, 192, 1]])
+@pytest.mark.parametrize("kernel", ["flash", "efficient", "cudnn"])
+def test_a_gpus_attention_has_the_strides_of_its_meta_function(kernel, strides):
+    operand = Value("x", TensorType("bf16", [2, 4, 16, 16], "cuda:0", strides))
+    for suffix in ("", "_backward"):
+        name = f"aten._scaled_dot_product_{kernel}_attention{suffix}"
+        others = {"Tensor": operand, "int": 16, "float": 0.0, "bool": False}
+        others["List[bool]"] = [True, True, True, False]
+        arguments = [
+            None if p.name == "attn_bias" else others.get(str(p.real_type))
+            for p in private.schema(find_operator(name)).arguments
+        ]
+        meta = types_of_call(name, arguments)
+        (claim,) = ask(name, [(arguments, meta)])
+        assert all_agree(claim.layouts, meta)
+        assert claim.layouts[0].strides is not ...
+        assert claim.types is None or all_agree(claim.types, meta)
 
 
 @pytest.mark.slow
