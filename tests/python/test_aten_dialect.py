@@ -17,12 +17,14 @@ from regraft._compat import private
 from regraft._compat.signatures import find_operator
 from regraft._config.rules import load_rules
 from regraft._fx.fake_types import types_of_call
+from regraft._fx.writer import Types
 from regraft._ir.terms import TensorType, Value
 from type_claims import (
     DESCRIBED,
     SIGNATURES,
     TYPED,
     all_agree,
+    as_term,
     ask,
     claims_for,
     disagreements,
@@ -83,6 +85,38 @@ def test_a_gpus_attention_has_the_strides_of_its_meta_function(kernel, strides):
         assert all_agree(claim.layouts, meta)
         assert claim.layouts[0].strides is not ...
         assert claim.types is None or all_agree(claim.types, meta)
+
+
+def test_what_the_engine_lets_a_kernel_have_gives_the_right_numbers():
+    """An operator may get any strides, unless it is `strided` and finds them unfit."""
+    wrong, checked = set(), 0
+    for name, cases in program_calls(range(8)).items():
+        op = find_operator(name)
+        if name not in DESCRIBED or private.written_parameters(op) or NOT_COMPARABLE.search(name):
+            continue
+        runs = [(case, run(op, private.tree_map(tidy, case))) for case in cases]
+        runs = [(case, expected) for case, expected in runs if expected is not None]
+        calls = [(as_term(case, Types()), list(map(Types().of, rs))) for case, rs in runs]
+        for (case, expected), claim in zip(runs, ask(name, calls), strict=True):
+            if claim.layouts is None:
+                continue
+            checked += 1
+            try:
+                torch.testing.assert_close(run(op, case), expected, **LOOSELY)
+            except (AssertionError, TypeError):
+                wrong.add(name)
+    assert sorted(wrong) == []
+    assert checked > 2000
+
+
+def tidy(argument):
+    is_tensor = torch.is_tensor(argument)
+    return argument.clone(memory_format=torch.contiguous_format) if is_tensor else argument
+
+
+LOOSELY = {"rtol": 0.1, "atol": 0.1, "equal_nan": True, "check_stride": False}
+# With no batch, pooling in three dimensions raises for strides that may not even be recorded.
+NOT_COMPARABLE = re.compile("empty|dropout$|max_pool3d")
 
 
 @pytest.mark.slow
