@@ -29,7 +29,7 @@ class Report:
         for rule, finding in self._wrong:
             print(f"\n{rule.place}: error: rule '{rule.name}' is wrong{finding.note}:")
             print(f"  {finding.worst.detail}")
-            if finding.worst.error < _ROUNDING:
+            if finding.worst.error < _ROUNDING and rule.tolerance is None:
                 print("  hint: if that is only rounding, say so with 'approximate'")
             lines = finding.counterexample.count("\n")
             long = f"  The counterexample has {lines} lines; -o saves it.\n"
