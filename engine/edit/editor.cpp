@@ -46,7 +46,8 @@ void Editor::note_matched(NodeId node) {
 
 NodeId Editor::build(const Operator& op, std::span<Term> arguments, const Term* annotation,
                      NodeId position, const Tags& tags) {
-  const bool repeatable = workspace_.typing.types_suffice(op) && typed_calls_.select(op, arguments);
+  const bool repeatable = annotation == nullptr && workspace_.typing.types_suffice(op) &&
+                          typed_calls_.select(op, arguments);
   if (const List* known = repeatable ? typed_calls_.types() : nullptr)
     return insert(op, arguments, *known, position, tags);
   const List given = fitted(op, arguments, position);

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "analysis/alias_analysis.hpp"
+#include "analysis/shapes.hpp"
 
 namespace regraft::impl {
 namespace {
@@ -20,6 +21,12 @@ std::optional<std::int64_t> small_count(const Term& type) {
     if (count > Elements::kMost) return std::nullopt;
   }
   return count;
+}
+
+bool overlaps(const Term& type) {
+  const auto* tensor = type.get<TensorType>();
+  return tensor != nullptr && tensor->strides.is<List>() &&
+         !overlap_free({tensor->shape, tensor->strides.as<List>()});
 }
 
 bool all_numbers(const Term& elements) {
@@ -53,6 +60,7 @@ std::optional<Term> Elements::evident(ValueId value) const {
   const NodeId node = graph_.definition(value);
   const Operator& op = graph_.op(node);
   if (op.role == Role::constant) {
+    if (overlaps(graph_.type(value))) return Unknown();
     const Term given = graph_.argument(node, 0);
     return given.is<List>() ? given : Term(List{given});
   }
@@ -82,14 +90,17 @@ Term Elements::from_host(ValueId value) {
   const NodeId node = graph_.definition(value);
   const List arguments = graph_.arguments(node);
   const auto is_known = [this](UseId use) { return all_numbers(of(graph_.value(use))); };
-  if (!oracle_.evaluate || std::ranges::any_of(arguments, &Term::is<GraphName>) ||
+  // The host gets the operands' elements, but not their places in storage.
+  const Operator& op = graph_.op(node);
+  const bool sees_storage = op.traits.strided && (op.id >= rules_.size() || !rules_[op.id].type);
+  if (!oracle_.evaluate || sees_storage || std::ranges::any_of(arguments, &Term::is<GraphName>) ||
       !std::ranges::all_of(graph_.operands(node), is_known)) {
     return Unknown();
   }
   List types;
   for (const ValueId result : graph_.results(node)) types.push_back(graph_.type(result));
   const auto outputs =
-      oracle_.evaluate(excerpt(graph_, graph_.op(node), arguments, types, context_.module->dialects,
+      oracle_.evaluate(excerpt(graph_, op, arguments, types, context_.module->dialects,
                                [this](ValueId operand) { return of(operand); }));
   if (!outputs || outputs->size() != types.size()) return Unknown();
   const Term& found = (*outputs)[graph_.result_index(value)];

@@ -20,6 +20,15 @@ std::string shown(const Graph& graph, const List& arguments) {
   });
 }
 
+/// Whether any of these types, or of these values', has unknown strides.
+bool any_vague(const Graph& graph, const List& terms) {
+  return std::ranges::any_of(terms, [&graph](const Term& term) {
+    if (const auto* items = term.get<List>()) return any_vague(graph, *items);
+    const Term& type = term.is<ValueId>() ? graph.type(term.as<ValueId>()) : term;
+    return type.is<TensorType>() && type.as<TensorType>().strides.is<Unknown>();
+  });
+}
+
 /// The result types, where the signature alone settles them, as in `-> i32` or `-> ()`.
 std::optional<List> declared_types(const Operator& op) {
   List types;
@@ -43,24 +52,22 @@ std::optional<List> Typing::infer(const Operator& op, const List& arguments,
   const bool asks_first = !oracle_.is_last_resort;
   if (auto told = from_dialect(op, arguments)) {
     const List types = with_strides(op, arguments, *std::move(told));
-    // Before differentiation operators are composite, and the host knows their strides best.
-    const auto vague = [](const Term& type) {
-      return type.is<TensorType>() && type.as<TensorType>().strides.is<Unknown>();
-    };
-    if (!asks_first || graph_.header().stage == Stage::step || std::ranges::none_of(types, vague))
-      return types;
+    // The host may know strides that depend on its kernels, or on how it takes an operator apart.
+    const bool could_tell = graph_.header().stage != Stage::step || !any_vague(graph_, arguments);
+    if (!asks_first || !could_tell || !any_vague(graph_, types)) return types;
     const List known = from_host(op, arguments).value_or(types);
     return std::ranges::equal(known, types, same_type) ? known : types;
   }
-  if (auto types = asks_first ? from_host(op, arguments) : std::nullopt) return types;
   const TypeRule* rule = rule_for(op);
   const bool has_rule = rule != nullptr && rule->type;
-  if (annotation != nullptr)
-    return has_rule && op.traits.strided ? with_strides(op, arguments, as_list(*annotation))
-                                         : as_list(*annotation);
-  if (auto types = has_rule ? std::nullopt : declared_types(op)) return types;
-  if (has_rule) refuse(op.name, " has no provable type for (", shown(graph_, arguments), ")");
-  return asks_first ? std::nullopt : from_host(op, arguments);
+  std::optional<List> types = asks_first ? from_host(op, arguments) : std::nullopt;
+  if (!types && annotation != nullptr) types = as_list(*annotation);
+  if (!has_rule) {
+    if (!types) types = declared_types(op);
+    return types || asks_first ? types : from_host(op, arguments);
+  }
+  if (!types) refuse(op.name, " has no provable type for (", shown(graph_, arguments), ")");
+  return op.traits.strided ? with_strides(op, arguments, *std::move(types)) : types;
 }
 
 /// Gives nothing where the dialect has no rule, or its rule no answer.

@@ -271,8 +271,9 @@ Invocation Follower::invocation(const Visit& visit) {
     call.parameters.push_back(
         static_cast<std::size_t>(&graph_.parameter(use) - op.parameters.data()));
     const Term& type = graph_.type(value);
-    head << terms.literal(op.traits.strided ? List{type, facts_.strides(graph_, value)}
-                                            : facts_.number_kind(graph_, type));
+    const bool sees_strides = op.traits.strided && facts_.axes(graph_, node).is<Unknown>();
+    head << terms.literal(sees_strides ? List{type, facts_.strides(graph_, value)}
+                                       : facts_.number_kind(graph_, type));
   }
   for (const ValueId result : graph_.results(node)) {
     call.results.push_back(shape_of(result));

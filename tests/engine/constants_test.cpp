@@ -79,6 +79,14 @@ TEST_CASE("the host's evaluator gives the elements of a call on constants") {
   CHECK(questions == 0);
 }
 
+TEST_CASE("the host is not asked about a call that sees where elements lie") {
+  std::string graph = kSum;
+  const std::string sum = "aten.add.Tensor(%a, %b)";
+  graph.replace(graph.find(sum), sum.size(), "aten.as_strided(%a, [2], [0])");
+  std::size_t questions = 0;
+  CHECK_CONTAINS(folded(graph, questions, List(1, List{2.0, 2.0})), "aten.as_strided");
+}
+
 TEST_CASE("a dialect tells elements, which follow each edit") {
   const std::string rules = R"(
     op my.sizes(Tensor x) -> Tensor is pure holds shape(x)
