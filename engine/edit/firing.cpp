@@ -29,6 +29,7 @@ bool makes_operands(const Code& code) {
 Firing::Firing(Workspace& workspace, RefusalHandler on_refusal, Mode mode)
     : graph_(workspace.graph),
       work_limit_(workspace.work_limit),
+      typing_(workspace.typing),
       editor_(workspace, observations_),
       evaluator_(
           workspace.context(&observations_),
@@ -80,6 +81,8 @@ bool Firing::attempt(const Rule& rule, NodeId node) {
 
 bool Firing::carry_out() {
   work_limit_.spend(kStepsPerFiring);
+  // The standard sets give the same result with PyTorch and without.
+  typing_.set_patient(!rule_->standard);
   editor_.begin(rule_->changes);
   editor_.note_matched(root_);
   note_matches();

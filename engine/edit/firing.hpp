@@ -70,6 +70,7 @@ class Firing {
 
   Graph& graph_;
   WorkLimit& work_limit_;
+  Typing& typing_;
   Observations observations_;
   Editor editor_;
   Evaluator evaluator_;

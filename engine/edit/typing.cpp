@@ -66,6 +66,7 @@ std::optional<List> Typing::infer(const Operator& op, const List& arguments,
     if (!types) types = declared_types(op);
     return types || asks_first ? types : from_host(op, arguments);
   }
+  if (!types && !asks_first && patient_) types = from_host(op, arguments);
   if (!types) refuse(op.name, " has no provable type for (", shown(graph_, arguments), ")");
   return op.traits.strided ? with_strides(op, arguments, *std::move(types)) : types;
 }

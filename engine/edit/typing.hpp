@@ -23,6 +23,8 @@ class Typing {
   /// The result types from the dialect, else from the host, else from the annotation, if any of
   /// them knows. Throws a `Refusal` if the call is ill typed.
   std::optional<List> infer(const Operator& op, const List& arguments, const Term* annotation);
+  /// Whether a call that its type rule has no answer for is worth the wait for a slow host.
+  void set_patient(bool patient) { patient_ = patient; }
   /// The type that a value has, with what the dialect or the host can add to it.
   Term inferred_type(ValueId value);
   /// The given types, which are trusted, with the strides that the dialect infers for them.
@@ -63,6 +65,7 @@ class Typing {
   const Graph& graph_;
   std::span<const TypeRule> rules_;
   const Oracle& oracle_;
+  bool patient_ = false;
   Evaluator evaluator_;
   Derived inferred_{graph_};
   TypedCalls known_axes_{graph_};

@@ -67,6 +67,8 @@ class Checker {
     const Parameter* parameter = nullptr;
     std::optional<Step::Dimension> dimension = {};
     bool in_list = false;
+    /// A pattern has said which operator defines it.
+    bool is_call = false;
   };
 
   Code check(const ast::Expr& expr);

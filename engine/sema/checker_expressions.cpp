@@ -387,6 +387,16 @@ Code Checker::check_field(const ast::Expr& expr) {
     throw Fault(expr.where, concat("no operator has an argument '", name, "'"),
                 hint.empty() ? "for a position in a list, declare its name with 'fields'" : hint);
   }
+  const Code& subject = code.operands[0];
+  const bool is_operand = subject.form == Code::Form::variable &&
+                          slots_[subject.slot].parameter != nullptr &&
+                          !slots_[subject.slot].is_call;
+  if (is_operand && !in_lists && (name == "shape" || name == "dtype" || name == "device")) {
+    environment_.warn(
+        {expr.text,
+         concat("this is the argument '", name, "' of whatever call gives ", subject.text),
+         concat("for the value's own, write ", name, "(", subject.text, ")")});
+  }
   code.operands.push_back(constant({}, name));
   code.operands.push_back(constant({}, in_lists ? Term(declared->second) : Term()));
   inspects_ = true;

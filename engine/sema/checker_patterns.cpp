@@ -164,6 +164,7 @@ void Checker::match_call(const ast::Expr& expr, Slot slot, std::optional<std::si
     throw Fault(expr.children.back().where, "the remaining arguments cannot be named");
   }
   inspects_ = true;
+  slots_[slot].is_call = true;
   const auto given = arguments_of(op, expr, open);
   const Slot first = reserve(given.size());
   Step call{.form = Step::Form::call,

@@ -62,6 +62,13 @@ TEST_CASE("powers, roots, zip and fold") {
             .operators == "sin sin");
 }
 
+TEST_CASE("what looks like Python's but means something else is pointed out") {
+  CHECK_CONTAINS(warnings_of("rule r: aten.exp(x) => x where x.dtype == f32"), "write dtype(x)");
+  CHECK(warnings_of("rule r: aten.exp(x @ aten._to_copy(..)) => x where x.dtype == f32").empty());
+  CHECK_CONTAINS(error_of([] { load("rule r: aten.gelu(x, approximate=“tanh”) => x"); }),
+                 "my.rules:1:34");
+}
+
 TEST_CASE("a pattern matches a number within a tolerance") {
   const auto matches = [](std::string_view pattern, std::string_view number) {
     const std::string graph = graph_file(

@@ -60,7 +60,18 @@ def test_an_exported_program_gets_the_constants():
 
 
 def test_the_command_asks_pytorch_for_a_type_that_no_rule_gives(command, tmp_path):
-    rule = "rule r once: aten.mul.Tensor(x, _) => aten.linalg_cross(x, {})"
-    (tmp_path / "my.rules").write_text(rule.format("x"))
-    made = command("rewrite", "-", "-r", "my.rules", input=GRAPH).stdout
-    assert "%y = aten.linalg_cross(%x, %x) : f32[s0, 3]\n" in made
+    attended = "aten.scaled_dot_product_attention(x, x, x)"  # whose rule is for rank 4
+    rule = f"rule r once changes random: aten.mul.Tensor(x, _) => aten.linalg_cross(x, {attended})"
+    (tmp_path / "my.rules").write_text(rule)
+    made = command("rewrite", "-", "-r", "my.rules", input=GRAPH.replace("s0", "2")).stdout
+    assert "%y = aten.linalg_cross(%x, %x_scaled_dot_product_attention) : f32[2, 3]\n" in made
+
+
+def test_a_model_with_a_nan_compiles():
+    class Masked(torch.nn.Linear):
+        def forward(self, x):
+            return super().forward(x).masked_fill(x > 0, torch.nan) + torch.tensor([1, torch.nan])
+
+    model, x = Masked(2, 2), torch.tensor([[1.0, -1.0], [-1.0, -1.0]])
+    expected = model(x)
+    torch.testing.assert_close(regraft.compile(model)(x), expected, equal_nan=True)

@@ -340,6 +340,16 @@ def test_an_exported_program_follows_its_weights_and_frees_what_it_holds():
     assert OPERATOR.held.bytes() == size
 
 
+@torch.no_grad()
+def test_an_exported_program_says_that_its_weights_have_another_dtype():
+    model, x = block()
+    module = regraft.FxPass(["inference"])(torch.export.export(model, (x,))).module(
+        check_guards=False
+    )
+    with pytest.raises(regraft.Error, match="convert the model first"):
+        module.double()(x.double())
+
+
 def test_a_pass_with_gradients_leaves_trainable_weights_alone():
     (model, x), inference = block(), regraft.FxPass(["inference"])
     model.second.requires_grad_(False)

@@ -33,7 +33,8 @@ def apply_capture_rules(
     for body, name in zip(nested, before.graphs(), strict=True):
         kept = after.nodes(name)
         ids = {node.tags.get("id") for node in kept}
-        if kept != [node for node in before.nodes(name) if node.tags.get("id") in ids]:
+        same = [node for node in before.nodes(name) if node.tags.get("id") in ids]
+        if repr(kept) != repr(same):  # as NaN equals nothing
             raise Error("on a live model, rules of the capture stage can only erase nodes")
         for number, node in reversed(list(enumerate(body.graph.nodes, 1))):
             if number not in ids:

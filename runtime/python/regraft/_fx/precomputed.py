@@ -19,6 +19,7 @@ from regraft._engine import Module
 from regraft._fx.emitter import emit
 from regraft._fx.pass_importer import traced
 from regraft._runtime import HeldResults, Precomputation, Recipe
+from regraft._support.errors import Error
 
 _REMEMBERED_RECIPES = 1024
 
@@ -40,7 +41,13 @@ class PrecomputedOperator:
         if learns or not private.are_ordinary(weights):
             return list(self._plain(text).forward(*weights))
         before = self.held.computations()
-        results = self.held.fetch(self._recipe(text), weights)
+        try:
+            results = self.held.fetch(self._recipe(text), weights)
+        except Error as error:
+            raise Error(
+                f"the weights no longer suit what the pass has made of them ({error}): "
+                "convert the model first, and then apply the pass"
+            ) from None
         if self.held.computations() != before:
             for storage in (weight.untyped_storage() for weight in weights):
                 self._free_results_with(storage)

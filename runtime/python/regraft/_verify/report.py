@@ -29,8 +29,9 @@ class Report:
         for rule, finding in self._wrong:
             print(f"\n{rule.place}: error: rule '{rule.name}' is wrong{finding.note}:")
             print(f"  {finding.worst.detail}")
-            if finding.worst.error < _ROUNDING and rule.tolerance is None:
-                print("  hint: if that is only rounding, say so with 'approximate'")
+            if finding.worst.error < _ROUNDING:
+                word = "approximate" if rule.tolerance is None else "approximate TOLERANCE"
+                print(f"  hint: if that is only rounding, say so with '{word}'")
             lines = finding.counterexample.count("\n")
             long = f"  The counterexample has {lines} lines; -o saves it.\n"
             print(finding.counterexample if lines <= _MOST_LINES_SHOWN else long, end="")
