@@ -1,17 +1,24 @@
 #include "analysis/stride_reach.hpp"
 
+#include <algorithm>
 #include <vector>
 
 #include "ir/boost_graph.hpp"
 
 namespace regraft::impl {
 
+bool may_copy(const Operator& op) {
+  const auto is_aliased = [](const Kind& result) { return !result.alias.empty(); };
+  return !op.traits.view && !op.traits.async && !op.traits.waits &&
+         std::ranges::any_of(op.results, is_aliased) && !op.mutates();
+}
+
 NodeId StrideReach::consumer(std::span<const UseId> uses) {
-  if (graph_.strided_nodes() == 0) return {};
+  if (graph_.strided_nodes() == 0 && graph_.mutating_nodes() == 0) return {};
   // Depth first, so that on success the stack is a path whose every node leads to the consumer.
   std::vector<std::pair<NodeId, UseId>> path;
   const auto enter = [&](NodeId node) -> NodeId {
-    if (graph_.op(node).traits.strided) return node;
+    if (graph_.op(node).traits.strided || may_copy(graph_.op(node))) return node;
     const auto known = consumers_.find(node);
     if (known != consumers_.end() && !(known->second && graph_.erased(known->second))) {
       return known->second;

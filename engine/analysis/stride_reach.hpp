@@ -1,5 +1,5 @@
 // Whether the strides of a value can matter: whether its uses lead to an operator that is
-// `strided`.
+// `strided`, or that gives a view or a copy depending on them.
 #pragma once
 
 #include <boost/unordered/unordered_flat_map.hpp>
@@ -8,6 +8,8 @@
 #include "ir/graph.hpp"
 
 namespace regraft::impl {
+
+bool may_copy(const Operator& op);
 
 /// Remembers what each search found, so that all searches together take about linear time. A
 /// remembered consumer may have lost its connection since, which errs on the safe side.

@@ -101,8 +101,7 @@ class Reinference {
   bool can_adapt(NodeId node) const {
     const Operator& op = graph_.op(node);
     const auto may_copy_what_is_written = [&](ValueId result) {
-      return !op.traits.view && aliased_use(graph_, result) &&
-             !workspace_.aliasing.writes(result).empty();
+      return may_copy(op) && !workspace_.aliasing.writes(result).empty();
     };
     if (typing_.sees_storage(op) ||
         std::ranges::any_of(graph_.results(node), may_copy_what_is_written)) {

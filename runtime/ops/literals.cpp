@@ -7,6 +7,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <numeric>
 #include <string_view>
 #include <utility>
@@ -102,6 +103,20 @@ c10::IValue to_ivalue(const Term& literal) {
   return items;
 }
 
+namespace {
+
+bool fits(const Term& element, at::ScalarType dtype) {
+  if (!at::isIntegralType(dtype, false) || element.is<bool>()) return true;
+  const double number = to_ivalue(element).toScalar().toDouble();
+  const int bits = 8 * static_cast<int>(at::elementSize(dtype));
+  const double least = at::isSignedType(dtype) ? -std::ldexp(1.0, bits - 1) : 0;
+  // The largest of 64 bits rounds up to the next power of two.
+  return number == std::floor(number) && number >= least &&
+         number <= least + std::ldexp(1.0, bits) - 1;
+}
+
+}  // namespace
+
 c10::IValue make_constant(const Term& elements, const Term& type) {
   const auto* tensor = type.get<TensorType>();
   if (tensor == nullptr) return to_ivalue(elements);
@@ -109,6 +124,9 @@ c10::IValue make_constant(const Term& elements, const Term& type) {
   const at::Tensor flat =
       at::empty({std::ssize(items)}, to_ivalue(Word{tensor->dtype}).toScalarType());
   for (std::size_t i = 0; i < items.size(); ++i) {
+    if (!fits(items[i], flat.scalar_type()))
+      throw Error({.message = concat("a constant of the type ", tensor->dtype, " cannot hold ",
+                                     to_string(items[i]))});
     flat.select(0, static_cast<std::int64_t>(i)).fill_(to_ivalue(items[i]).toScalar());
   }
   const at::Tensor dense = flat.view(integers(tensor->shape)).to(c10::Device(tensor->device));

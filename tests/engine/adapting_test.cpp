@@ -96,6 +96,24 @@ TEST_CASE("other strides are refused where they show") {
           "the caller sees");
 }
 
+TEST_CASE("other strides may not make a view of a copy that is written") {
+  const std::string rule =
+      "rule r: aten.add.Tensor(x, 0) => aten.clone(x, memory_format=contiguous_format)";
+  const auto reshaping = [](std::string_view then) {
+    return graph_file(concat(R"(
+      %x = input : f32[2, 2]
+      %t = aten.t(%x) : f32[2, 2]
+      %a = aten.add.Tensor(%t, 0) : f32[2, 2]
+      %r = aten.reshape(%a, [4]) : f32[4]
+      %w = aten.)",
+                             then, R"((%r) : f32[4]
+      %y = aten.sum(%a) : f32[]
+      return %y, %w)"));
+  };
+  CHECK(rewritten(rule, reshaping("neg")).report.fired.size() == 1);
+  refused(rule, reshaping("neg_"), "%r depends on them");
+}
+
 TEST_CASE("a pattern sees through equal views") {
   const auto with_views = [](std::string_view second, std::string_view between = "") {
     return graph_file(concat(R"(

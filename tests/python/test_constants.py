@@ -67,6 +67,12 @@ def test_the_command_asks_pytorch_for_a_type_that_no_rule_gives(command, tmp_pat
     assert "%y = aten.linalg_cross(%x, %x_scaled_dot_product_attention) : f32[2, 3]\n" in made
 
 
+@pytest.mark.parametrize("line", ["[300] : u8[]", "[0.5] : i64[]", "[-129] : i8[]"])
+def test_a_constant_must_fit_its_dtype_to_run(line, forked):
+    graph = f"regraft 1\ngraph g {{\n%c = constant {line}\nreturn %c\n}}"
+    assert "cannot hold" in forked("run", "-", input=graph, status=1).stderr
+
+
 def test_a_model_with_a_nan_compiles():
     class Masked(torch.nn.Linear):
         def forward(self, x):

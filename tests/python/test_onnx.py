@@ -172,6 +172,56 @@ def test_stale_and_repeated_names_of_sizes_are_not_trusted(simplify, tmp_path):
     assert outputs(rewritten(given, simplify, tmp_path), inputs)[0].tolist() == [2, 5, 2]
 
 
+@pytest.mark.parametrize(
+    ("call", "constants"),
+    [
+        ('Resize (x, "", c)', "float[4] c = {1, 1, 0.7, 1.3}"),
+        (
+            "MaxPool <kernel_shape=[3, 3], strides=[11, 11], pads=[1, 1, 2, 2], ceil_mode=1> (x)",
+            "",
+        ),
+        ('MaxPool <kernel_shape = [2, 2], dilations = [3, 3], auto_pad = "SAME_UPPER"> (x)', ""),
+        ("Slice (x, c, far, c, c)", "int64[1] c = {-1}, int64[1] far = {9223372036854775807}"),
+        ("Squeeze (x, c)", "int64[0] c = {}"),
+    ],
+)
+def test_a_size_that_runtimes_compute_otherwise_is_not_folded(call, constants, simplify, tmp_path):
+    body = f"a = {call} b = Relu (a) y = Shape (b)"
+    given = model(f"g (float[1, 2, 10, 10] x) => (int64[k] y) <{constants}> {{ {body} }}", 17)
+    inputs = {"x": numpy.zeros((1, 2, 10, 10), "f")}
+    assert_same(outputs(rewritten(given, simplify, tmp_path), inputs), outputs(given, inputs))
+
+
+@pytest.mark.parametrize(
+    ("opset", "ir_version", "text"),
+    [
+        (
+            8,
+            3,
+            "(float[3, 4] x) => (int64[2] s, float[3, 4] y)"
+            "{ s = Shape (x) n = Neg (x) y = Expand (n, s) }",
+        ),
+        (
+            13,
+            7,
+            "(float[3, 4] x) => (seq(float) a, seq(float) b)"
+            "{ a = SequenceConstruct (x) b = SequenceConstruct (x) }",
+        ),
+        (
+            13,
+            7,
+            "(float[3, 4] x) => (float y) <int64[0] e = {}>"
+            "{ r = ReduceSum <keepdims = 0> (x, e) y = Unsqueeze (r, e) }",
+        ),
+    ],
+)
+def test_odd_but_valid_models_stay_valid(opset, ir_version, text, simplify, tmp_path):
+    given = model(f"g {text}", opset, ir_version)
+    result = rewritten(given, simplify, tmp_path)
+    onnx.checker.check_model(result, full_check=True)
+    assert_same(outputs(result, X), outputs(given, X))
+
+
 def test_a_reshape_still_takes_an_empty_batch(simplify, tmp_path):
     given = model("""g (float[n, m, 4] x) => (float[n, k] y)
     <int64[1] zero = {0}, int64[1] one = {1}, int64[1] four = {4}> {

@@ -10,6 +10,7 @@ from onnx import GraphProto, ModelProto, TensorProto, checker, helper, shape_inf
 from regraft._engine import spell
 from regraft._ir.terms import Node, TensorType, Value
 from regraft._onnx.dialect import form_of
+from regraft._onnx.doubts import has_doubtful_sizes
 from regraft._onnx.literals import PLAIN, elements_of, make_tensor, spell_type, type_proto
 from regraft._onnx.nodes import make_node
 from regraft._support.errors import Error, first_line
@@ -104,7 +105,9 @@ def _has_type(array: object, type_: object) -> bool:
     if not isinstance(array, numpy.ndarray) or not isinstance(type_, TensorType):
         return False
     wanted = helper.tensor_dtype_to_np_dtype(type_proto(type_).tensor_type.elem_type)
-    return bool(array.dtype == wanted and list(array.shape) == type_.shape)
+    sizes = zip(type_.shape, array.shape, strict=False)
+    agrees = all(not isinstance(said, int) or said == size for said, size in sizes)
+    return bool(array.dtype == wanted and array.ndim == len(type_.shape) and agrees)
 
 
 def _opset_of(nodes: Sequence[Node]) -> int:
@@ -154,6 +157,10 @@ def infer_types(nodes: Sequence[Node]) -> list[str] | str | None:
     except (shape_inference.InferenceError, checker.ValidationError, ValueError) as error:
         known = all(spell(value.type) != "?" for node in nodes[:-2] for value in node.results)
         return first_line(error) if known else None
+    constants = {n.results[0].name: n.arguments[0] for n in nodes if n.op == "constant"}
+    if has_doubtful_sizes(model.graph.node[0], constants.get):
+        for given in inferred.graph.value_info:
+            _keep_leading_sizes(given.type.tensor_type.shape.dim, call.arguments[0].type)
     types = {
         given.name: spell_type(given.type, lambda name: name if name and name in sizes else "?")
         for given in inferred.graph.value_info
@@ -161,3 +168,11 @@ def infer_types(nodes: Sequence[Node]) -> list[str] | str | None:
     return [
         types.get(v.name, "?") if m else "none" for v, m in zip(call.results, made, strict=True)
     ]
+
+
+def _keep_leading_sizes(sizes: Any, operand: object) -> None:
+    """Those of the batch and the channels, where they are the operand's."""
+    leading = list(type_proto(operand).tensor_type.shape.dim[:2])
+    for position, size in enumerate(sizes):
+        if size not in leading[position : position + 1]:
+            size.Clear()

@@ -18,16 +18,18 @@ from onnx import (
 )
 
 from regraft._config.rule_set import Graph
-from regraft._ir.terms import Node, TensorType, UnrankedType, Value
+from regraft._ir.terms import Node, TensorType, UnrankedType, Value, Word
 from regraft._onnx.calls import outputs_of
 from regraft._onnx.dialect import STANDARD_DOMAINS
 from regraft._onnx.files import subgraphs
 from regraft._onnx.importer import MAIN, Imported
-from regraft._onnx.literals import NUMBERS, is_number, make_tensor
+from regraft._onnx.literals import DTYPES, NUMBERS, is_number, make_tensor
 from regraft._onnx.names import Names
 from regraft._onnx.nodes import make_node
 from regraft._onnx.precomputation import precompute
 from regraft._support.errors import Error
+
+_IDENTITY_SINCE = {"onnx_sequence": 14, "onnx_optional": 16}
 
 
 def export_model(source: Imported, rewritten: Graph, path: str) -> None:
@@ -57,11 +59,16 @@ class _ModelWriter:
         self._drop_unread(graph)
         constants = []
         for name, tensor in self._tensors.items():
-            if self._model.ir_version < 4:  # where an initializer must be an input too
+            is_old = self._model.ir_version < 4  # where an initializer must be an input too
+            if is_old and _suits_constant(tensor, self.source.file.opset):
                 constants.append(_constant_node(name, tensor))
-            else:
-                graph.initializer.add().CopyFrom(tensor)
-                graph.initializer[-1].name = name
+                continue
+            graph.initializer.add().CopyFrom(tensor)
+            graph.initializer[-1].name = name
+            if is_old:
+                graph.input.append(
+                    helper.make_tensor_value_info(name, tensor.data_type, tensor.dims)
+                )
         for part in ("node", "value_info"):
             graph.ClearField(part)
         graph.node.extend([*constants, *made.node])
@@ -170,12 +177,14 @@ class _GraphWriter:
 
     def _give(self, value: Value, output: str) -> None:
         tensor = self._tensor_to_add(value)
-        if tensor is None and self.name_of(value) != output:
-            self._graph.node.add(op_type="Identity", input=[self.name_of(value)], output=[output])
-        elif tensor is not None and self._is_main and self._model.holds(output, tensor):
+        if tensor is not None and self._is_main and self._model.holds(output, tensor):
             self._model.keep(output)
-        elif tensor is not None:
+        elif tensor is not None and _suits_constant(tensor, self.opset):
             self._graph.node.append(_constant_node(output, tensor))
+        elif (name := self.name_of(value)) != output:
+            if isinstance(value.type, Word) and self.opset < _IDENTITY_SINCE[value.type.name]:
+                raise Error(f"rules have merged {output!r} and {name!r}, which needs a later opset")
+            self._graph.node.add(op_type="Identity", input=[name], output=[output])
 
     def _finish_subgraph(self, outputs: list[str]) -> None:
         graph, original = self._graph, self._origin.proto
@@ -273,6 +282,10 @@ class _Around(NamedTuple):
 
     graph: _GraphWriter
     values: list[Value]
+
+
+def _suits_constant(tensor: TensorProto, opset: int) -> bool:
+    return opset >= 9 or DTYPES[tensor.data_type] in ("f16", "f32", "f64")
 
 
 def _constant_node(name: str, tensor: TensorProto) -> NodeProto:

@@ -10,7 +10,7 @@ from collections import ChainMap, defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
-from onnx import AttributeProto, GraphProto, NodeProto, TensorProto, TypeProto, numpy_helper
+from onnx import AttributeProto, GraphProto, NodeProto, TensorProto, TypeProto
 
 from regraft._engine import spell
 from regraft._ir.terms import GraphName, Value, Word
@@ -18,9 +18,9 @@ from regraft._onnx.dialect import OTHER, STANDARD_DOMAINS, Form, Parameter, form
 from regraft._onnx.files import ModelFile
 from regraft._onnx.literals import DTYPES, PLAIN, attribute_term, elements_of, spell_type
 from regraft._onnx.names import Names, identifier, value_name
-from regraft._onnx.scopes import MOST_ELEMENTS, Scope, read_scopes
+from regraft._onnx.scopes import MOST_ELEMENTS, Scope, loaded_array, read_scopes
 from regraft._onnx.weights import tags_of
-from regraft._support.errors import Error, first_line
+from regraft._support.errors import Error
 
 MAIN = "main"
 _MOST_FLOATS = 16
@@ -167,10 +167,7 @@ class _GraphWriter:
         most = _MOST_FLOATS if dtype.startswith("f") else MOST_ELEMENTS
         if dtype not in PLAIN or math.prod(tensor.dims) > most:
             return None
-        try:
-            return elements_of(numpy_helper.to_array(self._model.result.file.loaded(tensor)))
-        except ValueError as error:
-            raise Error(f"the tensor {name!r} is damaged: {first_line(error)}") from error
+        return elements_of(loaded_array(self._model.result.file, name, tensor))
 
     def _add(self, node: NodeProto, bodies: list[Scope]) -> None:
         outer = [name for body in bodies for name in body.outer if self._tensors[name] is None]

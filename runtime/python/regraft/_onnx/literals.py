@@ -1,6 +1,5 @@
 """ONNX's types, tensors and attributes as the engine's terms, and back."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -88,12 +87,12 @@ def elements_of(array: numpy.ndarray[Any, Any]) -> list[Any]:
 
 
 def make_tensor(type_: TensorType, elements: list[Any]) -> TensorProto:
-    """Integers wrap around and floats overflow, as they would in the model."""
+    """Floats round and overflow, as they would in the model."""
     dtype = helper.tensor_dtype_to_np_dtype(number_of(type_.dtype))
-    if dtype.kind in "iu" and any(x != math.floor(x) for x in elements if math.isfinite(x)):
-        raise Error(f"a constant of the type {type_.dtype} cannot hold {elements}")
     with numpy.errstate(all="ignore"):
         array = numpy.array(elements).astype(dtype).reshape(type_.shape)  # type: ignore[arg-type]
+    if dtype.kind in "iu" and array.ravel().tolist() != elements:
+        raise Error(f"a constant of the type {type_.dtype} cannot hold {elements}")
     return numpy_helper.from_array(array)
 
 

@@ -10,6 +10,7 @@ import math
 from collections import ChainMap
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 from onnx import (
     AttributeProto,
@@ -21,12 +22,14 @@ from onnx import (
     ValueInfoProto,
     checker,
     helper,
+    numpy_helper,
     shape_inference,
 )
 
 from regraft._onnx.dialect import STANDARD_DOMAINS
+from regraft._onnx.doubts import has_doubtful_rank, has_doubtful_sizes
 from regraft._onnx.files import ModelFile, subgraphs
-from regraft._onnx.literals import DTYPES, is_number
+from regraft._onnx.literals import DTYPES, elements_of, is_number
 from regraft._onnx.names import Names, identifier
 from regraft._support.errors import Error, first_line
 
@@ -75,6 +78,7 @@ def read_scopes(file: ModelFile) -> tuple[Scope, set[str]]:
         _note_types(main, shape_inference.infer_shapes(skeleton).graph)
     except (shape_inference.InferenceError, checker.ValidationError, ValueError) as error:
         raise Error(f"the model's types do not fit together: {first_line(error)}") from error
+    _forget_doubtful_sizes(main, file, ChainMap(), {})
     return main, symbols
 
 
@@ -213,3 +217,40 @@ def _note_types(scope: Scope, graph: GraphProto) -> None:
     for (_, bodies), node in zip(scope.nodes, graph.node, strict=True):
         for body, inner in zip(bodies, subgraphs(node) if bodies else (), strict=True):
             _note_types(body, inner)
+
+
+def _forget_doubtful_sizes(
+    scope: Scope, file: ModelFile, outer: ChainMap[str, TensorProto], doubted: dict[str, bool]
+) -> bool:
+    """And all that were inferred from them. `doubted` says of each such value whether its rank is
+    in doubt too. Gives whether the scope has any."""
+    tensors, doubted = outer.new_child(scope.tensors), dict(doubted)
+
+    def elements(name: str) -> list[Any] | None:
+        if name not in tensors or math.prod(tensors[name].dims) > MOST_ELEMENTS:
+            return None
+        return elements_of(loaded_array(file, name, tensors[name]))
+
+    for node, bodies in scope.nodes:
+        inherited = [doubted[name] for name in _reads(node, bodies) if name in doubted]
+        for body in bodies:
+            own = dict.fromkeys(body.inputs if inherited else (), any(inherited))
+            _forget_sizes(body, own)
+            inherited += [False] * _forget_doubtful_sizes(body, file, tensors, doubted | own)
+        if inherited or has_doubtful_sizes(node, elements):
+            found = dict.fromkeys(node.output, any(inherited) or has_doubtful_rank(node, elements))
+            _forget_sizes(scope, found)
+            doubted |= found
+    return any(output.name in doubted for output in scope.proto.output)
+
+
+def _forget_sizes(scope: Scope, values: dict[str, bool]) -> None:
+    for name in values.keys() & scope.types.keys():
+        scope.types[name] = _unsized(ValueInfoProto(type=scope.types[name]), not values[name]).type
+
+
+def loaded_array(file: ModelFile, name: str, tensor: TensorProto) -> Any:
+    try:
+        return numpy_helper.to_array(file.loaded(tensor))
+    except ValueError as error:
+        raise Error(f"the tensor {name!r} is damaged: {first_line(error)}") from error

@@ -8,6 +8,7 @@ from typing import Any
 from onnx import TensorProto, helper, numpy_helper
 
 from regraft._onnx.literals import DTYPES, PLAIN, elements_of
+from regraft._support.errors import Error
 
 _GLANCE = 64  # bytes, which tell nearly all tensors apart
 _MOST_FILLED = 2**20  # elements, past which a tensor is not copied for that question alone
@@ -23,7 +24,7 @@ def tags_of(weights: Mapping[str, TensorProto]) -> dict[str, dict[str, Any]]:
             continue
         if data := _content(tensor):
             alike[tensor.data_type, *tensor.dims, data[:_GLANCE], data[-_GLANCE:]].append(name)
-            if (element := _only_element(tensor, data)) is not None:
+            if (element := _only_element(name, tensor, data)) is not None:
                 tags[name]["filled"] = element
     for names in (names for names in alike.values() if len(names) > 1):
         firsts: dict[bytes, str] = {}
@@ -42,10 +43,12 @@ def _content(tensor: TensorProto) -> bytes:
     return bytes(TensorProto(**data).SerializeToString())
 
 
-def _only_element(tensor: TensorProto, data: bytes) -> Any:
+def _only_element(name: str, tensor: TensorProto, data: bytes) -> Any:
     if DTYPES[tensor.data_type] not in PLAIN:
         return None
     width = helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
+    if tensor.HasField("raw_data") and len(data) != (wanted := width * math.prod(tensor.dims)):
+        raise Error(f"the tensor {name!r} is damaged: it has {len(data)} bytes, and needs {wanted}")
     if tensor.HasField("raw_data") and data[width:_GLANCE] != data[:_GLANCE][:-width]:
         return None
     try:

@@ -13,6 +13,8 @@ from regraft._support.errors import Error
 
 def read_input(file: str) -> tuple[str, bytes]:
     """The name for messages, and the content. "-" is standard input."""
+    if file.lower().endswith(".onnx"):
+        raise Error(f"{file}: error: this command takes a graph file, and no ONNX model")
     try:
         return (
             ("<stdin>", sys.stdin.buffer.read()) if file == "-" else (file, Path(file).read_bytes())

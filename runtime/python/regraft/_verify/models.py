@@ -149,7 +149,10 @@ def _compare(name: str, expected: Any, actual: Any, own: Sequence[float]) -> tup
         old, new = (f"{array.dtype}{list(array.shape)}" for array in (before, after))
         return 0, f"{name} has become {new}, and was {old}"
     if before.dtype.name not in _TOLERANCES:
-        return 0, "" if numpy.array_equal(before, after) else f"{name} has other elements"
+        changed = numpy.flatnonzero(before != after)[:1]
+        return 0, "".join(
+            f"{name} has become {after.flat[i]}, and was {before.flat[i]}" for i in changed
+        )
     finite = numpy.isfinite(before)
     if not numpy.array_equal(before[~finite], after[~finite], equal_nan=True):
         return 0, f"{name} has lost a NaN or an infinity"
