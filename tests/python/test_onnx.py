@@ -204,7 +204,7 @@ def test_a_size_that_runtimes_compute_otherwise_is_not_folded(call, constants, s
         (
             13,
             7,
-            "(float[3, 4] x) => (seq(float) a, seq(float) b)"
+            "(float[3, 4] x) => (seq(float[3, 4]) a, seq(float[3, 4]) b)"
             "{ a = SequenceConstruct (x) b = SequenceConstruct (x) }",
         ),
         (

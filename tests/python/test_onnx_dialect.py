@@ -140,9 +140,17 @@ def with_symbols(model):
     return numbers
 
 
+def add_shapes(model):
+    """As more outputs, which the rules then fold as far as they know them."""
+    for name in [each.name for each in model.graph.output if each.type.HasField("tensor_type")]:
+        model.graph.node.add(op_type="Shape", input=[name], output=[f"shape of {name}"])
+        model.graph.output.add(name=f"shape of {name}")
+
+
 CHOICES = {
     "none": lambda position, array: False,
     "later": lambda position, array: position > 0,
+    "later, with symbols": lambda position, array: position > 0,
     "all": lambda position, array: True,
 }
 
@@ -153,8 +161,9 @@ def test_simplifying_keeps_the_outputs(cases, every, constants, tmp_path):
     rules, compared = regraft.RuleSet("onnx_simplify"), 0
     for case in cases[::every]:
         model, inputs = with_constants(case, CHOICES[constants])
-        if constants == "later":
+        if constants == "later, with symbols":
             with_symbols(model)
+        add_shapes(model)
         if (expected := outputs_or_none(model, inputs)) is None:
             continue
         actual = outputs_or_none(rewritten(model, rules, tmp_path), inputs)

@@ -182,7 +182,9 @@ class _GraphWriter:
         elif tensor is not None and _suits_constant(tensor, self.opset):
             self._graph.node.append(_constant_node(output, tensor))
         elif (name := self.name_of(value)) != output:
-            if isinstance(value.type, Word) and self.opset < _IDENTITY_SINCE[value.type.name]:
+            if isinstance(value.type, Word) and self.opset < _IDENTITY_SINCE.get(
+                value.type.name, 0
+            ):
                 raise Error(f"rules have merged {output!r} and {name!r}, which needs a later opset")
             self._graph.node.add(op_type="Identity", input=[name], output=[output])
 
