@@ -142,6 +142,8 @@ def with_symbols(model):
 
 def add_shapes(model):
     """As more outputs, which the rules then fold as far as they know them."""
+    if all(entry.domain for entry in model.opset_import):
+        return
     for name in [each.name for each in model.graph.output if each.type.HasField("tensor_type")]:
         model.graph.node.add(op_type="Shape", input=[name], output=[f"shape of {name}"])
         model.graph.output.add(name=f"shape of {name}")
