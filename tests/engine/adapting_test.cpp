@@ -9,6 +9,7 @@ namespace {
 
 const std::string kShare = R"(
   op my.kernel(Tensor x) -> Tensor is pure
+  op my.draw(Tensor x) -> Tensor is effect(random) strides strides(x)
   rule share once: y @ aten.mm(x, _)
     let products = [n for n @ aten.mm(x, _) in users(x)] where len(products) > 1 and y == first(products)
     let weights = [w for aten.mm(_, w) in products]
@@ -22,7 +23,8 @@ std::string after_product(std::string lines, bool exact = false) {
     for (std::size_t at = 0; (at = lines.find(mark, at)) != std::string::npos;)
       lines.replace(at, 3, type);
   }
-  return concat("regraft 1\nop my.kernel(Tensor x) -> Tensor is pure\ngraph g",
+  return concat("regraft 1\nop my.kernel(Tensor x) -> Tensor is pure\n",
+                "op my.draw(Tensor x) -> Tensor is effect(random)\ngraph g",
                 exact ? "(strides=exact)" : "", R"( {
     %x = input : f32[2, 4]
     %a = input : f32[4, 4]
@@ -91,7 +93,7 @@ TEST_CASE("other strides are refused where they show") {
     refused(kShare, using_q("%u = aten.view(%q, [8]) : f32[8]", exact), "%u depends on them");
   }
   refused(kShare, using_q("%u = my.kernel(%q) : T", true), "%u depends on them");
-  refused(kShare, using_q("%u = aten.rand_like(%q) : T", true), "%u depends on them");
+  refused(kShare, using_q("%u = my.draw(%q) : T", true), "%u depends on them");
   refused(kShare, after_product(concat(kBoth, "%y = aten.exp(%p) : T\nreturn %y, %q"), true),
           "the caller sees");
 }
