@@ -30,12 +30,13 @@ Finding failure(std::string_view lead, const std::exception& error) {
           error.what()};
 }
 
-Finding finding(const Verdict& verdict, const Statement& rule, const Snapshot& snapshot) {
+Finding finding(const Explanation& explanation, const Statement& rule, const Snapshot& snapshot) {
   const std::string graph = snapshot.settings.graph.filename();
-  std::string title = concat("fires ", counted(verdict.firings, "time"), " on ", graph);
-  if (verdict.firings == 0) title = concat("does not fire on ", graph, ": ", verdict.reason);
-  std::string detail = verdict.text;
-  if (rule.keyword() == "ensure" && verdict.ran) {  // it would have stopped the rewriting
+  std::string title = concat("fires ", counted(explanation.firings, "time"), " on ", graph);
+  if (explanation.firings == 0)
+    title = concat("does not fire on ", graph, ": ", explanation.reason);
+  std::string detail = explanation.text;
+  if (rule.keyword() == "ensure" && explanation.ran) {  // it would have stopped the rewriting
     title = "holds on " + graph;
     detail = title + "\n";
   }
@@ -59,10 +60,11 @@ Trial rewrite_with(const RuleSet& rules, Subject& subject, const Snapshot& snaps
       statements.push_back(document.statement_at(document.subject(place).begin()));
     }
   }
-  const std::vector<Verdict> verdicts = survey(subject.module, rules, own, subject.settings);
+  const std::vector<Explanation> explanations =
+      survey(subject.module, rules, own, subject.settings);
   Trial trial{.otherwise = {"not run", "No set that is loaded runs this rule."}};
   for (std::size_t i = 0; i < own.size(); ++i)
-    trial.findings[own[i]->name] = finding(verdicts[i], *statements[i], snapshot);
+    trial.findings[own[i]->name] = finding(explanations[i], *statements[i], snapshot);
   return trial;
 }
 

@@ -216,6 +216,9 @@ std::optional<Code> Checker::find_name(Where name) {
   }
   if (environment_.dialects.find_word(name) != nullptr)
     return constant(name, Word{std::string(name)});
+  // In a pattern this would be a new variable, which matches anything.
+  if (name.starts_with("“") || name.starts_with("‘"))
+    throw Fault(name, concat("unexpected ", name), "a string stands in straight double quotes");
   return std::nullopt;
 }
 
@@ -227,8 +230,6 @@ Code Checker::check_name(Where name) {
   for (const auto& option : scope_->options) known.push_back(option.first);
   std::string hint = suggest_abbreviation(environment_.dialects, name);
   if (name == "null" || name == "nil") hint = "write none";
-  if (name.starts_with("“") || name.starts_with("‘"))
-    hint = "a string stands in straight double quotes";
   if (hint.empty()) hint = suggest(name, known);
   if (hint.empty() && !variables_.empty())
     hint = "the variables here are " + join(variables_, ", ", &Variable::name);

@@ -135,11 +135,9 @@ constexpr Byte<Test> byte(Test /*test*/) {
 inline constexpr auto digit = byte([](int c) { return c >= '0' && c <= '9'; });
 inline constexpr auto in_line = byte([](int c) { return c != '\n'; });
 inline constexpr auto no_break_space = x3::lit('\xc2') >> x3::lit('\xa0');
-inline constexpr auto curly_quote = x3::lit('\xe2') >> x3::lit('\x80') >>
-                                    byte([](int c) { return c >= 0x98 && c <= 0x9e; });
 inline constexpr auto letter =
     byte([](int c) { return (c >= 'a' && c <= 'z') || (c >= 'A' && c <= 'Z') || c == '_'; }) |
-    (byte([](int c) { return c >= 0x80; }) - no_break_space - curly_quote);
+    (byte([](int c) { return c >= 0x80; }) - no_break_space);
 inline constexpr auto word_byte = letter | digit;
 inline constexpr auto identifier = letter >> *word_byte;
 

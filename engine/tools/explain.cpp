@@ -78,7 +78,7 @@ class Inquiry {
     }
   }
 
-  Verdict verdict() && {
+  Explanation explanation() && {
     const std::string title = cite(rules_, rule_);
     if (settings_.disabled && settings_.disabled(rule_))
       return {.reason = "it is disabled", .text = title + " is disabled\n"};
@@ -325,9 +325,9 @@ Error no_such_value(const Module& module, const std::string& name) {
                 .hint = suggest("%" + name, names)});
 }
 
-std::vector<Verdict> inquire(Module& module, const RuleSet& rules,
-                             std::span<const Rule* const> asked, const std::string& value,
-                             RewriteSettings& settings, History& history) {
+std::vector<Explanation> inquire(Module& module, const RuleSet& rules,
+                                 std::span<const Rule* const> asked, const std::string& value,
+                                 RewriteSettings& settings, History& history) {
   std::vector<Inquiry> inquiries;
   for (const Rule* rule : asked)
     inquiries.emplace_back(*rule, module, rules, history, value, settings).before();
@@ -337,10 +337,10 @@ std::vector<Verdict> inquire(Module& module, const RuleSet& rules,
     for (Inquiry& inquiry : inquiries) inquiry.after_pass(pass, graph);
   };
   rewrite(module, rules, settings);
-  std::vector<Verdict> verdicts;
-  verdicts.reserve(inquiries.size());
-  for (Inquiry& inquiry : inquiries) verdicts.push_back(std::move(inquiry).verdict());
-  return verdicts;
+  std::vector<Explanation> explanations;
+  explanations.reserve(inquiries.size());
+  for (Inquiry& inquiry : inquiries) explanations.push_back(std::move(inquiry).explanation());
+  return explanations;
 }
 
 }  // namespace
@@ -350,7 +350,7 @@ std::string explain(Module& module, const RuleSet& rules, const Question& questi
   History history;
   std::vector<const Rule*> asked;
   if (!question.rule.empty()) asked = find_rules(rules, question.rule);
-  const auto verdicts = inquire(module, rules, asked, question.value, settings, history);
+  const auto explanations = inquire(module, rules, asked, question.value, settings, history);
 
   std::vector<std::string> parts;
   for (const Graph& graph : module.graphs) {
@@ -359,14 +359,14 @@ std::string explain(Module& module, const RuleSet& rules, const Question& questi
           biography({&graph, graph.definition(value)}, question.value, module, rules, history));
   }
   if (parts.empty() && !question.value.empty()) throw no_such_value(module, question.value);
-  for (const Verdict& verdict : verdicts) parts.push_back(verdict.text);
+  for (const Explanation& explanation : explanations) parts.push_back(explanation.text);
   return join(parts, "\n");
 } catch (const Fault& fault) {
   throw Error(rules.sources.diagnose(fault));
 }
 
-std::vector<Verdict> survey(Module& module, const RuleSet& rules,
-                            std::span<const Rule* const> asked, RewriteSettings settings) try {
+std::vector<Explanation> survey(Module& module, const RuleSet& rules,
+                                std::span<const Rule* const> asked, RewriteSettings settings) try {
   History history;
   return inquire(module, rules, asked, "", settings, history);
 } catch (const Fault& fault) {

@@ -19,7 +19,7 @@ std::string explain(Module& module, const RuleSet& rules, const Question& questi
                     RewriteSettings settings = {});
 
 /// What became of one rule.
-struct Verdict {
+struct Explanation {
   /// Whether it had its turn.
   bool ran = false;
   std::size_t firings = 0;
@@ -29,8 +29,8 @@ struct Verdict {
   std::string text = {};
 };
 
-/// Rewrites the module once, and gives a verdict on each of the asked rules. Throws an `Error`.
-std::vector<Verdict> survey(Module& module, const RuleSet& rules,
-                            std::span<const Rule* const> asked, RewriteSettings settings = {});
+/// Rewrites the module once, and explains each of the asked rules. Throws an `Error`.
+std::vector<Explanation> survey(Module& module, const RuleSet& rules,
+                                std::span<const Rule* const> asked, RewriteSettings settings = {});
 
 }  // namespace regraft::impl

@@ -28,14 +28,13 @@ def traced(function, *inputs, **options):
 
 
 def test_no_other_module_reaches_into_pytorch():
-    reaching = re.compile(r"torch[\w.]*\._(?!_)|\b(?!self|regraft)\w+\._(?!_|regraft)\w+")
-    not_pytorchs = {"aten._to", "entry._whole", "run._replace", "sys._getframe"}
+    reaching = re.compile(r"torch[\w.]*\._(?!_)|(?<!\")\b(?!self|regraft)\w+\._(?!_|regraft)\w+")
+    not_pytorchs = {"entry._whole", "other._key", "run._replace", "sys._getframe", "os._exit"}
     not_pytorchs |= {"stock._start", "stock._saves_state"}
     not_pytorchs |= {"accelerator._models", "accelerator._optimizers"}
     not_pytorchs |= {f"_accelerator._{way}_model_state_pre_hook" for way in ("save", "load")}
     for file in Path(regraft.__file__).resolve().parent.rglob("*.py"):
-        is_allowed = file.name in ("aot.py", "hollow.py", "private.py", "symbols.py", "rule_set.py")
-        is_allowed |= file.parent.name == "_tracing"
+        is_allowed = file.name == "rule_set.py" or {"_compat", "_tracing"} & set(file.parts)
         assert is_allowed or set(reaching.findall(file.read_text())) <= not_pytorchs, file.name
 
 

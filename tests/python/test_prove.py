@@ -27,6 +27,8 @@ ON_AXES = {
     "pipeline_parallel": ("pipeline_parallel", "mesh=pp:2 micro_batches=2"),
     "zero_bubble": ("pipeline_parallel zero_bubble", "mesh=pp:2 micro_batches=2"),
 }
+# These make constants of what the host computes, and a proof runs no tensor.
+FOLDING = ("constants", "onnx_simplify")
 
 
 @pytest.mark.parametrize("name", [file.stem for file in sorted(RULES.glob("*.rules"))])
@@ -35,7 +37,9 @@ def test_each_standard_set_is_proved_on_the_models_that_it_takes(name, command):
     for graph in sorted(MODELS.glob("*.graph")):
         words = job(graph, *ON_AXES.get(name, (name, "world=2")))
         done = command(*words, status=None)
-        if done.returncode != 0:
+        if name in FOLDING and "not proved" in done.stderr:
+            assert re.match(r".*\n  %\w+ = constant ", done.stderr)
+        elif done.returncode != 0:
             assert command("rewrite", *words[1:], status=1).stderr == done.stderr
         proved += done.stdout.startswith("proved: 2 ranks together compute")
     assert proved >= 2

@@ -135,7 +135,7 @@ class _GraphWriter:
         self._nodes, self._computed = precompute(nodes, self.opset, self._given_tensor)
         self._definitions = {value.name: node for node in self._nodes for value in node.results}
         self._names: dict[str, str] = {}
-        self._visible = set(around.graph._visible if around else ())
+        self.visible = set(around.graph.visible if around else ())
         """The names in this graph and in those around it, none of which may be given twice."""
         self._graph = GraphProto()
 
@@ -162,13 +162,13 @@ class _GraphWriter:
         self._names |= zip(self._own_inputs, self._inputs, strict=True)
         if self._is_main:
             graph = self._origin.proto
-            self._visible |= {given.name for given in (*graph.input, *graph.initializer)}
+            self.visible |= {given.name for given in (*graph.input, *graph.initializer)}
 
     def _name_outputs(self, returned: list[Value]) -> list[str]:
         """A result of a call takes the name of the first output that it is."""
         declared = [given.name for given in self._origin.proto.output]
         names = declared if self._is_main else [self._claim(name) for name in declared]
-        self._visible.update(names)
+        self.visible.update(names)
         for value, name in zip(returned, names, strict=True):
             node = self._definitions.get(value.name)
             if node and node.op not in ("input", "param", "constant"):
@@ -200,9 +200,9 @@ class _GraphWriter:
 
     def _claim(self, name: str) -> str:
         """The name that a value has had, unless another has it by now."""
-        if name in self._visible or (not self._is_main and name in self._model.main_names):
+        if name in self.visible or (not self._is_main and name in self._model.main_names):
             name = self._model.reserved.add(name)
-        self._visible.add(name)
+        self.visible.add(name)
         return name
 
     def _add(self, call: Node) -> None:
@@ -253,8 +253,8 @@ class _GraphWriter:
         had = self._origin.names.get(value.name, "")
         if self._is_main and self._model.holds(had, tensor):
             return self._model.keep(had)
-        if self._is_main and had and had not in self._visible:
-            self._visible.add(had)
+        if self._is_main and had and had not in self.visible:
+            self.visible.add(had)
             return self._model.put_tensor(had, tensor)
         return self._model.add_tensor(value.name, tensor)
 
