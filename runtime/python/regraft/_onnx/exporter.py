@@ -135,7 +135,7 @@ class _GraphWriter:
         self._nodes, self._computed = precompute(nodes, self.opset, self._given_tensor)
         self._definitions = {value.name: node for node in self._nodes for value in node.results}
         self._names: dict[str, str] = {}
-        self.visible = set(around.graph.visible if around else ())
+        self.visible: set[str] = set(around.graph.visible if around else ())
         """The names in this graph and in those around it, none of which may be given twice."""
         self._graph = GraphProto()
 
