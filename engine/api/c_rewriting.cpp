@@ -34,18 +34,35 @@ struct regraft_firing {
 
 namespace {
 
+/// Calls a function of the host's that gives a new term.
+std::unique_ptr<regraft_term> ask_host(const auto& function, const auto* question, void* data) {
+  regraft_diagnostics* failure = nullptr;
+  std::unique_ptr<regraft_term> answer(function(question, data, &failure));
+  const std::unique_ptr<regraft_diagnostics, void (*)(regraft_diagnostics*)> owned(
+      failure, regraft_diagnostics_free);
+  if (failure != nullptr) throw Error(failure->all);
+  if (!answer) throw Error({"it gave NULL"});
+  return answer;
+}
+
 Term call_host(regraft_function function, void* data, std::span<const Term> given) {
   const std::vector<regraft_term> arguments(given.begin(), given.end());
   std::vector<const regraft_term*> pointers;
   pointers.reserve(arguments.size());
   for (const regraft_term& argument : arguments) pointers.push_back(&argument);
-  regraft_diagnostics* failure = nullptr;
-  const std::unique_ptr<regraft_term> result(function(pointers.data(), data, &failure));
-  const std::unique_ptr<regraft_diagnostics, void (*)(regraft_diagnostics*)> owned(
-      failure, regraft_diagnostics_free);
-  if (failure != nullptr) throw Error(failure->all);
-  if (!result) throw Error({"it gave NULL"});
-  return result->term;
+  return ask_host(function, pointers.data(), data)->term;
+}
+
+std::vector<Term> evaluate(regraft_evaluator evaluator, void* data,
+                           const regraft::Graph& call) try {
+  const regraft_graph handle{call};
+  const auto outputs = ask_host(evaluator, &handle, data);
+  if (regraft_term_kind(outputs.get()) != REGRAFT_LIST) throw Error({"it gave no list"});
+  return outputs->items;
+} catch (const Error& error) {
+  std::vector<regraft::Diagnostic> all = error.diagnostics();
+  for (regraft::Diagnostic& each : all) each.message.insert(0, "the evaluator failed: ");
+  throw Error(std::move(all));
 }
 
 regraft::RuleSources& sources_of(regraft_loader* loader) { return need(loader, "loader").sources; }
@@ -215,8 +232,15 @@ regraft_term* regraft_firing_nodes(const regraft_firing* firing, regraft_part pa
 regraft_graph* regraft_rewrite(const regraft_rules* rules, const regraft_graph* graph,
                                regraft_observer on_firing, regraft_canceller cancelled, void* data,
                                regraft_error error) {
+  return regraft_rewrite_with_evaluator(rules, graph, on_firing, cancelled, nullptr, data, error);
+}
+
+regraft_graph* regraft_rewrite_with_evaluator(
+    const regraft_rules* rules, const regraft_graph* graph, regraft_observer on_firing,
+    regraft_canceller cancelled, regraft_evaluator evaluator, void* data, regraft_error error) {
   return guarded(error, [=] {
     regraft::RewriteOptions options;
+    if (evaluator != nullptr) options.evaluator = std::bind_front(evaluate, evaluator, data);
     if (cancelled != nullptr) options.cancelled = std::bind_front(cancelled, data);
     if (on_firing != nullptr) {
       options.on_firing = [=](const regraft::Firing& firing) {

@@ -292,8 +292,8 @@ void Checker::match_near(const ast::Expr& expr, Slot slot, std::vector<Step>& st
   steps.back().tolerance = kDefaultTolerance;
   if (expr.children.size() == 1) return;
   const Term given = query(expr.children[1]).value;
-  if (!given.is<double>() || !(given.as<double>() > 0 && given.as<double>() < 1))
-    throw Fault(expr.children[1].text, "a tolerance is a constant between 0 and 1");
+  const bool is_fraction = given.is<double>() && given.as<double>() > 0 && given.as<double>() < 1;
+  if (!is_fraction) throw Fault(expr.children[1].text, "a tolerance is a constant between 0 and 1");
   steps.back().tolerance = given.as<double>();
 }
 

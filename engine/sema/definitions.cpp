@@ -291,7 +291,12 @@ Term check_option(const ast::Option& syntax, const std::optional<std::string>& g
           type == "bytes" ? "write a size as in 4096, 64KiB or 1.5GiB" : "");
     }
   }
-  if (evaluator.condition(condition, frame) != Outcome::yes) {
+  // An earlier option that was refused is unknown, and has had its message.
+  const bool follows_refusal = std::ranges::any_of(environment.scope.options, [&](const auto& o) {
+    return o.first != syntax.name && o.second.value.template is<Unknown>();
+  });
+  const Outcome outcome = evaluator.condition(condition, frame);
+  if (outcome == Outcome::no || (outcome != Outcome::yes && !follows_refusal)) {
     throw Fault(condition.where,
                 concat("option '", syntax.name, "' cannot be ", to_string(frame[slot])));
   }

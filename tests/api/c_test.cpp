@@ -79,6 +79,33 @@ TEST_CASE("no exception crosses the C interface") {
   CHECK_CONTAINS(taken(error), message);
 }
 
+TEST_CASE("C folds constants through its evaluator") {
+  const auto rules =
+      load("use constants", [](const regraft_term* const* x, void*, regraft_error e) {
+        return regraft_term_copy(x[0], e);
+      });
+  const std::string text =
+      "regraft 1\ngraph g {\n%x = input : f32[2]\n%c = constant [4.0, 9.0] : f32[2]\n"
+      "%r = aten.sqrt(%c) : f32[2]\n%y = aten.mul.Tensor(%x, %r) : f32[2]\nreturn %y\n}";
+  const auto graph = owned(regraft_graph_parse(rules.get(), "g", text.data(), text.size(), nullptr),
+                           regraft_graph_free);
+  const auto folded = [&](std::string answer) {
+    const auto evaluator = [](const regraft_graph* call, void* data, regraft_error error) {
+      CHECK_CONTAINS(taken(regraft_graph_text(call, error)), "aten.sqrt(");
+      return regraft_term_parse(static_cast<std::string*>(data)->c_str(), error);
+    };
+    regraft_diagnostics* error = nullptr;
+    const auto result = owned(regraft_rewrite_with_evaluator(rules.get(), graph.get(), nullptr,
+                                                             nullptr, evaluator, &answer, &error),
+                              regraft_graph_free);
+    return result ? taken(regraft_graph_text(result.get(), nullptr)) : taken(error);
+  };
+  CHECK_CONTAINS(folded("[[2.0, 3.0]]"), "%r = constant [2.0, 3.0]");
+  CHECK_CONTAINS(folded("[]"), "%r = aten.sqrt(%c)");
+  CHECK_CONTAINS(folded("2"), "the evaluator failed: it gave no list");
+  CHECK_CONTAINS(folded("[[2.0"), "the evaluator failed");
+}
+
 TEST_CASE("C's first failure stays, and NULL is no crash") {
   regraft_diagnostics* error = nullptr;
   CHECK(regraft_graph_read(nullptr, "a.graph", &error) == nullptr);

@@ -79,6 +79,9 @@ TEST_CASE("options are typed and checked") {
   CHECK_CONTAINS(error_of([&] { load(text, {{"limit", ""}}); }), "option 'limit' takes bytes");
   CHECK_CONTAINS(error_of([&] { load(text, {{"limt", "1"}}); }), "did you mean 'limit'?");
   CHECK_CONTAINS(error_of([&] { load(text, {{"world", "0"}}); }), "option 'world' cannot be 0");
+  const std::string refused = error_of([&] { load(text, {{"world", "x"}}); });
+  CHECK(refused.find("error:") == refused.rfind("error:"));
+  CHECK_CONTAINS(error_of([&] { load(text, {{"mesh", "dp:2"}}); }), "dp_replicate, dp_shard, ep");
 }
 
 TEST_CASE("a size is read as people type it") {

@@ -18,7 +18,7 @@
 #include <stdint.h>
 
 /* It grows when functions are added. None is ever changed or removed. */
-#define REGRAFT_INTERFACE_VERSION 1
+#define REGRAFT_INTERFACE_VERSION 2
 
 #pragma GCC visibility push(default)
 #ifdef __cplusplus
@@ -189,6 +189,11 @@ typedef enum {
 typedef void (*regraft_observer)(const regraft_firing* firing, void* data);
 /* Asked before each attempt at a match. */
 typedef bool (*regraft_canceller)(void* data);
+/* Runs a graph of constants and one call, for rules that ask for the `elements` of its results.
+ * Gives a new list, which regraft frees, of a flat list of numbers for each output. It is empty if
+ * the host cannot run the call. NULL fails, maybe with an error. */
+typedef regraft_term* (*regraft_evaluator)(const regraft_graph* call, void* data,
+                                           regraft_error error);
 
 const char* regraft_firing_rule(const regraft_firing* firing);
 const char* regraft_firing_file(const regraft_firing* firing);
@@ -201,6 +206,10 @@ regraft_term* regraft_firing_nodes(const regraft_firing* firing, regraft_part pa
 regraft_graph* regraft_rewrite(const regraft_rules* rules, const regraft_graph* graph,
                                regraft_observer on_firing, regraft_canceller cancelled, void* data,
                                regraft_error error);
+/* The same with a third such callback, through which rules fold constants. */
+regraft_graph* regraft_rewrite_with_evaluator(
+    const regraft_rules* rules, const regraft_graph* graph, regraft_observer on_firing,
+    regraft_canceller cancelled, regraft_evaluator evaluator, void* data, regraft_error error);
 
 #ifdef __cplusplus
 }
