@@ -192,6 +192,23 @@ def test_a_size_that_runtimes_compute_otherwise_is_not_folded(call, constants, s
     assert_same(outputs(rewritten(given, simplify, tmp_path), inputs), outputs(given, inputs))
 
 
+@pytest.mark.parametrize("groups", [1, 2, 4])
+def test_a_transposed_convolution_takes_up_a_norm_and_scales(groups, simplify, tmp_path):
+    body = f"""a = ConvTranspose <group = {groups}> (x, w)
+        b = BatchNormalization (a, gamma, beta, mean, var) c = Mul (b, scale) y = Mul (c, one)"""
+    given = model(f"g (float[n, 4, 5] x) => (float[n, 12, 7] y) {{ {body} }}")
+    shapes = {"w": (4, 12 // groups, 3), "scale": (12, 1), "one": ()}
+    shapes |= dict.fromkeys(["gamma", "beta", "mean", "var"], 12)
+    dice = numpy.random.default_rng(0)
+    for name, shape in shapes.items():
+        drawn = dice.uniform(0.5, 2, shape).astype("f")
+        given.graph.initializer.append(onnx.numpy_helper.from_array(drawn, name))
+    result = rewritten(given, simplify, tmp_path)
+    assert [node.op_type for node in result.graph.node] == ["ConvTranspose"]
+    inputs = {"x": dice.normal(size=(2, 4, 5)).astype("f")}
+    assert_same(outputs(result, inputs), outputs(given, inputs), 1e-4)
+
+
 @pytest.mark.parametrize(
     ("opset", "ir_version", "text"),
     [
