@@ -192,6 +192,93 @@ def test_a_size_that_runtimes_compute_otherwise_is_not_folded(call, constants, s
     assert_same(outputs(rewritten(given, simplify, tmp_path), inputs), outputs(given, inputs))
 
 
+TWO_ELEMENTS = """u = SequenceAt (q, i) v = SequenceAt (q, j) s = Shape (u) t = Shape (v)
+    y = Sub (t, s)"""
+DOUBLING = """q = SequenceConstruct (x)
+    p = Loop (two, "", q) <body = b (int64 k, bool c, seq(float[n, 4]) v)
+      => (bool d, seq(float[n, 4]) w) {
+      d = Identity (c) e = SequenceAt (v, j) f = Concat <axis = 0> (e, e) w = SequenceInsert (v, f)
+    }> u = SequenceAt (p, j) y = Shape (u)"""
+NEVER = """s = Loop (i, "") <body = b (int64 k, bool c) => (bool d, float[a, b] e) {
+      d = Identity (c) e = Neg (x)
+    }> y = Shape (s)"""
+SIZES = """int64 i = {0}, int64 j = {-1}, int64 two = {2}, int64[1] one = {1}, int64[1] zero = {0},
+    int64[1] far = {9223372036854775807}, float a0 = {0.1}, float a1 = {1.1},
+    float[1, 4] row = {1, 2, 3, 4}, float[0, 2] empty = {}"""
+
+
+@pytest.mark.parametrize(
+    ("opset", "body"),
+    [
+        (10, "s = Slice (x, zero, one, zero) r = Neg (s) y = Shape (r)"),
+        (17, f"q = SplitToSequence (x, two) {TWO_ELEMENTS}"),
+        (17, f"n = NonZero (x) m = Cast <to = 1> (n) q = SequenceConstruct (x, m) {TWO_ELEMENTS}"),
+        (17, DOUBLING),
+        (17, NEVER),
+        (17, 'e = Einsum <equation = "ij,ij->ij"> (row, x) y = Shape (e)'),
+        (17, 'e = Einsum <equation = "...j,...j->..."> (row, x) y = Shape (e)'),
+        (17, "r = Range (a0, a1, a0) y = Shape (r)"),
+        (17, "p = PRelu (row, x) y = Shape (p)"),
+        (17, "w = Transpose (x) c = Concat <axis = 0> (empty, w) y = Shape (c)"),
+        (17, "s = Shape (x) t = Add (s, far) g = Greater (t, zero) y = Cast <to = 7> (g)"),
+    ],
+)
+def test_no_size_is_folded_that_onnx_infers_wrongly(opset, body, simplify, tmp_path):
+    given = model(f"g (float[n, 4] x) => (int64[k] y) <{SIZES}> {{ {body} }}", opset)
+    assert_same(outputs(rewritten(given, simplify, tmp_path), X), outputs(given, X))
+
+
+@pytest.mark.parametrize(
+    ("body", "is_trusted"),
+    [
+        ("c = Constant <value = float[2] {0.7, 0.7}> () y = Resize (x, , c)", False),
+        ("y = Transpose (x)", True),
+    ],
+)
+def test_a_function_is_trusted_as_its_body_is(body, is_trusted, simplify, tmp_path):
+    given = model("g (float[10, 10] x) => (int64[2] s) { y = Relu (x) s = Shape (y) }")
+    given.graph.node[0].op_type, given.graph.node[0].domain = "f", "own"
+    given.opset_import.add(domain="own", version=1)
+    text = f'<domain: "own", opset_import: ["" : 21]> f (x) => (y) {{ {body} }}'
+    given.functions.append(onnx.parser.parse_function(text))
+    result, inputs = rewritten(given, simplify, tmp_path), {"x": numpy.ones((10, 10), "f")}
+    assert ("Shape" not in operators(result.graph)) == is_trusted
+    assert_same(outputs(result, inputs), outputs(given, inputs))
+
+
+def test_a_backward_slice_with_an_open_end_still_loads(simplify, tmp_path):
+    given = model("""g (float[3, 4] x) => (float[a, b] y)
+        <int64[1] last = {-1}, int64[1] far = {9223372036854775807}> {
+        t = Transpose (x) s = Shape (t) n = Neg (s) m = Neg (n) r = ConstantOfShape (m)
+        p = Sub (t, r) q = Reshape (p, m) b = Slice (q, last, far, last, last)
+        y = MatMul (b, x) }""")
+    assert_same(outputs(rewritten(given, simplify, tmp_path), X), outputs(given, X))
+
+
+@pytest.mark.parametrize(("gamma", "folds"), [(2, True), (300, False)])
+def test_no_weight_is_scaled_past_f16(gamma, folds, simplify, tmp_path):
+    body = "a = Conv (x, w) b = BatchNormalization (a, gamma, zero, zero, one) y = Mul (b, w0)"
+    given = model(f"g (float16[1, 1, 20] x) => (float16[1, 1, 1] y) {{ {body} }}")
+    tensors = {"w": [[[300] + [1] * 19]], "gamma": [gamma], "zero": [0], "one": [1], "w0": 200}
+    for name, numbers in tensors.items():
+        given.graph.initializer.append(numpy_helper.from_array(numpy.array(numbers, "f2"), name))
+    result, inputs = rewritten(given, simplify, tmp_path), {"x": numpy.full((1, 1, 20), 1e-3, "f2")}
+    assert ("BatchNormalization" not in operators(result.graph)) == folds
+    numpy.testing.assert_allclose(outputs(result, inputs), outputs(given, inputs), 1e-2)
+
+
+def test_a_subgraph_keeps_its_notes_and_what_nothing_reads(simplify, tmp_path):
+    given = model("""g (bool flag, float[n, 4] x) => (float[n, 4] y) { y = If (flag) <
+        then_branch = yes () => (float[n, 4] a) <float spare = {7}> { a = Neg (x) },
+        else_branch = no () => (float[n, 4] b) { b = Abs (x) }> }""")
+    given.graph.node[0].attribute[0].doc_string = "taken mostly"
+    (branch,) = (
+        a for a in rewritten(given, simplify, tmp_path).graph.node[0].attribute if a.doc_string
+    )
+    assert (branch.name, branch.doc_string) == ("then_branch", "taken mostly")
+    assert branch.g.initializer == given.graph.node[0].attribute[0].g.initializer
+
+
 @pytest.mark.parametrize("groups", [1, 2, 4])
 def test_a_transposed_convolution_takes_up_a_norm_and_scales(groups, simplify, tmp_path):
     body = f"""a = ConvTranspose <group = {groups}> (x, w)

@@ -212,7 +212,7 @@ def test_type_rules_give_the_types_of_the_outputs(cases, symbolic, root, tmp_pat
             pairs = zip(sizes, expected.shape, strict=True)
             assert all(size in (None, actual) for size, actual in pairs), case.name
             typed[f"onnx.{node.op_type}"] += 1
-    assert wanted - typed.keys() == ({"onnx.ConstantOfShape"} if symbolic else set())
+    assert wanted - typed.keys() == ({"onnx.ConstantOfShape", "onnx.PRelu"} if symbolic else set())
 
 
 def test_elements_of_random_arithmetic_on_sizes(tmp_path):

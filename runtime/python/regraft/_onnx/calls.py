@@ -5,12 +5,21 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy
-from onnx import GraphProto, ModelProto, TensorProto, checker, helper, shape_inference
+from onnx import (
+    GraphProto,
+    ModelProto,
+    NodeProto,
+    TensorProto,
+    TypeProto,
+    checker,
+    helper,
+    shape_inference,
+)
 
 from regraft._engine import spell
 from regraft._ir.terms import Node, TensorType, Value
 from regraft._onnx.dialect import form_of
-from regraft._onnx.doubts import has_doubtful_sizes
+from regraft._onnx.doubts import ON_IMAGES, Operand, has_doubtful_sizes
 from regraft._onnx.literals import PLAIN, elements_of, make_tensor, spell_type, type_proto
 from regraft._onnx.nodes import make_node
 from regraft._support.errors import Error, first_line
@@ -157,10 +166,11 @@ def infer_types(nodes: Sequence[Node]) -> list[str] | str | None:
     except (shape_inference.InferenceError, checker.ValidationError, ValueError) as error:
         known = all(spell(value.type) != "?" for node in nodes[:-2] for value in node.results)
         return first_line(error) if known else None
-    constants = {n.results[0].name: n.arguments[0] for n in nodes if n.op == "constant"}
-    if has_doubtful_sizes(model.graph.node[0], constants.get):
+    node = model.graph.node[0]
+    if has_doubtful_sizes(node, _operands(node, nodes[:-2]), opset):
+        leading = call.arguments[0].type if node.op_type in ON_IMAGES else None
         for given in inferred.graph.value_info:
-            _keep_leading_sizes(given.type.tensor_type.shape.dim, call.arguments[0].type)
+            _keep_leading_sizes(given.type.tensor_type.shape.dim, leading)
     types = {
         given.name: spell_type(given.type, lambda name: name if name and name in sizes else "?")
         for given in inferred.graph.value_info
@@ -168,6 +178,15 @@ def infer_types(nodes: Sequence[Node]) -> list[str] | str | None:
     return [
         types.get(v.name, "?") if m else "none" for v, m in zip(call.results, made, strict=True)
     ]
+
+
+def _operands(node: NodeProto, definitions: Sequence[Node]) -> list[Operand]:
+    known = {
+        value.name: Operand(type_proto(value.type), n.arguments[0] if n.op == "constant" else None)
+        for n in definitions
+        for value in n.results
+    }
+    return [known.get(name, Operand(TypeProto(), None)) for name in node.input]
 
 
 def _keep_leading_sizes(sizes: Any, operand: object) -> None:

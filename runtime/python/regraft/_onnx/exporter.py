@@ -79,8 +79,8 @@ class _ModelWriter:
         return self._model
 
     def _drop_unread(self, graph: GraphProto) -> None:
-        """An initializer that nothing read to begin with is somebody's data, and stays."""
-        gone = self.source.read - self._kept
+        origin = self.source.graphs[MAIN]
+        gone = self.source.frozen - self._kept - {tensor.name for tensor in origin.unread}
         for part in (graph.initializer, graph.input):
             for position in reversed(range(len(part))):
                 if part[position].name in gone:
@@ -193,6 +193,9 @@ class _GraphWriter:
         graph.name, graph.doc_string = original.name, original.doc_string
         graph.metadata_props.extend(original.metadata_props)
         graph.quantization_annotation.extend(original.quantization_annotation)
+        for tensor in self._origin.unread:
+            graph.initializer.append(tensor)
+            graph.initializer[-1].name = self._claim(tensor.name)
         graph.input.extend(original.input)
         graph.output.extend(original.output)
         for given, name in zip((*graph.input, *graph.output), self._inputs + outputs, strict=True):
@@ -306,6 +309,10 @@ def _inherit(node: NodeProto, original: NodeProto, names: Names) -> None:
         if original.overload:
             node.overload = original.overload
         node.device_configurations.extend(original.device_configurations)
+        notes = {each.name: each.doc_string for each in original.attribute if each.doc_string}
+        for attribute in node.attribute:
+            if attribute.name in notes:
+                attribute.doc_string = notes[attribute.name]
 
 
 def _agrees(noted: ValueInfoProto, type_: object) -> bool:

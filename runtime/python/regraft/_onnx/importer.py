@@ -34,6 +34,8 @@ class Origin:
     proto: GraphProto
     inputs: int
     """How many inputs are its own."""
+    unread: list[TensorProto]
+    """Initializers that nothing read to begin with. They are somebody's data, and stay."""
     names: dict[str, str] = field(default_factory=dict)
     """What its values were called."""
 
@@ -47,8 +49,8 @@ class Imported:
     """By their tag `id`."""
     weights: dict[str, TensorProto] = field(default_factory=dict)
     """By the names of their parameters."""
-    read: set[str] = field(default_factory=set)
-    """The initializers of the main graph that anything reads."""
+    frozen: set[str] = field(default_factory=set)
+    """The names of the main graph's tensors that no caller can override."""
 
 
 def import_model(file: ModelFile) -> Imported:
@@ -59,6 +61,7 @@ class _ModelWriter:
     def __init__(self, file: ModelFile) -> None:
         self.result = Imported(file)
         self.main, self._symbols = read_scopes(file)
+        self.result.frozen = set(self.main.tensors)
         self.lines = ["regraft 1"]
         self.weight_lines: list[tuple[int, str]] = []
         self.graph_names = Names([MAIN])
@@ -103,7 +106,9 @@ class _GraphWriter:
         computed = [*scope.inputs, *scope.defaults, *(o for n, _ in scope.nodes for o in n.output)]
         self._tensors = tensors.new_child({**dict.fromkeys(computed), **scope.tensors})
         self._types = types.new_child(scope.types)
-        self._origin = model.result.graphs[name] = Origin(scope.proto, len(scope.inputs))
+        self._origin = model.result.graphs[name] = Origin(
+            scope.proto, len(scope.inputs), scope.unread
+        )
         self._opset = model.result.file.opset
         self._names = Names()
         self._values: dict[str, Value] = {}
@@ -145,8 +150,6 @@ class _GraphWriter:
         if name and name not in self._values:
             tensor = self._tensors[name]
             assert tensor is not None
-            if tensor is self._model.main.tensors.get(name):
-                self._model.result.read.add(name)
             self._add_tensor(self._define(name), name, tensor)
         return self._values.get(name)
 

@@ -27,7 +27,13 @@ from onnx import (
 )
 
 from regraft._onnx.dialect import STANDARD_DOMAINS
-from regraft._onnx.doubts import has_doubtful_rank, has_doubtful_sizes
+from regraft._onnx.doubts import (
+    TRUSTED,
+    Operand,
+    has_doubtful_rank,
+    has_doubtful_sizes,
+    trusted_functions,
+)
 from regraft._onnx.files import ModelFile, subgraphs
 from regraft._onnx.literals import DTYPES, elements_of, is_number
 from regraft._onnx.names import Names, identifier
@@ -57,6 +63,8 @@ class Scope:
     nodes: list[tuple[NodeProto, list["Scope"]]] = field(default_factory=list)
     outer: list[str] = field(default_factory=list)
     """What it reads of the graphs around it."""
+    unread: list[TensorProto] = field(default_factory=list)
+    """The initializers that nothing reads."""
     types: dict[str, TypeProto] = field(default_factory=dict)
 
 
@@ -78,7 +86,7 @@ def read_scopes(file: ModelFile) -> tuple[Scope, set[str]]:
         _note_types(main, shape_inference.infer_shapes(skeleton).graph)
     except (shape_inference.InferenceError, checker.ValidationError, ValueError) as error:
         raise Error(f"the model's types do not fit together: {first_line(error)}") from error
-    _forget_doubtful_sizes(main, file, ChainMap(), {})
+    _Doubter(file).forget(main, ChainMap(), ChainMap(), {})
     return main, symbols
 
 
@@ -105,6 +113,8 @@ def _scope(graph: GraphProto, has_defaults: bool = False, is_main: bool = False)
     read = [name for entry in scope.nodes for name in _reads(*entry)]
     read += [output.name for output in graph.output]
     scope.outer = [name for name in dict.fromkeys(read) if name not in own]
+    unread = scope.tensors.keys() - set(read)
+    scope.unread = [tensor for tensor in graph.initializer if tensor.name in unread]
     scope.nodes = _in_order(scope.nodes)
     return scope
 
@@ -219,29 +229,57 @@ def _note_types(scope: Scope, graph: GraphProto) -> None:
             _note_types(body, inner)
 
 
-def _forget_doubtful_sizes(
-    scope: Scope, file: ModelFile, outer: ChainMap[str, TensorProto], doubted: dict[str, bool]
-) -> bool:
-    """And all that were inferred from them. `doubted` says of each such value whether its rank is
-    in doubt too. Gives whether the scope has any."""
-    tensors, doubted = outer.new_child(scope.tensors), dict(doubted)
+class _Doubter:
+    def __init__(self, file: ModelFile) -> None:
+        self._file = file
+        self._trusted = trusted_functions(file.proto.functions)
+        self._own = {(each.domain, each.name) for each in file.proto.functions}
 
-    def elements(name: str) -> list[Any] | None:
-        if name not in tensors or math.prod(tensors[name].dims) > MOST_ELEMENTS:
-            return None
-        return elements_of(loaded_array(file, name, tensors[name]))
+    def forget(
+        self,
+        scope: Scope,
+        tensors: ChainMap[str, TensorProto],
+        types: ChainMap[str, TypeProto],
+        doubted: dict[str, bool],
+    ) -> list[bool]:
+        """The doubtful sizes, and all that were inferred from them. `doubted` says of each such
+        value whether its rank is in doubt too. Gives the same of the scope's doubted outputs."""
+        tensors, types = tensors.new_child(scope.tensors), types.new_child(scope.types)
+        doubted = dict(doubted)
+        for node, bodies in scope.nodes:
+            doubts = [doubted[name] for name in _reads(node, bodies) if name in doubted]
+            doubts += self._doubts(node, (self._operand(n, tensors, types) for n in node.input))
+            for body in bodies:
+                own = dict.fromkeys(body.inputs if doubts else (), any(doubts))
+                _forget_sizes(body, own)
+                doubts += self.forget(body, tensors, types, doubted | own)
+            if doubts:
+                found = dict.fromkeys(filter(None, node.output), any(doubts))
+                _forget_sizes(scope, found)
+                doubted |= found
+        return [doubted[output.name] for output in scope.proto.output if output.name in doubted]
 
-    for node, bodies in scope.nodes:
-        inherited = [doubted[name] for name in _reads(node, bodies) if name in doubted]
-        for body in bodies:
-            own = dict.fromkeys(body.inputs if inherited else (), any(inherited))
-            _forget_sizes(body, own)
-            inherited += [False] * _forget_doubtful_sizes(body, file, tensors, doubted | own)
-        if inherited or has_doubtful_sizes(node, elements):
-            found = dict.fromkeys(node.output, any(inherited) or has_doubtful_rank(node, elements))
-            _forget_sizes(scope, found)
-            doubted |= found
-    return any(output.name in doubted for output in scope.proto.output)
+    def _doubts(self, node: NodeProto, operands: Iterator[Operand]) -> list[bool]:
+        """Empty if the node has no doubts of its own."""
+        if node.domain not in STANDARD_DOMAINS:
+            is_trusted = (node.domain, node.op_type, node.overload) in self._trusted
+            return [] if is_trusted else [(node.domain, node.op_type) in self._own]
+        if node.op_type in TRUSTED:
+            return []
+        given = list(operands)
+        is_doubtful = has_doubtful_sizes(node, given, self._file.opset)
+        return [has_doubtful_rank(node, given)] * is_doubtful
+
+    def _operand(
+        self, name: str, tensors: ChainMap[str, TensorProto], types: ChainMap[str, TypeProto]
+    ) -> Operand:
+        if name not in tensors:
+            return Operand(types.get(name, TypeProto()), None)
+        tensor = tensors[name]
+        type_ = helper.make_tensor_type_proto(tensor.data_type, tensor.dims)
+        if math.prod(tensor.dims) > MOST_ELEMENTS:
+            return Operand(type_, None)
+        return Operand(type_, elements_of(loaded_array(self._file, name, tensor)))
 
 
 def _forget_sizes(scope: Scope, values: dict[str, bool]) -> None:

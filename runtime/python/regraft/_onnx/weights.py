@@ -12,14 +12,18 @@ from regraft._support.errors import Error
 
 _GLANCE = 64  # bytes, which tell nearly all tensors apart
 _MOST_FILLED = 2**20  # elements, past which a tensor is not copied for that question alone
+_MOST_BOUNDED = 2**23  # the same, far above a convolution's weight
 
 
 def tags_of(weights: Mapping[str, TensorProto]) -> dict[str, dict[str, Any]]:
-    """`filled` where all elements are one number, and `same_as` where weights are equal."""
+    """`filled` where all elements are one number, `same_as` where weights are equal, and
+    `bounds` in f16."""
     tags: dict[str, dict[str, Any]] = {name: {"frozen": True} for name in weights}
     alike = defaultdict(list)
     shapes = Counter((tensor.data_type, *tensor.dims) for tensor in weights.values())
     for name, tensor in weights.items():
+        if tensor.data_type == TensorProto.FLOAT16 and (bounds := _bounds(tensor)):
+            tags[name]["bounds"] = bounds
         if math.prod(tensor.dims) > _MOST_FILLED and shapes[tensor.data_type, *tensor.dims] == 1:
             continue
         if data := _content(tensor):
@@ -41,6 +45,16 @@ def _content(tensor: TensorProto) -> bytes:
     fields = {field.name: value for field, value in tensor.ListFields()}
     data = {name: value for name, value in fields.items() if name.endswith("_data")}
     return bytes(TensorProto(**data).SerializeToString())
+
+
+def _bounds(tensor: TensorProto) -> list[float] | None:
+    if tensor.data_location == TensorProto.EXTERNAL or math.prod(tensor.dims) > _MOST_BOUNDED:
+        return None
+    try:
+        wide = numpy_helper.to_array(tensor).astype("f")
+        return [float(wide.min()), float(wide.max())]
+    except ValueError:
+        return None
 
 
 def _only_element(name: str, tensor: TensorProto, data: bytes) -> Any:
