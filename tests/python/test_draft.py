@@ -262,6 +262,38 @@ def test_what_the_functions_take_for_granted_becomes_a_condition():
     assert any("shape(x)[0] == 8" in c for c in conditions(by_logarithm, lambda x: x.exp()))
 
 
+@pytest.mark.parametrize(
+    ("test", "condition"),
+    [
+        (lambda x, y: x.shape == y.shape, r"shape\([xy]\)\[-?\d\] == shape\([xy]\)"),
+        (lambda x, y: y.shape[0] != 1, r"shape\(y\)\[0\] != 1"),
+        (lambda x, y: y.shape[0] > 0, r"shape\(y\)\[0\] > 0"),
+    ],
+)
+def test_a_branch_is_a_condition_though_tracing_knew_its_answer(test, condition):
+    found = conditions(
+        lambda x, y: (x + y).sum(), lambda x, y: x.sum() + y.sum() if test(x, y) else (y + x).sum()
+    )
+    assert any(re.match(condition, each) for each in found), found
+
+
+@pytest.mark.parametrize(
+    ("pattern", "replacement"),
+    [
+        (lambda x, d=-1: x.softmax(d), lambda x, d: x[None].softmax(d)[0]),
+        (lambda x, d=-1: x.sum(d), lambda x, d: x.flip(d).sum(d + x.dim())),
+        (lambda x, d=(-1, -2): x.sum(d), lambda x, d: x[None].sum(d)[0]),
+    ],
+)
+def test_a_negative_dimension_keeps_its_meaning(pattern, replacement):
+    x = randn(3, 3, 3)
+    rules = regraft.RuleSet(["d"], texts={"d": regraft.draft(pattern, replacement, [x])})
+    apply = regraft.FxPass(rules)
+    program = apply(torch.export.export(Holder(pattern, []), (x,)))
+    assert apply.fired
+    torch.testing.assert_close(program.module()(x), [pattern(x)])
+
+
 def test_a_size_of_one_in_an_example_is_no_constant():
     text = regraft.draft(lambda x: x.sum(0), lambda x: x.mean(0) * x.shape[0], [randn(1, 4)])
     assert "aten.mean.dim(x, [0]), shape(x)[0])" in text
@@ -314,6 +346,7 @@ def writes_a_part(x):
             r"test_draft.py:\d+: error: the pattern depends on what a tensor holds",
         ),
         (swish, lambda x: x * x.max().item(), "the replacement depends on what a tensor holds"),
+        (swish, lambda x: x.as_strided(x.shape, x.stride()), r"asks for a tensor's stride\(\)"),
         (lambda x: x[x > 0], silu, "the pattern depends on what a tensor holds"),
         (writes, silu, "the pattern writes its argument 'x' in place"),
         (swish, lambda x: x.t().mul_(2), "the replacement writes its argument 'x' in place"),

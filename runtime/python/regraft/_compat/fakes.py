@@ -1,7 +1,9 @@
 """Fake tensors with symbolic sizes, and tracing on them, outside any compilation."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
+from unittest import mock
 
 import sympy
 import torch
@@ -16,6 +18,7 @@ from torch.fx.experimental.symbolic_shapes import (
     GuardOnDataDependentSymNode,
     ShapeEnv,
 )
+from torch.utils._sympy.numbers import int_oo
 
 NEEDS_ELEMENTS = (
     fake_tensor.DataDependentOutputException,
@@ -29,8 +32,27 @@ as_traced = enable_python_dispatcher
 """A context with the meta functions and decompositions that tracing uses."""
 
 
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """A fake mode logs a meta function's error, with its traceback, before it raises it."""
+    with mock.patch.object(fake_tensor.log, "disabled", True):
+        yield
+
+
 class _Environment(ShapeEnv):
     """Symbols that a call needs equal keep their names, and so tell where each size was read."""
+
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(**settings)
+        self.answers: list[sympy.Basic] = []
+
+    def evaluate_expr(self, orig_expr: sympy.Basic, *arguments: Any, **named: Any) -> sympy.Basic:
+        answer = super().evaluate_expr(orig_expr, *arguments, **named)
+        if orig_expr.free_symbols and answer in (sympy.true, sympy.false):
+            self.answers.append(orig_expr if answer else sympy.Not(orig_expr))
+        elif orig_expr.free_symbols:
+            self.answers.append(sympy.Eq(orig_expr, answer))
+        return answer
 
     def _set_replacement(self, a: sympy.Symbol, tgt: sympy.Expr, msg: str) -> None:
         if tgt.is_Number:
@@ -50,7 +72,9 @@ class SymbolicSizes:
     def size(self, example: int) -> Any:
         """The example is at least 2."""
         source = self._source()
-        symbol = self._environment.create_symbol(example, source, DimDynamic.DYNAMIC)
+        # For a positive symbol SymPy would give some answers itself, which `answers` would lack.
+        symbol = self._environment.create_symbol(example, source, DimDynamic.DYNAMIC, positive=None)
+        self._environment.constrain_symbol_range(symbol, 2, int_oo)
         return self._environment.create_symintnode(symbol, hint=example, source=source)
 
     def number(self, example: float) -> Any:
@@ -63,6 +87,10 @@ class SymbolicSizes:
 
     def guards(self) -> list[sympy.Basic]:
         return [guard.expr for guard in self._environment.guards]
+
+    def answers(self) -> list[sympy.Basic]:
+        """All that code has been told of the symbols. What was known already makes no guard."""
+        return list(self._environment.answers)
 
     def is_constant(self, symbol: sympy.Symbol) -> bool:
         """Whether a guard has taken it for its example."""

@@ -115,6 +115,12 @@ def _kind(argument: SchemaArgument, label: str, base: str) -> str:
     return f"{kind}({label}){suffix}" if label else kind + suffix
 
 
+def is_dimension(op: Operator, argument: SchemaArgument) -> bool:
+    """Whether a pattern binds it in its positive form."""
+    base = operator_name(op).split(".")[1] if op.namespace == "aten" else ""
+    return _kind(argument, "", base).startswith(("Dim", "NewDim"))
+
+
 def default_of(argument: SchemaArgument) -> Any:
     value, kind = argument.default_value, str(argument.real_type)
     # Schemas hold these as their numbers in C++.

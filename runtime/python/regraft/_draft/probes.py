@@ -15,6 +15,7 @@ import torch
 from regraft._compat import private
 from regraft._compat.literals import to_literal, to_word
 from regraft._compat.signatures import operator_name
+from regraft._draft.dimensions import needing_their_sign
 from regraft._draft.examples import Examples, Function, Operand
 from regraft._draft.traces import Dimension, Formula, Input, Place, Property, Trace, needed_by
 from regraft._draft.tracing import Tracer
@@ -45,8 +46,12 @@ class Prober:
     def probe(self) -> None:
         self._settle_numbers()
         self._grow_ones()
+        if signed := needing_their_sign(self.trace):
+            self.fixed += signed
+            self._symbolic = [name for name in self._symbolic if name not in signed]
+            self.trace = self._trace({})
         for name, value in self._examples.items():
-            if not isinstance(value, Operand) and name not in self._symbolic:
+            if not isinstance(value, Operand) and name not in (*self._symbolic, *signed):
                 self._probe_setting(name, value)
         pinned = self._probe_property("dtype", _wider)
         self._require_kinds([name for name in self._tensors() if name not in pinned])
@@ -176,7 +181,7 @@ class Prober:
         size = widest[-rank - 1] if len(widest) > rank else _NEW_SIZE
         together = {n: _batched(x, size) for n, x in operands.items() if len(x.shape) == rank}
         probed = self._first_that_runs({name: together[name]}, together)
-        if probed is not None:
+        if probed is not None and set(needing_their_sign(probed[0])) <= set(self.fixed):
             for style in self._styles(set(probed[1])):
                 if _text(self.trace, style) == _text(probed[0], style):
                     self.generality = style

@@ -24,6 +24,7 @@ from regraft._support.errors import Error, Unsupported, first_line
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _MOST_CALLS = 200
+_LAYOUT_QUESTIONS = ("stride", "storage_offset", "is_contiguous", "dim_order")
 
 
 class Misfit(Error):
@@ -65,7 +66,7 @@ class Tracer:
         return Trace(self._examples, before, after, self._origins, *facts)
 
     def _graph(self, function: Function) -> GraphModule:
-        with _blaming(function):
+        with _blaming(function), fakes.quietly():
             graph = self._sizes.trace(self._watched(function), list(self._inputs.values()))
             if len(graph.graph.nodes) > 5 * _MOST_CALLS:
                 raise Error(f"the {function.role} makes over {_MOST_CALLS} calls")
@@ -180,7 +181,7 @@ class Tracer:
 
 
 class _Watch(TorchFunctionMode):
-    """Sees each of PyTorch's calls. A guard that arises between two is the function's own."""
+    """Sees each of PyTorch's calls. What is asked of sizes between two is the function's own."""
 
     def __init__(
         self,
@@ -191,11 +192,11 @@ class _Watch(TorchFunctionMode):
     ) -> None:
         super().__init__()
         self._role, self._sizes, self._branches, self._stand_in = role, sizes, branches, stand_in
-        self._seen = len(sizes.guards())
+        self._seen = len(sizes.answers())
         self.measured: list[object] = []
 
     def note_branches(self) -> None:
-        self._branches += self._sizes.guards()[self._seen :]
+        self._branches += self._sizes.answers()[self._seen :]
 
     def checked(self, argument: object) -> object:
         if isinstance(argument, torch.Tensor) and not private.is_fake(argument):
@@ -209,6 +210,11 @@ class _Watch(TorchFunctionMode):
         self, function: Any, classes: object, args: Any = (), kwargs: Any = None
     ) -> object:
         self.note_branches()
+        if (name := getattr(function, "__name__", "")) in _LAYOUT_QUESTIONS:
+            raise Error(
+                f"the {self._role} asks for a tensor's {name}(), but a draft holds for all "
+                "layouts: write this rule by hand, with strides(x) or contiguous(x)"
+            )
         try:
             args, kwargs = private.tree_map(self.checked, (args, kwargs or {}))
             result = function(*args, **kwargs)
@@ -216,7 +222,7 @@ class _Watch(TorchFunctionMode):
                 self.measured += args[:1]
             return result
         finally:
-            self._seen = len(self._sizes.guards())
+            self._seen = len(self._sizes.answers())
 
 
 def _sqrt(number: Any, plain: Callable[[float], float] = math.sqrt) -> Any:

@@ -112,7 +112,7 @@ def infer_types(types: Types, name: str, arguments: list[Any]) -> Answer:
     operands = [value.type for value in values_in(arguments)]
     has_strides = all(getattr(type, "strides", None) is not ... for type in operands)
     is_known = has_strides and not any(isinstance(t, Word) and not t.parameters for t in operands)
-    with private.fake_mode(), private.without_autocast(), fakes.as_traced():
+    with private.fake_mode(), private.without_autocast(), fakes.as_traced(), fakes.quietly():
         answers = [_run(op, arguments, types, g) for g in _GUESSES[: 1 if is_known else None]]
     if not has_strides:
         answers = [list(map(_without_strides, a)) if isinstance(a, list) else a for a in answers]
