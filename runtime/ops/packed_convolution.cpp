@@ -3,7 +3,7 @@
 #include <ATen/Context.h>
 #include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/core/dispatch/Dispatcher.h>
-#include <ATen/ops/convolution.h>
+#include <ATen/ops/conv2d.h>
 #include <c10/core/GradMode.h>
 #include <torch/library.h>
 
@@ -64,7 +64,7 @@ Tensor packed_convolution(const Tensor& x, const Tensor& filters, const std::opt
                              {}});
   }
   const Tensor weight = filters.is_mkldnn() ? filters.to_dense() : filters;
-  return at::convolution(images, weight, bias, stride, padding, dilation, false, {0, 0}, groups)
+  return at::conv2d(images, weight, bias, stride, padding, dilation, groups)
       .contiguous(at::MemoryFormat::ChannelsLast);
 }
 

@@ -174,6 +174,33 @@ def test_a_model_is_converted(form, tolerance):
     assert computations(model) == count > 3
 
 
+@torch.no_grad()
+def test_an_image_stays_channels_last_through_one_channel():
+    plain, model = twins(nn.Sequential(nn.Conv2d(4, 1, 1), nn.Conv2d(1, 4, 3)).eval())
+    x = torch.randn(2, 4, 6, 6).to(memory_format=torch.channels_last)
+    torch.testing.assert_close(model(x), plain(x), check_stride=True)
+
+
+@torch.no_grad()
+def test_no_weight_is_scaled_past_f16():
+    model = nn.Sequential(nn.Linear(2, 2, bias=False), nn.BatchNorm1d(2)).eval().half()
+    for weight in (model[0].weight, model[1].weight):
+        weight.fill_(300)
+    plain, model = twins(model)
+    x = torch.full((3, 2), 1e-3, dtype=torch.float16)
+    torch.testing.assert_close(model(x), plain(x))
+
+
+@torch.no_grad()
+def test_an_exported_convolution_follows_autocast():
+    model, x = nn.Conv2d(3, 8, 3).eval(), torch.randn(1, 3, 8, 8)
+    apply = regraft.FxPass(["inference"])
+    module = apply(torch.export.export(model, (x,))).module()
+    assert apply.fired["pack_convolution"] == 1
+    with torch.autocast("cpu"):
+        torch.testing.assert_close(module(x), model(x))
+
+
 @pytest.mark.parametrize("executor", [slow("inductor"), "native"])
 @torch.no_grad()
 def test_batches_of_any_size_and_a_nan_with_onednn_or_without(executor):
