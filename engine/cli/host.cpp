@@ -124,7 +124,7 @@ void Host::write_model(const std::string& path, std::string_view graph) {
   required(ask("write", path, graph), path);
 }
 
-Oracle Host::oracle(std::shared_ptr<const Dialects> dialects) {
+Oracle Host::oracle(const std::shared_ptr<const Dialects>& dialects) {
   const auto types = [this, dialects](const Graph& graph, const Operator& op,
                                       const List& arguments) -> std::optional<List> {
     if (!op.standard || std::ranges::any_of(arguments, &Term::is<GraphName>)) return std::nullopt;

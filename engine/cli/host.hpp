@@ -30,7 +30,7 @@ class Host {
   void write_model(const std::string& path, std::string_view graph);
 
   /// It must not outlive the host.
-  Oracle oracle(std::shared_ptr<const Dialects> dialects);
+  Oracle oracle(const std::shared_ptr<const Dialects>& dialects);
 
  private:
   struct Answer {

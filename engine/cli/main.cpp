@@ -17,7 +17,7 @@ constexpr int kBadInput = 1;
 constexpr int kWrongUsage = 2;
 
 constexpr std::array kPythonCommands{
-    std::pair("verify", "Find wrong rules by running them (needs PyTorch)"),
+    std::pair("verify", "Find wrong rules by running them (needs PyTorch or onnxruntime)"),
     std::pair("run", "Execute a graph file on the runtime (needs PyTorch)"),
     std::pair("capture", "Write a model's training step as a graph file (needs PyTorch)"),
     std::pair("draft", "Write a rule from two Python functions (needs PyTorch)"),

@@ -50,6 +50,12 @@ NodeId Editor::build(const Operator& op, std::span<Term> arguments, const Term* 
                           typed_calls_.select(op, arguments);
   if (const List* known = repeatable ? typed_calls_.types() : nullptr)
     return insert(op, arguments, *known, position, tags);
+  if (op.role == Role::constant && annotation != nullptr) {
+    const auto* items = arguments[0].get<List>();
+    if (items != nullptr && std::ranges::any_of(*items, &Term::is<Size>))
+      refuse("a constant cannot hold ", to_string(arguments[0]), ", as a size in it varies");
+    arguments[0] = workspace_.elements.stored(op, arguments[0], *annotation);
+  }
   const List given = fitted(op, arguments, position);
   const auto types = workspace_.typing.infer(op, given, annotation);
   if (!types) return {};
@@ -401,6 +407,10 @@ List Editor::fitted(const Operator& op, std::span<const Term> arguments, NodeId 
     given.push_back(normalized(parameter.kind, with_values(arguments[given.size()], position)));
     if (!fits(parameter.kind, given.back(), graph_, dialects)) {
       const auto* value = given.back().get<ValueId>();
+      if (given.back().is<Unknown>()) {
+        refuse("argument '", parameter.name, "' of ", op.name,
+               " is unknown here, as is a float that follows from a size that varies");
+      }
       refuse("argument '", parameter.name, "' of ", op.name, " takes ", to_string(parameter.kind),
              ", not ", to_string(given.back(), graph_.namer()),
              value != nullptr ? " : " + to_string(graph_.type(*value)) : "");

@@ -5,6 +5,7 @@
 
 #include "analysis/alias_analysis.hpp"
 #include "analysis/shapes.hpp"
+#include "edit/refusal.hpp"
 
 namespace regraft::impl {
 namespace {
@@ -53,6 +54,18 @@ Term Elements::of(ValueId value) {
     return computed.is<Unknown>() ? told : computed;
   };
   return known_.of(value, [this](ValueId next) { return evident(next); }, derive);
+}
+
+Term Elements::stored(const Operator& constant, const Term& given, const Term& type) const {
+  if (constant.id >= rules_.size() || !type.is<TensorType>() || !all_numbers(given)) return given;
+  const TypeRule& rule = rules_[constant.id];
+  if (!rule.elements) return given;
+  List frame{given, type};
+  frame.resize(rule.frame_size);
+  Term found = Evaluator(context_).evaluate(*rule.elements, frame);
+  if (!all_numbers(found))
+    refuse("a constant of the type ", to_string(type), " cannot hold ", to_string(given));
+  return found;
 }
 
 std::optional<Term> Elements::evident(ValueId value) const {

@@ -22,6 +22,9 @@ class Elements {
 
   /// A flat list of numbers, sizes and unknowns, or unknown.
   Term of(ValueId value);
+  /// What a new constant of that type holds for the given list, by the dialect's `holds`. Throws a
+  /// `Refusal` if it has no room for an item.
+  Term stored(const Operator& constant, const Term& given, const Term& type) const;
   void forget(NodeId node) { known_.forget(node); }
 
  private:

@@ -62,10 +62,7 @@ class Reinference {
   std::string change(Disturbance cause) const {
     const ValueId value = graph_.value(cause.use);
     // A replacement has no name yet.
-    const auto turned = std::ranges::find(journal_.redirected, cause.use,
-                                          &Journal::Change<UseId, ValueId>::subject);
-    const std::string name = describe(
-        graph_, graph_.definition(turned != journal_.redirected.end() ? turned->before : value));
+    const std::string name = describe(graph_, graph_.definition(value_before(cause.use)));
     if (cause.of_type)
       return concat("the type of ", name, " would become ", to_string(graph_.type(value)));
     const Term steps = typing_.strides(value);
@@ -92,6 +89,7 @@ class Reinference {
       if (!of_type && !strides_differ(result, before, after)) continue;
       // Where an operator draws numbers, the layout decides which element gets which.
       if (op.has_effects()) resist(node, cause);
+      if (of_type) types_before_.try_emplace(result.index, before);
       if (of_type || (recorded_ && after != before)) set_type_(result, after);
       for (const UseId use : graph_.uses(result)) add({use, of_type});
     }
@@ -118,6 +116,7 @@ class Reinference {
     if (of_type) {
       if (op.mutates() || verify_signature(graph_, node, *workspace_.module.dialects))
         return std::nullopt;
+      if (mixes_dtypes(node) && !typing_.from_dialect(op, arguments)) return std::nullopt;
       return typing_.infer(op, arguments, nullptr);
     }
     List types;
@@ -125,6 +124,31 @@ class Reinference {
     return typing_.with_strides(op, arguments, std::move(types));
   } catch (const Refusal&) {
     return std::nullopt;
+  }
+
+  /// Whether two operands that had one dtype now differ. Many kernels reject that though their
+  /// host's inference lets it pass.
+  bool mixes_dtypes(NodeId node) const {
+    std::map<std::string, std::string> became;
+    return std::ranges::any_of(graph_.operands(node), [&](UseId use) {
+      const Term before = type_before(use);
+      const auto* was = before.get<TensorType>();
+      const auto* is = graph_.type(graph_.value(use)).get<TensorType>();
+      return was != nullptr && is != nullptr &&
+             became.try_emplace(was->dtype, is->dtype).first->second != is->dtype;
+    });
+  }
+
+  Term type_before(UseId use) const {
+    const ValueId value = value_before(use);
+    const auto found = types_before_.find(value.index);
+    return found != types_before_.end() ? found->second : graph_.type(value);
+  }
+
+  ValueId value_before(UseId use) const {
+    const auto turned =
+        std::ranges::find(journal_.redirected, use, &Journal::Change<UseId, ValueId>::subject);
+    return turned != journal_.redirected.end() ? turned->before : graph_.value(use);
   }
 
   /// Where they are not recorded, they count only if something below depends on them.
@@ -141,6 +165,7 @@ class Reinference {
   Typing& typing_ = workspace_.typing;
   bool recorded_ = graph_.header().exact_strides;
   std::map<NodeId, Disturbance, InOrder> pending_{InOrder{&graph_}};
+  std::map<std::uint32_t, Term> types_before_;
 };
 
 }  // namespace

@@ -51,7 +51,7 @@ std::optional<List> Typing::infer(const Operator& op, const List& arguments,
                                   const Term* annotation) {
   const bool asks_first = !oracle_.is_last_resort;
   if (auto told = from_dialect(op, arguments)) {
-    const List types = with_strides(op, arguments, *std::move(told));
+    List types = with_strides(op, arguments, *std::move(told));
     // The host may know strides that depend on its kernels, or on how it takes an operator apart.
     const bool could_tell = graph_.header().stage != Stage::step || !any_vague(graph_, arguments);
     if (!asks_first || !could_tell || !any_vague(graph_, types)) return types;
@@ -71,7 +71,6 @@ std::optional<List> Typing::infer(const Operator& op, const List& arguments,
   return op.traits.strided ? with_strides(op, arguments, *std::move(types)) : types;
 }
 
-/// Gives nothing where the dialect has no rule, or its rule no answer.
 std::optional<List> Typing::from_dialect(const Operator& op, const List& arguments) {
   const TypeRule* rule = rule_for(op);
   if (rule == nullptr) return std::nullopt;

@@ -23,6 +23,8 @@ class Typing {
   /// The result types from the dialect, else from the host, else from the annotation, if any of
   /// them knows. Throws a `Refusal` if the call is ill typed.
   std::optional<List> infer(const Operator& op, const List& arguments, const Term* annotation);
+  /// Nothing where the dialect has no rule, or its rule no answer.
+  std::optional<List> from_dialect(const Operator& op, const List& arguments);
   /// Whether a call that its type rule has no answer for is worth the wait for a slow host.
   void set_patient(bool patient) { patient_ = patient; }
   /// The type that a value has, with what the dialect or the host can add to it.
@@ -53,7 +55,6 @@ class Typing {
 
  private:
   const TypeRule* rule_for(const Operator& op) const;
-  std::optional<List> from_dialect(const Operator& op, const List& arguments);
   std::optional<List> from_host(const Operator& op, const List& arguments) const;
   Term apply(const TypeRule& rule, const Code& code, List arguments);
   Term infer_strides(const Operator& op, List arguments, const Term& type);

@@ -3,6 +3,7 @@
 #include <array>
 #include <cmath>
 #include <functional>
+#include <limits>
 #include <utility>
 
 #include "eval/builtins.hpp"
@@ -128,6 +129,25 @@ Term square_root(const Call& call) {
   return real_function(call, [](double x) { return x < 0 ? Term(Unknown()) : std::sqrt(x); });
 }
 
+/// A tie goes to the even number, here and below.
+Term nearest_integer(const Call& call) {
+  const auto real = [](double x, double /*zero*/) {
+    return std::fabs(x) < 0x1p63 ? Term(std::int64_t{std::llrint(x)}) : Unknown();
+  };
+  return numeric(
+      call.graph(), call[0], 0, [](const Size& x, const Size& /*zero*/) { return x; }, real);
+}
+
+Term significant(const Call& call) {
+  const auto* bits = call[1].get<std::int64_t>();
+  if (bits == nullptr || *bits < 1 || *bits > std::numeric_limits<double>::digits) return Unknown();
+  return real_function(call, [kept = static_cast<int>(*bits)](double x) {
+    int exponent = 0;
+    const double fraction = std::frexp(x, &exponent);
+    return Term(std::ldexp(std::nearbyint(std::ldexp(fraction, kept)), exponent - kept));
+  });
+}
+
 Term absolute(const Call& call) {
   return numeric(
       call.graph(), call[0], 0, [](const Size& x, const Size& zero) { return max(x, zero - x); },
@@ -183,6 +203,8 @@ constexpr std::array kBuiltins = std::to_array<Builtin>({
     {"**", {kArithmetic, kArithmetic}, kNumber, power},
     {"abs", {kArithmetic}, kNumber, absolute},
     {"sqrt", {kArithmetic}, kNumber, square_root},
+    {"round", {kArithmetic}, kNumber, nearest_integer},
+    {"significant", {kArithmetic, kNumber}, kNumber, significant},
     {"close",
      {kAny, kAny},
      kTruth,

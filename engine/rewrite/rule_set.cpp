@@ -200,7 +200,8 @@ class Loader {
       if (const auto* use = std::get_if<ast::Use>(&statement)) {
         used[use] = &load_used(*use, path, unit);
       } else {
-        attempt([&] { std::visit([&](auto& syntax) { declare_in(unit, syntax); }, statement); });
+        const auto declare = [&](auto& syntax) { declare_in(unit, syntax); };
+        if (!attempt([&] { std::visit(declare, statement); })) note_broken(statement);
       }
     }
     add_rules(file, used, unit);
@@ -432,14 +433,23 @@ class Loader {
     result_->warnings.push_back(result_->sources.diagnose(fault, Severity::warning));
   }
 
-  /// Notes a mistake in one statement and goes on to the next.
-  void attempt(const std::function<void()>& step) {
+  /// Notes a mistake in one statement and goes on to the next. Gives whether there was none.
+  bool attempt(const std::function<void()>& step) {
     try {
       step();
+      return true;
     } catch (const Fault& fault) {
+      if (broken_.contains(fault.where)) return false;
       if (diagnostics_.size() + 1 >= kMostDiagnostics) fail(fault);
       diagnostics_.push_back(result_->sources.diagnose(fault));
+      return false;
     }
+  }
+
+  void note_broken(const ast::Statement& statement) {
+    if (const auto* function = std::get_if<ast::Function>(&statement))
+      broken_.insert(function->name);
+    if (const auto* pattern = std::get_if<ast::Pattern>(&statement)) broken_.insert(pattern->name);
   }
 
   /// Gives up, as what follows would only repeat this mistake.
@@ -460,6 +470,8 @@ class Loader {
   std::vector<Where> phases_;
   std::vector<Relation> relations_;
   std::set<const char*> warned_;
+  /// The definitions that have had their message, so that their uses need none.
+  std::set<Where> broken_;
 };
 
 std::vector<Diagnostic> diagnostics_of(Loader&& loader) try {

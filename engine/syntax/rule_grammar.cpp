@@ -37,7 +37,9 @@ const auto operator_declaration_def =
     signature[set(&OperatorDeclaration::signature)] >> type_rule[set(&OperatorDeclaration::rule)];
 
 const auto description_def =
-    keyword("describe") >> need("an operator", dotted_name)[push(&Description::operators)] % ',' >>
+    keyword("describe") >>
+    need("an operator", token(dotted_name | keyword("constant")))[push(&Description::operators)] %
+        ',' >>
     -traits[set(&Description::traits)] >> type_rule[set(&Description::rule)];
 
 const auto let_clause_def = keyword("let")[set(&Clause::form, Clause::Form::let)] >>

@@ -158,4 +158,18 @@ TEST_CASE("a rule may change a type that all users accept") {
   refused(rule, widened("%y = aten.mm(%w, %o) : f32[2, 2]"), "%y depends on it");
 }
 
+TEST_CASE("only a dialect can vouch for operands whose dtypes come to differ") {
+  const std::string rules = R"(
+    op my.blend(Tensor a, Tensor b) -> bool is pure
+    rule r changes types: aten._to_copy(x, dtype=f32) => x)";
+  const auto blending = [](std::string_view other) {
+    return graph_file(
+        concat("%x = input : bf16[2]\n%o = input : f32[2]\n"
+               "%w = aten._to_copy(%x, dtype=f32) : f32[2]\n%y = my.blend(%w, ",
+               other, ") : bool\nreturn %y"));
+  };
+  CHECK_CONTAINS(rewritten(rules, blending("%w")).text, "my.blend(%x, %x)");
+  CHECK_CONTAINS(rewritten(rules, blending("%o")).refusal, "%y depends on it");
+}
+
 }  // namespace regraft::impl::testing

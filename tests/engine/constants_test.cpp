@@ -50,6 +50,35 @@ TEST_CASE("a constant has the type of what it replaces, or else its annotation")
                  "needs a flat list of 2 numbers");
 }
 
+TEST_CASE("a new constant has the numbers that its tensor holds") {
+  const auto [given, type, expected] = GENERATE(table<std::string, std::string, std::string>({
+      {"1.001", "bf16", "constant [1.0]"},
+      {"257", "bf16", "constant [256.0]"},
+      {"0.1", "f16", "constant [0.0999755859375]"},
+      {"1e-8", "f16", "constant [0.0]"},
+      {"-inf", "f16", "constant [-inf]"},
+      {"nan", "bf16", "constant [nan]"},
+      {"true", "f16", "constant [1.0]"},
+      {"0.1", "f32", "constant [0.1]"},
+      {"2.0", "i32", "constant [2]"},
+      {"true", "i64", "constant [1]"},
+      {"9223372036854775807", "i64", "constant [9223372036854775807]"},
+      {"2", "bool", "constant [true]"},
+      {"false", "bool", "constant [false]"},
+      {"1e5", "f16", "cannot hold"},
+      {"5.5", "i64", "a constant of the type i64[] cannot hold [5.5]"},
+      {"nan", "i64", "cannot hold"},
+      {"128", "i8", "cannot hold"},
+      {"-1", "u8", "cannot hold"},
+      {"symbol(\"n\")", "i64", "a size in it varies"},
+  }));
+  const auto done = rewritten(concat("rule r once: aten.mul.Tensor(x, aten.add.Tensor(..)) => "
+                                     "aten.mul.Tensor(x, constant([",
+                                     given, "]) : ", type, "[])"),
+                              kSum);
+  CHECK_CONTAINS(done.text + done.refusal, expected);
+}
+
 TEST_CASE("constants are twins if their elements and types are equal, and neither is written") {
   const auto shared = [](std::string_view second, std::string_view more = "") {
     return rewritten("use constants", graph_file(concat(R"(

@@ -84,6 +84,16 @@ TEST_CASE("options are typed and checked") {
   CHECK_CONTAINS(error_of([&] { load(text, {{"mesh", "dp:2"}}); }), "dp_replicate, dp_shard, ep");
 }
 
+TEST_CASE("a mistake in a definition gives no message at its uses") {
+  const std::string message = error_of([] {
+    load(
+        "def f(x) = max(x)\ndef g(x) = f(x)\ndef k = f(1)\npattern p(x) = aten.neg(x) where g(x)\n"
+        "rule r: p(x) => x\nrule s: aten.neg(x) => x where k");
+  });
+  CHECK_CONTAINS(message, "'max' takes 2 arguments");
+  CHECK(message.find("error:") == message.rfind("error:"));
+}
+
 TEST_CASE("a size is read as people type it") {
   const auto size = [](const std::string& typed) {
     return load("option limit: bytes = 0", {{"limit", typed}})->options.at("limit");
