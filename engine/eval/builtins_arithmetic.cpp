@@ -47,8 +47,6 @@ Term numeric(const Graph& graph, const Term& left, const Term& right, auto exact
   return Unknown();
 }
 
-Term no_answer(double /*a*/, double /*b*/) { return Unknown(); }
-
 template <class Operation>
 Term arithmetic(const Call& call) {
   if (are_small(call[0], call[1]))
@@ -78,11 +76,22 @@ Term divide(const Call& call) {
   return numeric(call.graph(), call[0], call[1], exact, real);
 }
 
-Term whole_division(const Call& call, auto operation) {
+/// It has the sign of `b`.
+double real_mod(double a, double b) {
+  const double rest = std::fmod(a, b);
+  return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;
+}
+
+double real_floordiv(double a, double b) { return std::round((a - real_mod(a, b)) / b); }
+
+Term whole_division(const Call& call, auto operation, double (*on_floats)(double, double)) {
+  const auto real = [on_floats](double a, double b) {
+    return b == 0 ? Term(Unknown()) : on_floats(a, b);
+  };
   const auto exact = [&operation](const Size& a, const Size& b) {
     return b == Size(0) ? Term(Unknown()) : Term(operation(a, b));
   };
-  return numeric(call.graph(), call[0], call[1], exact, no_answer);
+  return numeric(call.graph(), call[0], call[1], exact, real);
 }
 
 Term size_less(const Size& a, const Size& b) {
@@ -140,7 +149,8 @@ Term nearest_integer(const Call& call) {
 
 Term significant(const Call& call) {
   const auto* bits = call[1].get<std::int64_t>();
-  if (bits == nullptr || *bits < 1 || *bits > std::numeric_limits<double>::digits) return Unknown();
+  if (bits == nullptr || *bits < 1 || *bits > std::numeric_limits<double>::digits)
+    throw Misuse("from 1 to 53 bits", call[1], call.graph());
   return real_function(call, [kept = static_cast<int>(*bits)](double x) {
     int exponent = 0;
     const double fraction = std::frexp(x, &exponent);
@@ -192,13 +202,14 @@ constexpr std::array kBuiltins = std::to_array<Builtin>({
      {kArithmetic, kArithmetic},
      kNumber,
      [](const Call& c) {
-       return whole_division(c, [](const Size& a, const Size& b) { return floordiv(a, b); });
+       return whole_division(
+           c, [](const Size& a, const Size& b) { return floordiv(a, b); }, real_floordiv);
      }},
     {"%",
      {kArithmetic, kArithmetic},
      kNumber,
      [](const Call& c) {
-       return whole_division(c, [](const Size& a, const Size& b) { return mod(a, b); });
+       return whole_division(c, [](const Size& a, const Size& b) { return mod(a, b); }, real_mod);
      }},
     {"**", {kArithmetic, kArithmetic}, kNumber, power},
     {"abs", {kArithmetic}, kNumber, absolute},

@@ -100,6 +100,7 @@ Term partial_type(const Call& call) {
   TensorType type{call[0].as<Word>().name, call.list(1)};
   for (Term& size : type.shape) {
     size = known_size(call.graph(), size);
+    if (size.is<double>()) throw Misuse("a whole number for a size", size, call.graph());
     if (!to_size(size) || size_of(size).constant().value_or(0) < 0) size = Unknown();
   }
   if (call[2].is<Word>()) type.device = call[2].as<Word>().name;

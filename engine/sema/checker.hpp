@@ -30,6 +30,8 @@ class Checker {
   Code action(const ast::Expr& expr, Sort wanted = sort::kAny);
   /// Code that only looks at the graph.
   Code query(const ast::Expr& expr, Sort wanted = sort::kAny);
+  /// A constant, if the code is arithmetic on constants.
+  Code folded(Code code) const;
   /// Appends the steps that match `slot` against the pattern, and binds its new variables.
   void match(const ast::Expr& expr, Slot slot, std::vector<Step>& steps);
   /// Appends a `let` step or one that tries several items, and the pattern that its value must

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <ranges>
 
+#include "eval/evaluator.hpp"
 #include "ir/kinds.hpp"
 #include "ir/text.hpp"
 #include "planning/offers.hpp"
@@ -21,7 +22,8 @@ void require_sort(const Code& code, Sort wanted) {
   const bool computes = code.builtin != nullptr && (wanted & sort::kNode) != 0 &&
                         code.builtin->name.find_first_of("+-*/") != Where::npos;
   throw Fault(
-      code.where, concat("expected ", describe(wanted), ", but this is ", describe(code.sort)),
+      code.where.empty() && !code.text.empty() ? code.text : code.where,
+      concat("expected ", describe(wanted), ", but this is ", describe(code.sort)),
       computes ? "arithmetic is for numbers; only an operator's call computes with tensors" : "");
 }
 
@@ -40,6 +42,13 @@ void require_comparable(const Code& comparison) {
 
 Code constant(Where where, const Term& value) {
   return {.where = where, .value = value, .sort = sort_of(value), .text = where};
+}
+
+bool is_arithmetic_on_constants(const Code& code) {
+  const auto is_it = [&code](const Builtin& each) { return &each == code.builtin; };
+  return code.form == Code::Form::constant ||
+         (std::ranges::any_of(arithmetic_builtins(), is_it) &&
+          std::ranges::all_of(code.operands, is_arithmetic_on_constants));
 }
 
 /// The declared words that an argument takes, if it takes nothing else.
@@ -222,6 +231,13 @@ std::optional<Code> Checker::find_name(Where name) {
   return std::nullopt;
 }
 
+Code Checker::folded(Code code) const {
+  if (code.form == Code::Form::constant || !is_arithmetic_on_constants(code)) return code;
+  const Graph nothing({});
+  const Term value = Evaluator({nothing, environment_.dialects}).evaluate(code, {});
+  return {.where = code.where, .value = value, .sort = code.sort, .text = code.text};
+}
+
 Code Checker::check_name(Where name) {
   if (auto code = find_name(name)) return *std::move(code);
   if (name == "_") throw Fault(name, "'_' belongs in a pattern");
@@ -238,6 +254,11 @@ Code Checker::check_name(Where name) {
 
 Code Checker::check_literal(const ast::Expr& expr) const {
   if (expr.value.is<Word>() && !fits({{"Any"}}, expr.value, Graph({}), environment_.dialects)) {
+    const Where before = expr.text.substr(0, expr.text.find(':'));
+    if (before != expr.text && std::ranges::count(variables_, before, &Variable::name) > 0) {
+      throw Fault(expr.text, concat("'", expr.text, "' reads as a device, such as cuda:1"),
+                  "in a slice, put spaces around the colon");
+    }
     throw Fault(expr.where,
                 type_fault(expr.value, environment_.dialects).value_or("unknown literal"));
   }
@@ -292,6 +313,7 @@ Code Checker::check_call(const ast::Expr& expr) {
   std::vector<std::string> known = builtin_names();
   for (const auto& function : functions) known.push_back(function.first);
   std::string hint = suggest_dialect(environment_.dialects, name);
+  if (name == "pow") hint = "a power is written with '**'";
   if (hint.empty()) hint = suggest(name, known);
   throw Fault(name, concat("unknown function '", name, "'"),
               hint.empty()
@@ -300,6 +322,16 @@ Code Checker::check_call(const ast::Expr& expr) {
 }
 
 Code Checker::check_builtin(const Builtin& builtin, const ast::Expr& expr) {
+  if (expr.children.size() != builtin.arity()) {
+    std::vector<std::string> counts;
+    for (std::size_t count = 0; count <= builtin.parameters.size(); ++count) {
+      if (find_builtin(builtin.name, count)->arity() == count) counts.push_back(concat(count));
+    }
+    if (counts.size() > 1) {
+      throw Fault(expr.where, concat("'", expr.where, "' takes ", join(counts, " or "),
+                                     " arguments, not ", expr.children.size()));
+    }
+  }
   require_arity(expr, builtin.arity());
   Code code = with_operands(
       {.form = Code::Form::builtin, .builtin = &builtin, .sort = builtin.result}, expr);
@@ -334,8 +366,16 @@ Code Checker::check_index(const ast::Expr& expr) {
   if (const auto fault = type_fault(TensorType{word->name, {}, device.as<Word>().name}, dialects))
     throw Fault(expr.text, *fault);
   Code sizes{.form = Code::Form::list, .where = expr.where, .sort = sort::kList};
-  for (const ast::Expr& size : expr.children | std::views::drop(1))
-    sizes.operands.push_back(query(size, sort::kNumeric));
+  for (const ast::Expr& size : expr.children | std::views::drop(1)) {
+    const Code& own = sizes.operands.emplace_back(folded(query(size, sort::kNumeric)));
+    const auto* whole = own.value.get<std::int64_t>();
+    if (own.form == Code::Form::constant &&
+        (own.value.is<double>() || (whole != nullptr && *whole < 0))) {
+      throw Fault(
+          size.text, concat("a size is a whole number from 0, not ", to_string(own.value)),
+          own.value.is<double>() ? "'//' divides to a whole number" : "an unknown size is '?'");
+    }
+  }
   return {.form = Code::Form::builtin,
           .where = subject.where,
           .builtin = find_builtin("partial_type", 3),

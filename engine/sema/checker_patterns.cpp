@@ -31,13 +31,6 @@ bool ends_open(const ast::Expr& expr) {
   return !expr.children.empty() && expr.children.back().form == Form::rest;
 }
 
-bool is_arithmetic_on_constants(const Code& code) {
-  const auto is_it = [&code](const Builtin& each) { return &each == code.builtin; };
-  return code.form == Code::Form::constant ||
-         (std::ranges::any_of(arithmetic_builtins(), is_it) &&
-          std::ranges::all_of(code.operands, is_arithmetic_on_constants));
-}
-
 bool mentions(const ast::Expr& pattern, Where name) {
   return (pattern.form == Form::name && pattern.where == name) ||
          std::ranges::any_of(pattern.children,
@@ -280,18 +273,16 @@ std::vector<Slot> Checker::expand(const NamedPattern& pattern, Slot slot,
 }
 
 void Checker::match_near(const ast::Expr& expr, Slot slot, std::vector<Step>& steps) {
-  if (expr.children.size() != 2) require_arity(expr, 1);
-  Code number = query(expr.children[0], sort::kNumber);
-  // As a constant, it tells `verify` which number to build a graph with.
-  if (is_arithmetic_on_constants(number)) {
-    const Graph nothing({});
-    const Term value = Evaluator({nothing, environment_.dialects}).evaluate(number, {});
-    number = {.where = number.where, .value = value, .sort = sort::kNumber, .text = number.text};
+  if (expr.children.empty() || expr.children.size() > 2)
+    throw Fault(expr.where, "'near' takes a number, and perhaps a tolerance");
+  for (const ast::Expr& child : expr.children) {
+    if (!child.label.empty()) throw Fault(child.label, "only operators take arguments by name");
   }
-  match_code(std::move(number), slot, steps);
+  // As a constant, it tells `verify` which number to build a graph with.
+  match_code(folded(query(expr.children[0], sort::kNumber)), slot, steps);
   steps.back().tolerance = kDefaultTolerance;
   if (expr.children.size() == 1) return;
-  const Term given = query(expr.children[1]).value;
+  const Term given = folded(query(expr.children[1])).value;
   const bool is_fraction = given.is<double>() && given.as<double>() > 0 && given.as<double>() < 1;
   if (!is_fraction) throw Fault(expr.children[1].text, "a tolerance is a constant between 0 and 1");
   steps.back().tolerance = given.as<double>();

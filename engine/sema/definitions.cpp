@@ -185,7 +185,7 @@ Function check_function(const ast::Function& syntax, const Environment& environm
   for (const ast::Expr& given : syntax.defaults) {
     if (given.label != optional[defaults.size()])
       throw Fault(given.label, "parameters with defaults come last");
-    const Code fallback = checker.query(given);
+    const Code fallback = checker.folded(checker.query(given));
     if (fallback.form != Code::Form::constant) throw Fault(given.text, "a default is a constant");
     defaults.push_back(fallback.value);
   }

@@ -280,6 +280,8 @@ class Slip {
   Guess in_expression() const {
     if (what_ == "'else'" && unclosed().empty())
       return expected("a rule's condition follows 'where'");
+    if (what_.starts_with("'in'") && found_ == ",")
+      return expected("several names stand in square brackets, as in 'for [a, b] in'");
     if (what_ == "'{'" && found_ == ":") return expected("a block of edits stands in braces");
     if (found_ == "not" && previous() == "is")
       return unexpected(found_, "write 'not a is PATTERN', or 'a != b'");

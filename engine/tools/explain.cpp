@@ -150,10 +150,11 @@ class Inquiry {
 
   /// The first edit of one of the nodes, from a given firing on.
   const History::Event* first_edit(const Graph* graph, const std::vector<NodeId>& nodes,
-                                   std::size_t from) const {
+                                   std::size_t from, bool only_erasing = false) const {
     const History::Event* first = nullptr;
     for (const NodeId node : nodes) {
       for (const History::Event& event : history_.of({graph, node})) {
+        if (only_erasing && event.edit != Record::Edit::erased) continue;
         if (event.firing >= from && (first == nullptr || event.firing < first->firing))
           first = &event;
       }
@@ -162,7 +163,10 @@ class Inquiry {
   }
 
   void note_forestalled(const Sighting& seen, const std::vector<NodeId>& matched) {
-    const History::Event* edit = first_edit(seen.place.graph, matched, 0);
+    // A match may outlast a new operand, but not the loss of a node.
+    const History::Event* edit = first_edit(seen.place.graph, matched, 0, true);
+    if (edit == nullptr || &pass_of(rules_, history_.rule(*edit)) > &pass_)
+      edit = first_edit(seen.place.graph, matched, 0);
     if (fired_.contains(seen.place) || edit == nullptr) return;
     const Rule& other = history_.rule(*edit);
     const Pass& its_pass = pass_of(rules_, other);

@@ -65,6 +65,7 @@ TEST_CASE("a new constant has the numbers that its tensor holds") {
       {"9223372036854775807", "i64", "constant [9223372036854775807]"},
       {"2", "bool", "constant [true]"},
       {"false", "bool", "constant [false]"},
+      {"1e39", "f32", "cannot hold"},
       {"1e5", "f16", "cannot hold"},
       {"5.5", "i64", "a constant of the type i64[] cannot hold [5.5]"},
       {"nan", "i64", "cannot hold"},

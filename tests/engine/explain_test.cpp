@@ -68,6 +68,10 @@ TEST_CASE("explain names what stopped a rule") {
       {"rule first: aten.neg(aten.neg(x)) => x\nrule r: aten.neg(aten.neg(x)) => aten.alias(x) "
        "where rank(x) > 0",
        "it matches in the input, but rule 'first'"},
+      {"rule idle: aten.add.Tensor(x, ..) => aten.sin(x)\nthen\nrule thief: aten.neg(aten.neg(x)) "
+       "=> x\n"
+       "then\nrule r: aten.neg(aten.neg(x)) => x",
+       "but rule 'thief'"},
       {"use simplify\nrule r: aten.neg(aten.neg(x)) => aten.alias(x)", "but rule 'cancel_neg'"},
       {"rule r: aten.sin(x) => aten.cos(x)\nthen\nrule later: aten.tanh(x) => aten.sin(x)",
        "it matches only after rule 'later'"},

@@ -54,6 +54,15 @@ TEST_CASE("powers, roots, zip and fold") {
   CHECK(value_of("[close(1, 1.0000001), close(1, 1.01), close(1, 1.01, 0.1)]") ==
         "[true, false, true]");
   CHECK(value_of("[f32[], i64[2, 1 + 2]@cuda:1]") == "[f32[], i64[2, 3]@cuda:1]");
+  CHECK(value_of("[7.5 // 2, -7.5 // 2, -7.5 % 2, 1 // 0.1, 1.0 % 0]") ==
+        "[3.0, -4.0, 0.5, 9.0, ?]");
+  CHECK(
+      value_of("[round(2.5), round(-3.5), round(inf), significant(0.3, 2), significant(-5, 2)]") ==
+      "[2, -4, ?, 0.25, -4.0]");
+  CHECK_CONTAINS(error_of([&] { value_of("significant(1.0, 0)"); }), "from 1 to 53 bits");
+  CHECK_CONTAINS(error_of([&] { value_of("f32[len([1]) / 1]"); }), "a whole number for a size");
+  CHECK(warnings_of("def f(x=2 ** -8) = x\nrule r: aten.mul.Tensor(x, near(1, 2 ** -8)) => x")
+            .empty());
   CHECK_CONTAINS(error_of([&] { value_of("2 ** 64"); }), "does not fit in 64 bits");
   CHECK_CONTAINS(error_of([&] { value_of("[1][0, 1]"); }), "expected one index");
   CHECK_CONTAINS(error_of([&] { value_of("fold(0, [1])"); }), "fold(total=0,");

@@ -32,12 +32,12 @@ class Buffer:
         self.client, self.uri, self.version = client, uri, 1
         self.name = types.TextDocumentIdentifier(uri)
         self._take(text)
+        client.diagnostics.pop((uri, self.version), None)
         item = types.TextDocumentItem(uri, "regraft", self.version, self.text)
         client.text_document_did_open(types.DidOpenTextDocumentParams(item))
 
     def _take(self, text):
         self.text, self.cursor = text.replace("‸", ""), position(text, max(text.find("‸"), 0))
-        self.client.diagnostics.pop(self.uri, None)
 
     def write(self, text):
         self._take(text)
@@ -51,10 +51,10 @@ class Buffer:
         self.client.text_document_did_close(types.DidCloseTextDocumentParams(self.name))
 
     async def diagnostics(self):
-        """The next that are published for it."""
-        while self.uri not in self.client.diagnostics:
+        """The next that are published for its present text."""
+        while (self.uri, self.version) not in self.client.diagnostics:
             await self.client.wait_for_notification(types.TEXT_DOCUMENT_PUBLISH_DIAGNOSTICS)
-        return list(self.client.diagnostics.pop(self.uri))
+        return list(self.client.diagnostics.pop((self.uri, self.version)))
 
     async def problems(self):
         return [(covered(self.text, each.range), each.message) for each in await self.diagnostics()]
@@ -111,6 +111,12 @@ async def editing(folder, *flags, settings=None, configuration=None, like="visua
     @client.feature(types.WORKSPACE_CODE_LENS_REFRESH)
     def refresh(*_):
         editor.refreshes += 1
+
+    del client.protocol.fm.features[types.TEXT_DOCUMENT_PUBLISH_DIAGNOSTICS]
+
+    @client.feature(types.TEXT_DOCUMENT_PUBLISH_DIAGNOSTICS)
+    def keep_by_version(published):
+        client.diagnostics[published.uri, published.version] = published.diagnostics
 
     client.set_configuration(configuration, section="regraft")
     capabilities = client_capabilities(like) if like else types.ClientCapabilities()
