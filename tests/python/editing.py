@@ -48,6 +48,7 @@ class Buffer:
         return self
 
     def close(self):
+        self.version = None
         self.client.text_document_did_close(types.DidCloseTextDocumentParams(self.name))
 
     async def diagnostics(self):
