@@ -122,6 +122,11 @@ std::optional<Size> to_size(const Term& term) {
 
 Size size_of(const Term& term) { return to_size(term).value_or(Size()); }
 
+bool has_fixed_shape(const Term& type) {
+  const auto* tensor = type.get<TensorType>();
+  return tensor != nullptr && std::ranges::none_of(tensor->shape, &Term::is<Size>);
+}
+
 bool is_number_type(const Term& type) {
   const auto* word = type.get<Word>();
   return word != nullptr && (word->name == "int" || word->name == "float" || word->name == "bool");

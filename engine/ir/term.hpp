@@ -139,6 +139,9 @@ Size size_of(const Term& term);
 /// Whether the type is `int`, `float` or `bool`.
 bool is_number_type(const Term& type);
 
+/// Whether the type is a tensor's, with no symbolic size.
+bool has_fixed_shape(const Term& type);
+
 /// Whether the term is an integer, a float or a truth value, and no symbol.
 inline bool is_number(const Term& term) {
   return term.is<std::int64_t>() || term.is<double>() || term.is<bool>();

@@ -56,11 +56,6 @@ std::string static_type(const Term& type) {
   return concat(tensor->dtype, "[", join(tensor->shape, ", ", show), "]");
 }
 
-bool is_fixed(const Term& type) {
-  const auto* tensor = type.get<TensorType>();
-  return tensor != nullptr && std::ranges::none_of(tensor->shape, &Term::is<Size>);
-}
-
 bool is_on_activations(const List& arguments) {
   const auto* group = arguments.empty() ? nullptr : arguments.back().get<std::string>();
   constexpr auto kGroups = std::to_array<std::string_view>({"model", "ep", "sp", "tp", "pp"});
@@ -136,7 +131,8 @@ Fingerprint fingerprint(const Graph& graph, bool backward, std::string_view labe
           owners[owners[result.index].empty() ? operand.index : result.index];
       if (!owner.empty()) names.push_back(owner);
       details.push_back(static_type(graph.type(operand)));
-      made.has_fixed_sizes &= is_fixed(graph.type(operand)) && op.name != "comm.all_gather_once";
+      made.has_fixed_sizes &=
+          has_fixed_shape(graph.type(operand)) && op.name != "comm.all_gather_once";
     }
     for (const Term& argument : arguments) {
       if (!holds_values(argument)) details.push_back(to_string(argument));

@@ -102,14 +102,12 @@ class Extractor {
   bool is_fixed(NodeId node) {
     const Operator& op = graph_.op(node);
     const auto stays = [&](ValueId value) {
-      return aliasing_.writes(value).empty() && aliasing_.releases(value).empty() &&
+      return has_fixed_shape(graph_.type(value)) && aliasing_.writes(value).empty() &&
+             aliasing_.releases(value).empty() &&
              (aliasing_.external(value) || aliasing_.escapes(value).empty());
     };
     if (!std::ranges::all_of(graph_.results(node), stays)) return false;
-    if (is_input(op)) {
-      return graph_.type(graph_.result(node)).is<TensorType>() &&
-             (op.role == Role::param || has_tag(graph_, node, "frozen"));
-    }
+    if (is_input(op)) return op.role == Role::param || has_tag(graph_, node, "frozen");
     if (op.role != Role::call) return op.role == Role::constant;
     const Traits& traits = op.traits;
     return has_tag(graph_, node, "precomputed") && op.removable() && traits.reads.empty() &&

@@ -81,3 +81,11 @@ def test_a_model_with_a_nan_compiles():
     model, x = Masked(2, 2), torch.tensor([[1.0, -1.0], [-1.0, -1.0]])
     expected = model(x)
     torch.testing.assert_close(regraft.compile(model)(x), expected, equal_nan=True)
+
+
+def test_a_nan_keeps_its_sign():
+    class Signed(torch.nn.Module):
+        def forward(self, x):
+            return torch.copysign(x, -torch.full((2,), torch.nan))
+
+    assert regraft.compile(Signed(), ["constants"])(torch.ones(2)).tolist() == [-1, -1]

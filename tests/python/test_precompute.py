@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 import regraft
+from models import WIDTH, Pair
 from regraft._api import planner_of
 from regraft._compat import private
 from regraft._config.rules import load_rules
@@ -156,11 +157,14 @@ def test_the_tag_counts_only_where_it_is_true():
         %drawn = aten.rand_like(%w) : f32[4] {precomputed}
         %of_written = aten.exp(%state) : f32[4] {precomputed}
         %written = aten.sin(%w) : f32[4] {precomputed}
+        %picked = aten.nonzero(%w) : i64[u0, 1] {precomputed}
+        %count = aten.sum(%picked) : i64[] {precomputed}
         %returned = aten.cos(%w) : f32[4] {precomputed}
         %a = aten.add_.Tensor(%written, %x) : f32[4]
         %b = aten.add_.Tensor(%state, %x) : f32[4]
         %y = aten.cat([%view, %varies, %drawn, %of_written, %a]) : f32[20]
-        return %y, %returned"""),
+        %z = aten.mul.Tensor(%y, %count) : f32[20]
+        return %z, %returned"""),
         "g",
     )
     assert [(part.weights, part.results) for part in ahead.parts] == [([0], ["right"])]
@@ -218,3 +222,11 @@ def test_a_backend_holds_results_for_each_module_that_shares_its_graph():
         for module in modules * 2:
             torch.testing.assert_close(call(module), module.expected(x))
     assert backend.planner.held_results.computations() == 2
+
+
+def test_what_the_data_sizes_stays_in_the_run():
+    model = Pair(lambda m, x: m.a(x) + m.b.bias[m.b.bias > 0].sum())
+    model.b.requires_grad_(False)
+    expected = model(x := torch.randn(3, WIDTH))
+    torch.testing.assert_close(regraft.compile(model, ["precompute"])(x), expected)
+    assert not regraft.report(model).uncompiled
