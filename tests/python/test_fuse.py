@@ -139,3 +139,15 @@ def test_a_forward_rule_of_the_users_is_differentiated(tmp_path):
     for each in (model, reference):
         each(torch.ones(2, WIDTH)).sum().backward()
     torch.testing.assert_close(model.a.weight.grad, reference.a.weight.grad)
+
+
+def test_a_new_call_keeps_its_dtype_under_autocast(tmp_path):
+    (tmp_path / "my.rules").write_text(
+        "stage forward\n"
+        "rule outer once: aten.mul.Tensor(a @ aten.unsqueeze(_, 1), b) => aten.mm(a, b)"
+    )
+    model = Pair(lambda m, x: (x.unsqueeze(1) * m.a.bias.unsqueeze(0)).cos())
+    with torch.autocast("cpu"):
+        expected = model(x := torch.tensor([1001.0, 2003.0]))
+        torch.testing.assert_close(regraft.compile(model, [tmp_path / "my.rules"])(x), expected)
+    assert regraft.report(model).fired["outer"] == 1

@@ -196,3 +196,18 @@ def test_as_a_pass_of_inductor_whose_cache_hides_no_edit(tmp_path, monkeypatch):
         options = {"post_grad_custom_post_pass": rewrite}
         compiled = torch.compile(lambda x: x.sin().view(-1), options=options, dynamic=True)
         torch.testing.assert_close(compiled(x), getattr(x, op)().view(-1))
+
+
+def test_no_new_call_falls_under_an_autocast():
+    class Angles(nn.Module):
+        def forward(self, x):
+            with torch.autocast("cpu"):
+                return (x.unsqueeze(1) * x.unsqueeze(0)).cos()
+
+    program = torch.export.export(Angles(), (x := torch.tensor([1001.0, 2003.0]),))
+    rewrite = fx_pass(
+        "rule outer once: aten.mul.Tensor(a @ aten.unsqueeze(_, 1), b) => aten.mm(a, b)"
+    )
+    with pytest.warns(UserWarning, match="autocast would run that in another dtype"):
+        rewrite(program)
+    torch.testing.assert_close(program.module()(x), Angles()(x))

@@ -18,6 +18,7 @@ from regraft._engine import Module, Rules
 from regraft._fx.deferral import goes_to_caller
 from regraft._fx.derivatives import Derivatives
 from regraft._fx.emitter import TAGS, emit
+from regraft._fx.fake_types import changed_by_autocast
 from regraft._fx.nodes import bodies, example, placeholders, set_rule_tags
 from regraft._fx.regions import Region
 from regraft._fx.step import Names, Step
@@ -119,7 +120,8 @@ class TracedRegion:
         *nodes, returned = module.nodes(self.step.name)
         inputs = [node.results[0] for node in nodes if node.op in ("param", "input")]
         calls = [node for node in nodes if node.op not in ("param", "input")]
-        rewritten = emit(calls, inputs, returned.arguments[0])
+        uncast = changed_by_autocast(self.step.types, calls)
+        rewritten = emit(calls, inputs, returned.arguments[0], uncast=uncast)
         given = (self._inputs[source] for source in self.step.sources)
         copies = dict(zip(rewritten.graph.find_nodes(op="placeholder"), given, strict=True))
         with body.graph.inserting_before(first):

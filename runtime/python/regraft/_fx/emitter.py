@@ -1,8 +1,9 @@
 """Turns a run of a rewritten graph's calls into an FX graph."""
 
+import contextlib
 import itertools
 import operator
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -28,8 +29,9 @@ def emit(
     inputs: Sequence[Value],
     outputs: Sequence[Any],
     cleared: Collection[str] = (),
+    uncast: Collection[Node] = (),
 ) -> GraphModule:
-    """Zeros stand for the values that `cleared` names."""
+    """Zeros stand for the values that `cleared` names. The `uncast` calls run without autocast."""
     graph, root = Graph(), torch.nn.Module()
     values = {value.name: graph.placeholder(f"input_{i}") for i, value in enumerate(inputs)}
 
@@ -41,7 +43,8 @@ def emit(
         if node.op == "constant":
             results = [_constant(graph, root, node)]
         else:
-            results = _call(graph, node, term(node.arguments))
+            with _without_autocast(graph, node) if node in uncast else contextlib.nullcontext():
+                results = _call(graph, node, term(node.arguments))
         for value, result in zip(node.results, results, strict=True):
             values[value.name] = result
             if value.name in cleared:
@@ -61,6 +64,17 @@ def _call(graph: Graph, node: Node, arguments: list[Any]) -> list[Any]:
     if returns is None or (len(returns) == 1 and not isinstance(returns[0].type, torch.ListType)):
         return [made]
     return [graph.call_function(operator.getitem, (made, i)) for i in range(len(node.results))]
+
+
+@contextlib.contextmanager
+def _without_autocast(graph: Graph, node: Node) -> Iterator[None]:
+    """As Dynamo spells `torch.autocast(enabled=False)`."""
+    types = (value.type for value in node.results)
+    device = next((type.device for type in types if isinstance(type, TensorType)), "cpu")
+    settings = torch.device(device).type, None, False, None
+    entered = graph.call_function(private.ENTER_AUTOCAST, settings)
+    yield
+    graph.call_function(private.EXIT_AUTOCAST, (entered,))
 
 
 def _constant(graph: Graph, root: torch.nn.Module, node: Node) -> Any:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import sympy
@@ -13,7 +13,7 @@ from regraft._compat.literals import from_word
 from regraft._compat.signatures import call_operator, find_operator
 from regraft._engine import evaluate
 from regraft._fx.writer import Type, Types
-from regraft._ir.terms import Size, TensorType, Value, Word, values_in
+from regraft._ir.terms import Node, Size, TensorType, Value, Word, values_in
 from regraft._support.errors import Unsupported, first_line
 
 Answer = list[Type] | str | None
@@ -119,6 +119,29 @@ def infer_types(types: Types, name: str, arguments: list[Any]) -> Answer:
     if all(isinstance(answer, str) for answer in answers):
         return answers[0]
     return answers[0] if answers.count(answers[0]) == len(answers) else None
+
+
+def changed_by_autocast(types: Types, calls: Iterable[Node]) -> list[Node]:
+    """The calls to which the present autocast would give other dtypes than their graph says, as a
+    new one is typed without it. Also in that fake mode."""
+    if not any(map(torch.is_autocast_enabled, ("cpu", "cuda"))):
+        return []
+
+    def dtypes(found: Iterable[object]) -> tuple[str, ...]:
+        return tuple(type.dtype for type in found if isinstance(type, TensorType))
+
+    known: dict[object, Answer] = {}
+    changed = []
+    for call in calls:
+        if "." not in call.op or (op := find_operator(call.op)) is None:
+            continue
+        said = dtypes(value.type for value in call.results)
+        if (key := (op, said, dtypes(v.type for v in values_in(call.arguments)))) not in known:
+            with private.fake_mode(), fakes.quietly():
+                known[key] = _run(op, call.arguments, types, _GUESSES[0])
+        if (found := known[key]) is not None and (isinstance(found, str) or dtypes(found) != said):
+            changed.append(call)
+    return changed
 
 
 def _run(op: private.Operator, arguments: list[Any], types: Types, guess: _Guess) -> Answer:

@@ -1,5 +1,6 @@
 """A rule set as a pass over PyTorch's own graphs."""
 
+import contextlib
 import dataclasses
 import functools
 import warnings
@@ -16,10 +17,11 @@ from torch.overrides import TorchFunctionMode
 from regraft._compat import private
 from regraft._config.rule_set import RuleSet, RuleSets, engine_of, fingerprint
 from regraft._fx.derivatives import Derivatives
-from regraft._fx.fake_types import infer_types
+from regraft._fx.fake_types import changed_by_autocast, infer_types
 from regraft._fx.pass_exporter import PassExporter, check_editable
 from regraft._fx.pass_importer import NAME, PassImporter, Weights, first_untraced, read, traced
 from regraft._fx.precomputed import PrecomputedOperator, hold_results
+from regraft._ir import terms
 from regraft._runtime import Precomputation
 from regraft._support.errors import Error
 
@@ -80,12 +82,14 @@ class FxPass(private.CustomGraphPass):
                 spec.arg = dataclasses.replace(spec.arg, name=node.name)
 
     def _rewrite_module(self, module: GraphModule, weights: Weights) -> None:
-        bodies = [traced(node) for node in module.graph.find_nodes(op="get_attr")]
+        attributes = module.graph.find_nodes(op="get_attr")
+        bodies = [(traced(node), _autocast_around(node)) for node in attributes]
         if self._rewrite(module.graph, weights):
             module.recompile()
-        for body in bodies:
+        for body, autocast in bodies:
             if isinstance(body, GraphModule) and not first_untraced(body.graph):
-                self._rewrite_module(body, Weights())
+                with autocast:
+                    self._rewrite_module(body, Weights())
 
     def _rewrite(self, graph: Graph, weights: Weights) -> bool:
         if node := first_untraced(graph):
@@ -104,6 +108,15 @@ class FxPass(private.CustomGraphPass):
         if fired:
             old, new = before.nodes(NAME), after.nodes(NAME)
             check_editable(old, new)
+            with mode:
+                cast = changed_by_autocast(importer.types, _new_calls(old, new))
+            if cast:
+                warnings.warn(
+                    f"a graph stays as it was: rules have put {cast[0].op} into it, "
+                    "and autocast would run that in another dtype",
+                    stacklevel=1,
+                )
+                return False
             (exporter := PassExporter(graph, importer, old, mode)).follow(new)
             if ahead := Precomputation.of(after, NAME):
                 inputs = [node.results[0].name for node in new if node.op in ("param", "input")]
@@ -115,6 +128,19 @@ class FxPass(private.CustomGraphPass):
 def _weights_of(module: nn.Module) -> Weights:
     parameters = {name: name for name, _ in nn.Module.named_parameters(module)}
     return Weights(parameters, {name for name, _ in module.named_buffers()})
+
+
+def _autocast_around(body: Node) -> contextlib.AbstractContextManager[object]:
+    for user in body.users:
+        if getattr(user.target, "__name__", "") == "wrap_with_autocast":
+            settings: Any = user.args[:4]
+            return torch.autocast(*settings)
+    return contextlib.nullcontext()
+
+
+def _new_calls(old: Sequence[terms.Node], new: Sequence[terms.Node]) -> list[terms.Node]:
+    kept = {(node.op, node.tags.get("id")) for node in old}
+    return [node for node in new if (node.op, node.tags.get("id")) not in kept]
 
 
 def _derivatives(importer: PassImporter) -> Derivatives | None:
