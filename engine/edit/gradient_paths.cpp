@@ -34,6 +34,7 @@ struct Marks {
 }  // namespace
 
 void GradientPaths::check_substitution(ValueId old, ValueId replacement) {
+  check_copy_stays(old, replacement);
   const auto later = [this](ValueId a, ValueId b) {
     const NodeId first = graph_.definition(a);
     const NodeId second = graph_.definition(b);
@@ -56,6 +57,10 @@ void GradientPaths::check_substitution(ValueId old, ValueId replacement) {
              marks.loses() ? " would no longer reach " : " would come to reach ",
              describe(graph_, node), ", and the rule does not say 'changes ", kGradients, "'");
     }
+    if (compared && marks.gains() && takes_gradient(value) && !takes_gradient(old)) {
+      refuse(describe(graph_, graph_.definition(old)), " would come to need a gradient, for ",
+             describe(graph_, node));
+    }
     for (const UseId use : graph_.operands(node)) {
       Marks& operand = front[graph_.value(use)];
       operand.feeds_old |= marks.feeds_old;
@@ -67,6 +72,21 @@ void GradientPaths::check_substitution(ValueId old, ValueId replacement) {
       Marks& operand = front[graph_.value(use)];
       operand.before = std::max(operand.before, std::min(marks.before, most));
       operand.after = std::max(operand.after, std::min(marks.after, most));
+    }
+  }
+}
+
+/// Autograd may save the operands of any call that passes a gradient.
+void GradientPaths::check_copy_stays(ValueId old, ValueId replacement) {
+  AliasAnalysis& aliasing = workspace_.aliasing;
+  if (!aliasing.external(replacement) || aliasing.external(old)) return;
+  for (const UseId use : aliasing.uses(old)) {
+    const NodeId user = graph_.user(use);
+    if (std::ranges::any_of(graph_.results(user),
+                            [this](ValueId v) { return takes_gradient(v); })) {
+      refuse("the backward of ", describe(graph_, user), " may read ",
+             describe(graph_, graph_.definition(aliasing.base(replacement))),
+             ", and the caller may write that after forward");
     }
   }
 }

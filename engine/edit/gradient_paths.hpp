@@ -38,6 +38,7 @@ class GradientPaths {
   void check_substitution(ValueId old, ValueId replacement);
 
  private:
+  void check_copy_stays(ValueId old, ValueId replacement);
   /// The slots through which the value's gradient goes on. Valid until the next call.
   std::span<const UseId> exits(ValueId value);
   /// Whether its gradient would reach anything that is learned.

@@ -158,6 +158,13 @@ void Safety::check_sharing(ValueId old, ValueId replacement, bool whole) const {
                        follows_from(graph_.definition(new_base), source);
   check_unwritten(old, derived ? journal_.created.front() : source, {});
   check_unwritten(replacement, source, {});
+  if (is_tensor && aliasing_.external(replacement) && !aliasing_.external(old) &&
+      !graph_.in_backward(source) && std::ranges::any_of(aliasing_.uses(old), [this](UseId use) {
+        return graph_.in_backward(graph_.user(use));
+      })) {
+    refuse("backward would read ", name(new_base), " for ", name(old),
+           ", and the caller may write that after forward");
+  }
   if (!is_tensor || !escapes(old)) return;
   if (aliasing_.external(replacement) || escapes(replacement)) {
     refuse("the output ", name(old), " would share storage with an input or another output");

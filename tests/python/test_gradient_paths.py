@@ -30,6 +30,11 @@ whole.register_autograd(
 )
 
 DETACH = "aten.silu(x) => aten.silu(aten.detach(x))"
+MERGE = """y @ aten.linear(x, v, a) for z @ aten.linear(x, w, b) in users(x) where precedes(y, z)
+  => let both = aten.linear(x, aten.cat([v, w]), aten.cat([a, b]))
+     let parts = aten.split_with_sizes(both, [shape(v)[0], shape(w)[0]], 1)
+     replace y with aten.contiguous(parts[0])
+     replace z with aten.contiguous(parts[1])"""
 CUTS = [
     DETACH,
     "aten.silu(x) => aten.silu(aten.detach_copy(x))",
@@ -101,11 +106,7 @@ def test_a_gradient_is_followed_wherever_it_comes_from(tmp_path, forward):
         "aten.silu(x) => paths.whole(x)",
         "aten.silu(x) => aten.mul.Tensor(x, aten.sigmoid(x))",
         "aten.silu(x) => aten.silu(aten.add.Tensor(x, aten.zeros_like(aten.detach(x))))",
-        """y @ aten.linear(x, v, a) for z @ aten.linear(x, w, b) in users(x) where precedes(y, z)
-           => let both = aten.linear(x, aten.cat([v, w]), aten.cat([a, b]))
-              let parts = aten.split_with_sizes(both, [shape(v)[0], shape(w)[0]], 1)
-              replace y with aten.contiguous(parts[0])
-              replace z with aten.contiguous(parts[1])""",
+        MERGE,
     ],
 )
 def test_another_way_to_the_same_operands_is_taken(tmp_path, rule):
@@ -141,3 +142,38 @@ def test_an_fx_pass_keeps_the_paths_unless_it_is_for_inference():
     with torch.no_grad(), warnings.catch_warnings(action="error"):
         apply(program)
     assert apply.fired == {"r": 1}
+
+
+def test_a_frozen_product_does_not_come_to_need_a_gradient(tmp_path):
+    model = Pair(lambda m, x: (m.a(x), m.b(x)))
+    model.b.requires_grad_(False)
+    with pytest.warns(UserWarning, match="would come to need a gradient"):
+        results = compiled(tmp_path, model, MERGE)(torch.randn(3, WIDTH))
+    assert [result.requires_grad for result in results] == [True, False]
+
+
+@pytest.mark.filterwarnings("ignore:.*the caller may write that after forward")
+@pytest.mark.parametrize("stage", ["forward", "step"])
+def test_a_copy_that_backward_reads_stays(tmp_path, stage):
+    (tmp_path / "my.rules").write_text(f"stage {stage} rule r: aten.clone(x) => x")
+    model = regraft.compile(Pair(lambda m, x: m.a(x.clone())), [tmp_path / "my.rules"])
+    loss = model(staging := torch.ones(2, WIDTH)).sum()
+    staging.data.fill_(5)
+    loss.backward()
+    assert model.a.weight.grad.unique().tolist() == [2]
+    with torch.no_grad():
+        model(staging)
+    assert regraft.report(model).fired["r"] == 1
+
+
+def hooked_norm(m, x):
+    hidden = m.a(x)
+    normed = hidden * torch.rsqrt(hidden.pow(2).mean(-1, keepdim=True) + 1e-6)
+    result = m.b.bias * normed
+    normed.register_hook(lambda gradient: gradient * 3)
+    return result
+
+
+def test_no_fusion_leads_a_gradient_past_a_later_hook():
+    reference = Pair(hooked_norm)
+    assert_same_gradients(regraft.compile(copy.deepcopy(reference)), reference)

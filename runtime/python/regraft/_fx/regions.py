@@ -1,13 +1,13 @@
 """Splits Dynamo's graphs into the regions that the forward stage sees.
 
 A region is a run of plain calls. It ends at whatever ATen's operators would not say: a change of
-the gradient mode or of autocast, a device guard, a nested body, a size that the data decides. So
-no rule can match across one of those.
+the gradient mode or of autocast, a device guard, a nested body, a size that the data decides, or
+a tensor that gets a gradient hook. So no rule can match across one of those.
 """
 
 import contextlib
 import operator
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -67,6 +67,7 @@ def regions(
     _hoist_sources(body)
     run: dict[Node, None] = {}
     whole = Region(body, [], parameters, kinds is not None, _written_storages(body), kind)
+    watched = _watched_storages(body)
     with contextlib.ExitStack() as all_autocasts:
         autocasts: dict[Node, contextlib.ExitStack] = {}
         for node in list(body.graph.nodes):
@@ -74,7 +75,8 @@ def regions(
                 n in run or _is_simple(example(n)) for n in node.all_input_nodes
             ):
                 run[node] = None
-                continue
+                if not watched or watched.isdisjoint(_storages([node])):
+                    continue
             if not all(isinstance(example(each), _NUMBERS) for each in run):
                 yield replace(whole, nodes=list(run))
             run = {}
@@ -105,9 +107,28 @@ def _nested(outer: Region, attribute: Any, operands: Any) -> Iterator[Region]:
 
 
 def _written_storages(body: GraphModule) -> set[int]:
-    examples = private.tree_leaves([example(node) for node in body.graph.nodes])
-    tensors = (e for e in examples if isinstance(e, torch.Tensor) and _is_simple(e))
+    tensors = _tensors(body.graph.nodes)
     return {private.storage_id(t) for t in tensors if t.is_inference() or private.version(t) > 0}
+
+
+def _watched_storages(body: GraphModule) -> set[int]:
+    """Of the tensors whose gradients are asked for. No rule may lead a gradient past one."""
+    calls = (node for node in body.graph.nodes if _asks_for_gradient(node))
+    return _storages(operand for node in calls for operand in node.all_input_nodes)
+
+
+def _asks_for_gradient(node: Node) -> bool:
+    name = node.target if node.op == "call_method" else getattr(node.target, "__name__", "")
+    return name in ("register_hook", "retain_grad", "grad")
+
+
+def _storages(nodes: Iterable[Node]) -> set[int]:
+    return set(map(private.storage_id, _tensors(nodes)))
+
+
+def _tensors(nodes: Iterable[Node]) -> Iterator[torch.Tensor]:
+    examples = private.tree_leaves([example(node) for node in nodes])
+    return (e for e in examples if isinstance(e, torch.Tensor) and _is_simple(e))
 
 
 def _hoist_sources(body: GraphModule) -> None:
