@@ -122,3 +122,64 @@ def train_with_a_split_backward():
 
 def test_a_rule_can_put_the_weights_gradients_into_a_section_of_their_own():
     on_ranks(2, train_with_a_split_backward)
+
+
+def transposed_under_a_view(m, x):
+    hidden = m.a(x)
+    view = hidden[:]
+    hidden.t_()
+    return view * x
+
+
+def transposed_view(m, x):
+    return m.a(x)[:].t_().unsqueeze_(0) * x
+
+
+@pytest.mark.filterwarnings("ignore:regraft leaves a function uncompiled")
+@pytest.mark.parametrize("function", [transposed_under_a_view, transposed_view])
+def test_a_view_keeps_its_geometry_when_its_base_gets_another(function):
+    compiled, plain = both(Pair(function))
+    x = torch.randn(WIDTH, WIDTH)
+    for model in (compiled, plain):
+        model(x).sum().backward()
+    torch.testing.assert_close(compiled.a.weight.grad, plain.a.weight.grad)
+    assert bool(regraft.report(compiled).uncompiled) == (function is transposed_under_a_view)
+
+
+class Halving(Running):
+    def forward(self, x, cache):
+        cache.mul_(0.5)
+        return self.layer(x) * (self.mean + 1) + x
+
+
+def halve_what_comes_to_be_an_alias():
+    compiled, plain = both(Halving())
+    results = []
+    for model in (compiled, plain):
+        model.mean.fill_(4)
+        x, found = torch.ones(2, WIDTH), []
+        for cache in (torch.ones(WIDTH), model.mean[:], x[0], torch.ones(WIDTH)):
+            found.append(model(x, cache))
+            found[-1].sum().backward()
+        results.append([*found, x, model.mean, model.layer.bias.grad.tolist()])
+    torch.testing.assert_close(*results)
+    assert "another aliases" in regraft.report(compiled).uncompiled[0]
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_written_input_may_alias_another_in_a_later_call(ranks):
+    on_ranks(ranks, halve_what_comes_to_be_an_alias)
+
+
+def test_interleaved_inputs_are_no_aliases():
+    model, rows = both(Halving())[0], torch.ones(2, WIDTH, 2)
+    model(torch.ones(2, WIDTH, 2)[..., 0], torch.ones(2, WIDTH, 2)[..., 1])
+    model(rows[..., 0], rows[..., 1])
+    assert not regraft.report(model).uncompiled
+
+
+def test_a_differentiable_input_that_comes_to_be_an_alias_is_an_error():
+    model, leaf = both(Halving())[0], torch.ones(2, WIDTH, requires_grad=True)
+    model(leaf * 1, leaf * 1)
+    with pytest.raises(regraft.Error, match="two inputs share memory"):
+        model((x := leaf * 1).clone().set_(x.untyped_storage(), 0, x.shape), x)

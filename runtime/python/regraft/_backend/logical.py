@@ -12,10 +12,10 @@ from torch.distributed.tensor import DTensor
 from torch.fx import GraphModule, Node
 
 from regraft._compat import private
-from regraft._compat.functions import name_of
+from regraft._compat.functions import changes_geometry, name_of
 from regraft._distributed.placement import laid_out
 from regraft._distributed.unshard import unsharded
-from regraft._fx.nodes import bodies, example, outputs, placeholders, storage
+from regraft._fx.nodes import bodies, example, is_dense, outputs, placeholders, storage
 from regraft._fx.writes import written_by
 from regraft._support.errors import Unsupported
 
@@ -34,6 +34,8 @@ def check_inputs(
             raise Unsupported(f"a result is a {type(result).__name__}")
     stored = {node for i, node in enumerate(placeholders(graph)) if i in parameters}
     for body in bodies(graph):
+        if any(changes_geometry(node.target) for node in body.graph.nodes):
+            _check_geometry(body)
         markers: dict[int | None, Node] = {}
         for node in body.graph.nodes:
             spread = any(isinstance(example(operand), DTensor) for operand in node.all_input_nodes)
@@ -50,6 +52,20 @@ def check_inputs(
                 raise Unsupported("it gives a buffer or an input other data: use copy_")
             if node.target is torch.ops.higher_order.tag_activation_checkpoint:
                 _check_checkpoint(operator.attrgetter(node.args[0].target)(body))
+
+
+def _check_geometry(body: GraphModule) -> None:
+    """AOTAutograd takes a view again from what its base has become, with wrong gradients."""
+    viewed: set[int] = set()
+    for node in body.graph.nodes:
+        operands = node.all_input_nodes
+        if changes_geometry(node.target) and id(example(operands[0])) in viewed:
+            raise Unsupported(f"it calls {name_of(node.target)} on a tensor that has a view")
+        results = [t for t in private.tree_leaves(example(node)) if is_dense(t)]
+        for operand in operands:
+            base, shared = example(operand), storage(operand)
+            if any(t is not base and private.storage_id(t) == shared for t in results):
+                viewed.add(id(base))
 
 
 def _check_checkpoint(body: GraphModule) -> None:

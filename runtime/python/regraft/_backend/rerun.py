@@ -47,13 +47,16 @@ class PlainGraph:
         for node in (node for body in bodies(self._graph) for node in body.graph.nodes):
             node.meta.pop("example_value", None)
 
-    def run(self, inputs: Sequence[Any], random_states: RandomStates) -> Sequence[Any]:
+    def __call__(self, inputs: Sequence[Any]) -> Sequence[Any]:
+        return self._graph(*inputs)  # type: ignore[no-any-return]
+
+    def rerun(self, inputs: Sequence[Any], random_states: RandomStates) -> Sequence[Any]:
         with contextlib.ExitStack() as modes:
             modes.enter_context(random_states.restored())
             modes.enter_context(torch.set_grad_enabled(self._grad_mode))
             for kind, dtype, enabled in self._autocasts:
                 modes.enter_context(torch.autocast(kind, dtype, enabled))
-            return self._graph(*inputs)  # type: ignore[no-any-return]
+            return self(inputs)
 
 
 def _upstream_outputs(graph: GraphModule) -> dict[int, frozenset[int]]:
@@ -193,7 +196,7 @@ class Call:
             now.inputs = list(inputs)
             for position in self._graph.written:
                 inputs[position] = inputs[position].clone()
-        now.results = self._graph.run(inputs, self._random_states)
+        now.results = self._graph.rerun(inputs, self._random_states)
 
 
 @dataclasses.dataclass

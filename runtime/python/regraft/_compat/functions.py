@@ -108,6 +108,12 @@ def is_in_place(target: object) -> bool:
     return name.endswith("_") and not name.startswith("__")
 
 
+def changes_geometry(target: object) -> bool:
+    """Whether it gives its first tensor other sizes or strides, as `t_` does."""
+    name = name_of(target)
+    return is_in_place(target) and name != "detach_" and _has_tag(name, torch.Tag.inplace_view)
+
+
 def _is_pointwise(name: str) -> bool:
     return name not in _NOT_ELEMENTWISE and _has_tag(name, torch.Tag.pointwise)
 

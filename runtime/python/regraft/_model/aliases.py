@@ -1,38 +1,70 @@
-"""Finds parameters that are two objects over the same memory."""
+"""Finds tensors that are two objects over the same memory."""
 
+import functools
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch.distributed.tensor import DTensor
 
 from regraft._compat import private
 
+Key = TypeVar("Key")
 
-def overlapping(parameters: Mapping[str, torch.Tensor]) -> Iterator[tuple[str, str]]:
-    """The names of plain ones that have an element in common."""
-    by_storage = defaultdict(list)
-    for name, tensor in parameters.items():
-        if not isinstance(tensor, DTensor) and not tensor.is_meta and tensor.numel():
-            by_storage[private.storage_id(tensor)].append((*_extent(tensor), name))
-    for extents in map(sorted, by_storage.values()):
-        for i, (start, end, first) in enumerate(extents):
-            for other_start, other_end, second in (extents[j] for j in range(i + 1, len(extents))):
-                if other_start >= end:
-                    break
-                marks = torch.zeros(max(end, other_end) - start, dtype=torch.bool, device="cpu")
-                _elements(marks, parameters[first], start).fill_(True)
-                if _elements(marks, parameters[second], start).any():
-                    yield first, second
+_REMEMBERED_PAIRS = 4096
 
 
-def _extent(tensor: torch.Tensor) -> tuple[int, int]:
+class _Place(NamedTuple):
     """In bytes of its storage."""
-    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
-    start = int(tensor.storage_offset()) * tensor.itemsize
-    return start, start + (last + 1) * tensor.itemsize
+
+    start: int
+    end: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+    @staticmethod
+    def of(tensor: torch.Tensor) -> "_Place":
+        strides = tuple(step * tensor.itemsize for step in tensor.stride())
+        start = int(tensor.storage_offset()) * tensor.itemsize
+        last = sum((size - 1) * step for size, step in zip(tensor.shape, strides, strict=True))
+        return _Place(start, start + last + tensor.itemsize, tuple(tensor.shape), strides)
 
 
-def _elements(marks: torch.Tensor, tensor: torch.Tensor, origin: int) -> torch.Tensor:
-    strides = [step * tensor.itemsize for step in tensor.stride()]
-    return marks.as_strided(tensor.shape, strides, _extent(tensor)[0] - origin)
+def overlapping(tensors: Mapping[Key, torch.Tensor]) -> Iterator[tuple[Key, Key]]:
+    """The keys of plain ones that have an element in common."""
+    for group in _by_storage(tensors.items()).values():
+        yield from _meeting(group)
+
+
+def writes_alias(inputs: Sequence[object], written: Collection[int]) -> bool:
+    """Whether an input at one of those positions has an element in common with another."""
+    groups = (group for group in _by_storage(enumerate(inputs)).values() if len(group) > 1)
+    return any(a in written or b in written for group in groups for a, b in _meeting(group))
+
+
+def _by_storage(given: Iterable[tuple[Key, object]]) -> dict[int, dict[Key, torch.Tensor]]:
+    groups: dict[int, dict[Key, torch.Tensor]] = defaultdict(dict)
+    for key, tensor in given:
+        if not isinstance(tensor, torch.Tensor) or isinstance(tensor, DTensor):
+            continue
+        if not tensor.is_meta and tensor.numel():
+            groups[private.storage_id(tensor)][key] = tensor
+    return groups
+
+
+def _meeting(group: Mapping[Key, torch.Tensor]) -> Iterator[tuple[Key, Key]]:
+    places = sorted(((_Place.of(t), key) for key, t in group.items()), key=lambda each: each[0])
+    for i, (place, first) in enumerate(places):
+        for other, second in (places[j] for j in range(i + 1, len(places))):
+            if other.start >= place.end:
+                break
+            if _meet(place, other):
+                yield first, second
+
+
+@functools.lru_cache(_REMEMBERED_PAIRS)
+def _meet(first: _Place, second: _Place) -> bool:
+    marks = torch.zeros(max(first.end, second.end) - first.start, dtype=torch.bool, device="cpu")
+    marks.as_strided(first.shape, first.strides).fill_(True)
+    return bool(marks.as_strided(second.shape, second.strides, second.start - first.start).any())
