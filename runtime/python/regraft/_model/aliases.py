@@ -54,7 +54,7 @@ def _by_storage(given: Iterable[tuple[Key, object]]) -> dict[int, dict[Key, torc
 
 
 def _meeting(group: Mapping[Key, torch.Tensor]) -> Iterator[tuple[Key, Key]]:
-    places = sorted(((_Place.of(t), key) for key, t in group.items()), key=lambda each: each[0])
+    places = sorted(((_Place.of(t), key) for key, t in group.items()), key=lambda p: p[0].start)
     for i, (place, first) in enumerate(places):
         for other, second in (places[j] for j in range(i + 1, len(places))):
             if other.start >= place.end:
