@@ -34,7 +34,8 @@ def test_no_other_module_reaches_into_pytorch():
     not_pytorchs |= {"accelerator._models", "accelerator._optimizers"}
     not_pytorchs |= {f"_accelerator._{way}_model_state_pre_hook" for way in ("save", "load")}
     for file in Path(regraft.__file__).resolve().parent.rglob("*.py"):
-        is_allowed = file.name == "rule_set.py" or {"_compat", "_tracing"} & set(file.parts)
+        is_allowed = file.name in ("aot.py", "fakes.py", "hollow.py", "symbols.py", "rule_set.py")
+        is_allowed |= file.parent.name in ("private", "_tracing")
         assert is_allowed or set(reaching.findall(file.read_text())) <= not_pytorchs, file.name
 
 
