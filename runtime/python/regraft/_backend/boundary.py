@@ -15,7 +15,7 @@ from torch.fx import Graph, GraphModule, Node, map_arg
 
 from regraft._compat import private
 from regraft._distributed.unshard import unsharded
-from regraft._fx.nodes import example, is_dense, outputs, placeholders, storage
+from regraft._fx.nodes import dense_examples, example, is_dense, outputs, placeholders, storage
 from regraft._model.modules import hand_out
 from regraft._support.errors import Unsupported
 
@@ -87,13 +87,11 @@ class Boundary:
         """The operand that it is a view of. An item of `split` is one by way of the tuple."""
         if node.target is unsharded or node in self._copies:
             return None
-        items = private.tree_leaves(example(node))
-        own = {private.storage_id(t) for t in items if is_dense(t)}
+        own = set(map(private.storage_id, dense_examples(node)))
         for operand in node.all_input_nodes:
             if isinstance(operand.target, private.HigherOrderOperator):
                 continue
-            theirs = private.tree_leaves(example(operand))
-            if own & {private.storage_id(t) for t in theirs if is_dense(t)}:
+            if not own.isdisjoint(map(private.storage_id, dense_examples(operand))):
                 return operand
         return None
 

@@ -15,7 +15,7 @@ from regraft._compat import private
 from regraft._compat.functions import changes_geometry, name_of
 from regraft._distributed.placement import laid_out
 from regraft._distributed.unshard import unsharded
-from regraft._fx.nodes import bodies, example, is_dense, outputs, placeholders, storage
+from regraft._fx.nodes import bodies, dense_examples, example, outputs, placeholders, storage
 from regraft._fx.writes import written_by
 from regraft._support.errors import Unsupported
 
@@ -61,7 +61,7 @@ def _check_geometry(body: GraphModule) -> None:
         operands = node.all_input_nodes
         if changes_geometry(node.target) and id(example(operands[0])) in viewed:
             raise Unsupported(f"it calls {name_of(node.target)} on a tensor that has a view")
-        results = [t for t in private.tree_leaves(example(node)) if is_dense(t)]
+        results = dense_examples(node)
         for operand in operands:
             base, shared = example(operand), storage(operand)
             if any(t is not base and private.storage_id(t) == shared for t in results):

@@ -56,6 +56,11 @@ def is_dense(value: object) -> bool:
     return is_plain and value.layout == torch.strided  # type: ignore[attr-defined]
 
 
+def dense_examples(node: object) -> list[torch.Tensor]:
+    """The dense tensors among what Dynamo traced for it."""
+    return [value for value in private.tree_leaves(example(node)) if is_dense(value)]
+
+
 def is_small_constant(tensor: torch.Tensor) -> bool:
     """Whether a graph file would list its elements."""
     simple = not private.is_fake(tensor) and not tensor.is_complex() and tensor.is_contiguous()

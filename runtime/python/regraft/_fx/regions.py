@@ -15,12 +15,14 @@ import torch
 from torch.fx import GraphModule, Node
 
 from regraft._compat import private
+from regraft._compat.functions import name_of
 from regraft._fx.blocks import site_of
 from regraft._fx.nodes import example, rule_tags, set_rule_tags
 from regraft._fx.stamps import Kind, Kinds
 
 _HOMES = ("_operator", "math", "torch", "torch.functional", "torch.nn.functional")
 _AUTOGRAD_METHODS = ("backward", "register_hook", "requires_grad_", "retain_grad", "detach_")
+_ASK_FOR_GRADIENTS = ("register_hook", "retain_grad", "grad")
 _NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
@@ -113,13 +115,8 @@ def _written_storages(body: GraphModule) -> set[int]:
 
 def _watched_storages(body: GraphModule) -> set[int]:
     """Of the tensors whose gradients are asked for. No rule may lead a gradient past one."""
-    calls = (node for node in body.graph.nodes if _asks_for_gradient(node))
+    calls = (node for node in body.graph.nodes if name_of(node.target) in _ASK_FOR_GRADIENTS)
     return _storages(operand for node in calls for operand in node.all_input_nodes)
-
-
-def _asks_for_gradient(node: Node) -> bool:
-    name = node.target if node.op == "call_method" else getattr(node.target, "__name__", "")
-    return name in ("register_hook", "retain_grad", "grad")
 
 
 def _storages(nodes: Iterable[Node]) -> set[int]:

@@ -15,6 +15,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch.overrides import TorchFunctionMode
 
 from regraft._compat import private
+from regraft._compat.functions import name_of
 from regraft._config.rule_set import RuleSet, RuleSets, engine_of, fingerprint
 from regraft._fx.derivatives import Derivatives
 from regraft._fx.fake_types import changed_by_autocast, infer_types
@@ -132,7 +133,7 @@ def _weights_of(module: nn.Module) -> Weights:
 
 def _autocast_around(body: Node) -> contextlib.AbstractContextManager[object]:
     for user in body.users:
-        if getattr(user.target, "__name__", "") == "wrap_with_autocast":
+        if name_of(user.target) == "wrap_with_autocast":
             settings: Any = user.args[:4]
             return torch.autocast(*settings)
     return contextlib.nullcontext()

@@ -27,8 +27,13 @@ class _Place(NamedTuple):
     def of(tensor: torch.Tensor) -> "_Place":
         strides = tuple(step * tensor.itemsize for step in tensor.stride())
         start = int(tensor.storage_offset()) * tensor.itemsize
-        last = sum((size - 1) * step for size, step in zip(tensor.shape, strides, strict=True))
-        return _Place(start, start + last + tensor.itemsize, tuple(tensor.shape), strides)
+        return _Place(start, start + spanned_bytes(tensor), tuple(tensor.shape), strides)
+
+
+def spanned_bytes(tensor: torch.Tensor) -> int:
+    """From its first element to the end of its last. It must have one."""
+    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return (last + 1) * tensor.itemsize
 
 
 def overlapping(tensors: Mapping[Key, torch.Tensor]) -> Iterator[tuple[Key, Key]]:
@@ -39,7 +44,8 @@ def overlapping(tensors: Mapping[Key, torch.Tensor]) -> Iterator[tuple[Key, Key]
 
 def writes_alias(inputs: Sequence[object], written: Collection[int]) -> bool:
     """Whether an input at one of those positions has an element in common with another."""
-    groups = (group for group in _by_storage(enumerate(inputs)).values() if len(group) > 1)
+    shared = (group for group in _by_storage(enumerate(inputs)).values() if len(group) > 1)
+    groups = (group for group in shared if any(position in written for position in group))
     return any(a in written or b in written for group in groups for a, b in _meeting(group))
 
 

@@ -18,6 +18,7 @@ from regraft._compat import private
 from regraft._config.layouts import Layout
 from regraft._distributed.collective_checker import CollectiveChecker, CollectiveFingerprint
 from regraft._distributed.placement import local_part, padded_bytes
+from regraft._model.aliases import spanned_bytes
 from regraft._runtime import Relocation
 from regraft._support.errors import Error
 
@@ -74,8 +75,7 @@ def _overlapping(tensors: Iterable[torch.Tensor]) -> set[int]:
 
 
 def _extent(tensor: torch.Tensor) -> tuple[int, int]:
-    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
-    return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.itemsize
+    return tensor.data_ptr(), tensor.data_ptr() + spanned_bytes(tensor)
 
 
 def _movable(tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
